@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint golden
 
 run: .venv/installed
 	exec $(BIN)/tuneyard up $(ARGS)
@@ -10,6 +10,9 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q compiler tasks webapp
 	$(BIN)/pytest $(ARGS)
+
+golden: .venv/installed-dev
+	$(BIN)/python -m tests.golden.renew
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
