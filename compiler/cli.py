@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from compiler import __version__
-from compiler.ir.findings import Finding, Rejected, UsageError
-from compiler.options import SPECS, OptionError, Options, assignments, flag, parse
+from compiler.findings import Finding, Rejected, UsageError, flag
+from compiler.options import SPECS, OptionError, Options, assignments, parse
 from compiler.report import Report
 from compiler.terminal import ProgressBar, print_report, printable
 
@@ -141,7 +141,7 @@ def _tune(args: argparse.Namespace) -> int:
 
 
 def _real(options: Options) -> bool:
-    from compiler.ir.profiles import parse_target
+    from compiler.targets.profiles import parse_target
 
     return parse_target(options.target)[0] is None
 

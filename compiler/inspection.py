@@ -6,17 +6,23 @@ from typing import Any
 
 from compiler import codegen, link
 from compiler import schedule as schedules
-from compiler.ir.findings import Finding, Rejected, finding
+from compiler.findings import Code, Finding, Rejected, finding
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.printer import Listing, format_kernel, format_program
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune import space
 from compiler.tune.records import Json, schedule_id
 from compiler.tune.task import Task
 from compiler.verify import verify
 
-RESOURCE_CODES = ("grid-limit", "threads-per-block", "shared-memory", "local-memory", "schedule-mismatch")
+RESOURCE_CODES = (
+    Code.GRID_LIMIT,
+    Code.THREADS_PER_BLOCK,
+    Code.SHARED_MEMORY,
+    Code.LOCAL_MEMORY,
+    Code.SCHEDULE_MISMATCH,
+)
 NEAREST_TRIES = 6
 
 
@@ -105,7 +111,7 @@ def _with_program(seen: Inspection, program: Program, target: Target, assemble: 
         faults += rejected.findings
     except link.AssemblyError as error:
         hint = "Choose other knobs, and report this: Tuneyard should not generate such code."
-        faults.append(finding("internal", f"The assembler refused this kernel: {error}"[:2000], hint))
+        faults.append(finding(Code.INTERNAL, f"The assembler refused this kernel: {error}"[:2000], hint))
     checks = tuple(check.to_json() for check in verification.checks)
     return replace(seen, ir=ir, checks=checks, findings=(*verification.findings, *faults))
 

@@ -16,11 +16,11 @@ from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
 from compiler import graph, runtime, schedule
+from compiler.findings import Code, Finding, Rejected, UsageError, errors
 from compiler.frontend.onnx import bundle, cut, dimensions, read_model
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import unpack
-from compiler.ir.findings import Finding, Rejected, UsageError, errors
 from compiler.options import Options
 from compiler.verify import verify
 
@@ -56,7 +56,7 @@ class Prepared(base.BackendRep):
             raise Refused(rejection.findings) from None
         interface = dimensions.interface(self._model, self._model, Options())
         found = [*interface.findings, *import_graph(self._model, [], Constants()).findings]
-        _require([one for one in found if one.code != "unbound-dimension"])
+        _require([one for one in found if one.code != Code.UNBOUND_DIMENSION])
         self._types = {signature.name: signature.dtype for signature in interface.inputs}
         self._order = [value.name for value in proto.graph.output]  # which may repeat a name
         self._results = base.namedtupledict("Outputs", self._order)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError, flag
 
 VERSION = 1
 MAX_TRIALS = 100_000
@@ -72,10 +72,6 @@ class Options:
 
 
 FILE_OPTIONS = ("schedules", "constants", "samples")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _with_sequences(kind: type, value: Any) -> Any:

@@ -22,14 +22,14 @@ from pathlib import Path
 from typing import Any
 
 from compiler import __version__, graph, link
+from compiler.findings import Code, Finding, Origin, Rejected, UsageError, errors, finding
 from compiler.frontend import Reading, read
-from compiler.ir.findings import Finding, Origin, Rejected, UsageError, errors, finding
 from compiler.ir.loop import Program
-from compiler.ir.profiles import runs_on as can_measure
-from compiler.ir.target import Target
 from compiler.options import Options, parse
 from compiler.report import Report
 from compiler.runtime import Device
+from compiler.targets import Target
+from compiler.targets.profiles import runs_on as can_measure
 from compiler.tune import acceptance, own, samples, space
 from compiler.tune import replay as given
 from compiler.tune.budget import allot, trial_budget
@@ -226,7 +226,7 @@ def build(
         faults = rejected.findings
     except link.AssemblyError as error:
         hint = "Exclude the family that it names, or pin another schedule, and report this: the fault is Tuneyard's."
-        faults = (finding("internal", f"The assembler refused a kernel: {error}"[:2000], hint),)
+        faults = (finding(Code.INTERNAL, f"The assembler refused a kernel: {error}"[:2000], hint),)
     if prepared.options.schedule == "own" and device and report.tasks_ms and memory:
         report = _beside_ours(report, prepared, device)
     return replace(
@@ -254,7 +254,7 @@ def _beside_ours(report: Report, prepared: Prepared, device: Device) -> Report:
         f" after {sum(task.spent for task in run.progress)} trials."
     )
     hint = "Tune with --schedule auto to build that one." if time_ms < report.tasks_ms else ""
-    note = finding("own-schedule", message, hint, severity="note")
+    note = finding(Code.OWN_SCHEDULE, message, hint, severity="note")
     return replace(report, automatic_ms=time_ms, findings=(*report.findings, note))
 
 
@@ -289,7 +289,7 @@ def _known_failures(task: Progress, origin: Origin) -> list[Finding]:
         return []
     which = "The pinned schedule" if task.state.pinned else "No schedule works. The default"
     message = f"{which} of {task.info.name} failed in the {failed[-1].stage} stage: {failed[-1].summary}"
-    return [finding("run-failure", message, "Unpin it." if task.state.pinned else failed[-1].hint, origin)]
+    return [finding(Code.RUN_FAILURE, message, "Unpin it." if task.state.pinned else failed[-1].hint, origin)]
 
 
 def _with_checks(report: Report, verifications: Mapping[str, Verification]) -> Report:
@@ -340,6 +340,6 @@ def replay(reproducer: Path, upload: Path, constants: Mapping[str, Path]) -> Tri
     if task is None:
         message = f"{upload.name} has no kernel like the trial's, {entry.name}: {entry.signature}."
         hint = f"Give the run's own upload and constants, with the Tuneyard that measured it; this is {__version__}."
-        raise Rejected(finding("schedule-mismatch", message, hint))
+        raise Rejected(finding(Code.SCHEDULE_MISMATCH, message, hint))
     with Tuner(target, placement.device) as tuner:
         return tuner.search(task, TaskState(), ()).measure(entry.schedule)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from compiler.ir.findings import Finding
+from compiler.findings import Finding
 from compiler.tune.records import Json, Origin, Record
 
 VERSION = 1

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from compiler.ir.findings import Finding
+from compiler.findings import Finding
 from compiler.report import Report, TaskReport
 from compiler.tune.records import Trial
 

@@ -3,7 +3,7 @@
 from collections import deque
 
 from compiler import pipeline, runtime
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune import records
 from tasks import kernels, trials
 from tasks.models import Device, Run, Task, Trial

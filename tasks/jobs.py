@@ -14,7 +14,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from compiler import pipeline
-from compiler.ir.target import Target
+from compiler.targets import Target
 from tasks.celery import wake
 from tasks.models import Device, Job, Run, Task
 from tasks.models.fleet import online_since

@@ -6,8 +6,8 @@ from pathlib import Path
 from django.conf import settings
 
 from compiler import pipeline
-from compiler.ir.findings import Rejected, UsageError
-from compiler.ir.target import Target
+from compiler.findings import Rejected, UsageError
+from compiler.targets import Target
 from tasks import files
 from tasks.models import CachedKernel, Task
 

@@ -7,10 +7,10 @@ from django.conf import settings
 from django.utils.text import slugify
 
 from compiler import pipeline
-from compiler.ir.profiles import parse_target
-from compiler.ir.target import Target
 from compiler.options import Options
 from compiler.report import Report
+from compiler.targets import Target
+from compiler.targets.profiles import parse_target
 from tasks import files, jobs, trials
 from tasks.models import Device, Job, Promotion, Run, Trial, Workload
 from tasks.models.fleet import online_since

@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from compiler import pipeline
-from compiler.ir.findings import Rejected, UsageError
+from compiler.findings import Rejected, UsageError
 from tasks import failures, files, jobs, lifecycle, steps, trials
 from tasks.models import Device, Failure, Job, Run
 from tasks.storable import one_line, storable

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from compiler import pipeline
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune import locks
 from tasks import files
 from tasks.models import Run

@@ -17,9 +17,9 @@ from django.core.files import File
 from django.utils import timezone
 
 from compiler import pipeline
-from compiler.ir.findings import Finding, UsageError
-from compiler.ir.target import Target
+from compiler.findings import Code, Finding, UsageError
 from compiler.report import Report
+from compiler.targets import Target
 from compiler.tune import records
 from tasks import files, jobs, kernels, lifecycle, trials
 from tasks.bench import Bench
@@ -64,7 +64,7 @@ def _read(job: Job, bench: Bench) -> None:
         if description.ready:
             run.save()
             lifecycle.enter(run, Run.Phase.PREPARING)
-        elif can_ask and faults <= {"ambiguous", "unbound-dimension"}:
+        elif can_ask and faults <= {Code.AMBIGUOUS, Code.UNBOUND_DIMENSION}:
             run.state, run.phase = Run.State.QUEUED, Run.Phase.ASKING
             run.save()
         else:

@@ -10,7 +10,7 @@ A launch's symbol is `prefix + launch.name`. Every other name in the text is pri
 
 from compiler.codegen.source import Source
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 __all__ = ["Source", "emit"]
 

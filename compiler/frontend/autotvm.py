@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from compiler.findings import Code, Origin, Rejected, finding
 from compiler.frontend import definition, source
 from compiler.frontend.reading import Reading
-from compiler.ir.findings import Origin, Rejected, finding
 from compiler.options import Options
 
 MAX_WORKLOADS = 1000
@@ -33,7 +33,7 @@ def read(text: str, options: Options) -> Reading:
     for line, (name, *args) in reversed(workloads.values()):
         if (statement := _statement(name, args)) is None:
             hint = "Dense, matmul, batch_matmul and the convolutions are; write others with te.compute."
-            findings.append(finding("unsupported", f"the task {name} is not supported", hint, Origin(line)))
+            findings.append(finding(Code.UNSUPPORTED, f"the task {name} is not supported", hint, Origin(line)))
         else:
             lines[line] = f"{lines.get(line, '')}{statement}; "
     if not lines:
@@ -52,7 +52,7 @@ def _pasted(text: str) -> Iterator[tuple[int, Sequence[Any]]]:
         origin = Origin(text.count("\n", 0, start.start()) + 1)
         if count >= MAX_WORKLOADS:
             message = f"the file lists too many workloads; the limit is {MAX_WORKLOADS:,}"
-            raise Rejected(finding("limit", message, "Split it.", origin))
+            raise Rejected(finding(Code.LIMIT, message, "Split it.", origin))
         rest, depth = text[start.start() : start.start() + 2000], 0
         for bracket in re.finditer(r"[][()]", rest):
             if not (depth := depth + (1 if bracket[0] in "([" else -1)):
@@ -63,7 +63,7 @@ def _pasted(text: str) -> Iterator[tuple[int, Sequence[Any]]]:
             json.dumps(workload, allow_nan=False)
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             hint = "Paste the whole tuple, from its opening bracket to its closing one."
-            raise Rejected(finding("syntax", "the workload is cut off or damaged", hint, origin)) from None
+            raise Rejected(finding(Code.SYNTAX, "the workload is cut off or damaged", hint, origin)) from None
         yield origin.line or 1, workload
 
 

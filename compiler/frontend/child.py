@@ -18,9 +18,9 @@ import zipfile
 from pathlib import Path
 from typing import IO
 
+from compiler.findings import Code, Origin, UsageError, finding
 from compiler.frontend import upload
 from compiler.frontend.reading import Reading
-from compiler.ir.findings import Origin, UsageError, finding
 from compiler.options import Options
 
 SCRIPT_SECONDS, SCRIPT_BYTES = 30, 1 << 30
@@ -63,11 +63,11 @@ def read(path: Path, options: Options) -> Reading:
         spent = f"{seconds} seconds" if done.returncode == -signal.SIGXCPU else f"{memory / 2**30:.1f} GB of memory"
         hint = "Look for a huge size in it, or upload a smaller part."
         return Reading(
-            "unknown", findings=(finding("limit", f"reading the file takes more than {spent}", hint, origin),)
+            "unknown", findings=(finding(Code.LIMIT, f"reading the file takes more than {spent}", hint, origin),)
         )
     last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or f"status {done.returncode}"
     hint = "If the file is intact, this is a fault in Tuneyard: please report it with the file."
-    return Reading("unknown", findings=(finding("unsupported", f"the reader stopped: {last}", hint, origin),))
+    return Reading("unknown", findings=(finding(Code.UNSUPPORTED, f"the reader stopped: {last}", hint, origin),))
 
 
 def _size(path: Path) -> int:

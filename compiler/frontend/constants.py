@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from compiler.findings import Code, Rejected, finding
 from compiler.frontend.reading import Reading
-from compiler.ir.findings import Rejected, finding
 from compiler.ir.tensor import Tensor
 
 
@@ -21,7 +21,7 @@ def bind(reading: Reading, files: Mapping[str, Path]) -> Reading:
         for name, path in files.items():
             if name not in inputs:
                 hint = f"Its inputs are: {', '.join(list(inputs)[:20])}."
-                raise Rejected(finding("invalid", f"--constant names {name}, which is not an input", hint))
+                raise Rejected(finding(Code.INVALID, f"--constant names {name}, which is not an input", hint))
             if name not in arrays or arrays[name].shape != inputs[name].shape:
                 arrays[name] = _load(path, inputs[name])
             # Nothing else holds the tensor yet, and this spares rebuilding all that reads it.
@@ -41,9 +41,9 @@ def _load(path: Path, tensor: Tensor) -> np.ndarray:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
         raise Rejected(
-            finding("invalid", f"{path.name} cannot be read as a .npy file: {error}", hint, tensor.origin)
+            finding(Code.INVALID, f"{path.name} cannot be read as a .npy file: {error}", hint, tensor.origin)
         ) from None
     if array.shape != tensor.shape or array.dtype.name != tensor.dtype:
         message = f"{path.name} holds {array.dtype.name}{list(array.shape)}, but the input is {tensor!r}"
-        raise Rejected(finding("invalid", message, hint, tensor.origin))
+        raise Rejected(finding(Code.INVALID, message, hint, tensor.origin))
     return np.asarray(array, tensor.dtype.numpy, order="C")

@@ -11,6 +11,7 @@ from functools import lru_cache
 from threading import Lock
 from typing import Any
 
+from compiler.findings import Code, Finding, Origin, Rejected, UsageError, errors, finding
 from compiler.frontend import source
 from compiler.frontend.reading import Question, Reading, Signature
 from compiler.frontend.script import drivers
@@ -20,12 +21,11 @@ from compiler.frontend.script.session import Offer, OutOfSteps, Session, current
 from compiler.frontend.script.template import Config
 from compiler.frontend.script.values import MAX_SECONDS, MAX_STEPS, Dim, Failure, Unknown
 from compiler.ir.expr import Read
-from compiler.ir.findings import Finding, Origin, Rejected, UsageError, errors, finding
 from compiler.ir.plan import Plan, Template
-from compiler.ir.profiles import parse_target
 from compiler.ir.rewrite import nodes
 from compiler.ir.tensor import Tensor, Workload, topological
 from compiler.options import Options
+from compiler.targets.profiles import parse_target
 
 MAX_FINDINGS = 20
 _instantiating = Lock()
@@ -88,7 +88,7 @@ class _Reader:
         message = f"reading the script takes too long; the limit is {MAX_STEPS:,} steps or {MAX_SECONDS} seconds"
         message = "the script is nested too deeply to read" if isinstance(error, RecursionError) else message
         hint = "Check that its loops and recursion end. Loops over elements belong in te.compute."
-        return (finding("limit", message, hint, Origin(self.session.line)),)
+        return (finding(Code.LIMIT, message, hint, Origin(self.session.line)),)
 
     def _describe(self, offer: Offer) -> Reading:
         inputs, outputs = _signature(offer.tensors)
@@ -124,18 +124,18 @@ class _Reader:
             return {}
         if strays := [name for name in self.options.dims if name not in self.session.dim_names]:
             hint = f"Its dimensions are: {', '.join(self.session.dim_names) or 'none; te.var declares one'}."
-            raise Rejected(finding("invalid", f"the file has no dimension {strays[0]}", hint, origin))
+            raise Rejected(finding(Code.INVALID, f"the file has no dimension {strays[0]}", hint, origin))
         for name, shape in self.options.shapes.items():
             if name not in declared:
                 hint = f"Its inputs are: {', '.join(list(declared)[:20])}."
-                raise Rejected(finding("invalid", f"the workload has no input {name}", hint, origin))
+                raise Rejected(finding(Code.INVALID, f"the workload has no input {name}", hint, origin))
             open_sizes = zip(declared[name], shape)
             sizes.update({old.name: new for old, new in open_sizes if isinstance(old, Dim) and old.name in offer.dims})
         for name, shape in self.options.shapes.items():
             if declared[name] != shape and not offer.dims:
                 hint = 'Only sizes declared with te.var("n") can be set; change the others in the file.'
                 message = f"--shape gives {name} the shape {shape}, but it is {declared[name]}"
-                raise Rejected(finding("invalid", message, hint, origin))
+                raise Rejected(finding(Code.INVALID, message, hint, origin))
         return sizes
 
     def _own(self, offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan | Template:
@@ -159,11 +159,11 @@ class _Reader:
         if session.schedule_line is not None and not session.own:
             hint = "To build and check that schedule, pass --schedule own."
             message = "the schedule written in the file is not used"
-            remarks.append(finding("skipped", message, hint, Origin(session.schedule_line), "note"))
+            remarks.append(finding(Code.SKIPPED, message, hint, Origin(session.schedule_line), "note"))
         if lines := sorted(session.skipped):
             message = f"driver code was skipped, on line{'s' * (len(lines) > 1)} {_ranges(lines)}"
             hint = "The script is read, not run; the computation does not depend on these lines."
-            remarks.append(finding("skipped", message, hint, Origin(lines[0]), "note"))
+            remarks.append(finding(Code.SKIPPED, message, hint, Origin(lines[0]), "note"))
         if "target" in session.suggested:
             text, line = session.suggested["target"]
             try:
@@ -171,7 +171,10 @@ class _Reader:
             except UsageError:
                 notes = [
                     finding(
-                        "unsupported", f"the script's target {text!r} is not known", "Choose a target.", severity="note"
+                        Code.UNSUPPORTED,
+                        f"the script's target {text!r} is not known",
+                        "Choose a target.",
+                        severity="note",
                     )
                 ]
             remarks += [replace(note, line=line) for note in notes]
@@ -196,7 +199,7 @@ def _asking(dims: Mapping[str, int], inputs: tuple[Signature, ...]) -> Reading:
     findings, questions = [], []
     for name, line in list(dims.items())[:MAX_FINDINGS]:
         hint = f"Pass --dim {name}=SIZE, or several sizes as in --dim {name}=1,8."
-        findings.append(finding("unbound-dimension", f"the dimension {name} has no size", hint, Origin(line)))
+        findings.append(finding(Code.UNBOUND_DIMENSION, f"the dimension {name} has no size", hint, Origin(line)))
         questions.append(Question("dim", name, ", ".join(x.name for x in inputs if name in (x.shape or ()))))
     return Reading("", findings=tuple(findings), questions=tuple(questions), inputs=inputs)
 
@@ -217,7 +220,7 @@ def _check(offer: Offer, outputs: list[Tensor], own: bool) -> None:
         raise Rejected(sorted({*missing, *offer.failures}, key=lambda found: (found.line or 0, found.message)))
     if not outputs:
         hint = "Return, or pass to tvm.build, the inputs together with a te.compute or topi result."
-        raise Rejected(finding("unsupported", f"{offer.name} computes nothing", hint, Origin(offer.line or 1)))
+        raise Rejected(finding(Code.UNSUPPORTED, f"{offer.name} computes nothing", hint, Origin(offer.line or 1)))
 
 
 def _plan(offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan:
@@ -227,7 +230,7 @@ def _plan(offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan:
             raise Rejected(cause)
         hint = "Write one with te.create_schedule, or tune with --schedule auto."
         message = "the file has no te.create_schedule for this workload"
-        raise Rejected(finding("unsupported", message, hint, Origin(offer.line or 1)))
+        raise Rejected(finding(Code.UNSUPPORTED, message, hint, Origin(offer.line or 1)))
     plan = replace(offer.schedule, inputs=tuple(inputs), outputs=tuple(outputs))
     computed = {x for stage in plan.stages for x in stage.tensors}
     read = [n.tensor for stage in plan.stages for n in nodes(*stage.bodies) if isinstance(n, Read)]
@@ -235,7 +238,7 @@ def _plan(offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan:
         if x not in computed and x not in inputs:
             hint = "Give te.create_schedule and tvm.build the same outputs, and list every input."
             raise Rejected(
-                finding("invalid", f"the schedule and the arguments disagree on {x.name}", hint, Origin(plan.line))
+                finding(Code.INVALID, f"the schedule and the arguments disagree on {x.name}", hint, Origin(plan.line))
             )
     return plan
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from compiler.ir.findings import Finding, errors
+from compiler.findings import Finding, errors
 from compiler.ir.tensor import Tensor, Workload
 
 

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from compiler.ir.findings import Origin, Rejected, finding
+from compiler.findings import Code, Origin, Rejected, finding
 
 MAX_BYTES = 256 << 10
 _FENCE = re.compile(r"\s*(?:```+|~~~+)\s*(\w*)[^`]*$")
@@ -41,7 +41,7 @@ def parse(text: str) -> ast.Module:
             failures.append(error)
         except (RecursionError, MemoryError):
             hint = "Write a long sum with te.sum, and split deeply nested expressions."
-            raise Rejected(finding("limit", "the script is nested too deeply to read", hint, Origin(1))) from None
+            raise Rejected(finding(Code.LIMIT, "the script is nested too deeply to read", hint, Origin(1))) from None
     raise _explained(max(failures, key=lambda error: error.lineno or 0), text)
 
 
@@ -106,6 +106,6 @@ def _explained(error: SyntaxError, text: str) -> Rejected:
         hint = "Indent the bodies of def, for and if. Pasting from a web page often drops leading spaces."
     elif "too many" in message or "Exceeds the limit" in message:
         hint = "Split the expression, or shorten the number."
-        return Rejected(finding("limit", message.partition(";")[0], hint, Origin(error.lineno or 1)))
+        return Rejected(finding(Code.LIMIT, message.partition(";")[0], hint, Origin(error.lineno or 1)))
     line = max(1, min(error.lineno or 1, text.count("\n") + 1))
-    return Rejected(finding("syntax", message[:300], hint, Origin(line)))
+    return Rejected(finding(Code.SYNTAX, message[:300], hint, Origin(line)))

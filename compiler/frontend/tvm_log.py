@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from compiler.findings import Code, Origin, Rejected, finding
 from compiler.frontend import autotvm
-from compiler.ir.findings import Origin, Rejected, finding
 from compiler.options import Options
 
 MAX_BYTES = 100 << 20
@@ -109,13 +109,13 @@ def read(source: Path | bytes) -> Log:
         why = f": line {bad[0].line} is {bad[0].reason}" if bad else ""
         hint = "Upload the file that log_to_file or RecordToFile wrote, with one JSON record on each line."
         origin = Origin(bad[0].line if bad else 1)
-        raise Rejected(finding("unsupported", f"the file holds no AutoTVM or Ansor record{why}", hint, origin))
+        raise Rejected(finding(Code.UNSUPPORTED, f"the file holds no AutoTVM or Ansor record{why}", hint, origin))
     workloads = sorted((_workload(*key, tally) for key, tally in tallies.items()), key=lambda w: w.best_ms is not None)
     return Log(tuple(workloads), sum(tally.trials for tally in tallies.values()), bad_count, tuple(bad))
 
 
 def _too_large(what: str, limit: int) -> Rejected:
-    return Rejected(finding("limit", f"{what}; the limit is {limit:,}", "Split the log, and open each part."))
+    return Rejected(finding(Code.LIMIT, f"{what}; the limit is {limit:,}", "Split the log, and open each part."))
 
 
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
@@ -123,7 +123,7 @@ def _lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
     start = file.read(4096)
     if _PICKLED.match(start):
         hint = "Loading a pickle can run code, so it is never done. Save the records again with protocol='json'."
-        raise Rejected(finding("unsupported", "the log is pickled", hint, Origin(1)))
+        raise Rejected(finding(Code.UNSUPPORTED, "the log is pickled", hint, Origin(1)))
     file.seek(0)
     encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     with io.TextIOWrapper(file, encoding, errors="replace") as text:

@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from compiler.findings import Code, Origin, Rejected, finding
 from compiler.frontend import constants, source
 from compiler.frontend.reading import Reading
-from compiler.ir.findings import Origin, Rejected, finding
 from compiler.options import Options
 
 _MODEL_SUFFIXES = frozenset({".onnx", ".pb", ".zip", ".pt", ".pth", ".ckpt", ".safetensors", ".h5", ".tflite"})
@@ -51,26 +51,26 @@ def _read_text(path: Path, options: Options) -> Reading:
     text = source.decode(data)
     if text is None:
         hint = "Remove its NUL and other control characters, and save it as UTF-8."
-        return _refusal("unknown", "syntax", "the file is partly text and partly binary", hint)
+        return _refusal("unknown", Code.SYNTAX, "the file is partly text and partly binary", hint)
     if re.search(r'^\{"(?:i|input)": ?\[', text, re.M):
         hint = "Open it on the site's TVM logs page, which lists its workloads and offers to tune them."
-        return _refusal("tvm-log", "unsupported", "this is a TVM tuning log, not a workload", hint)
+        return _refusal("tvm-log", Code.UNSUPPORTED, "this is a TVM tuning log, not a workload", hint)
     if re.match(r'\s*\{\s*"(?:cells|metadata|nbformat)"', text):
         hint = "Export it with `jupyter nbconvert --to script`, or paste its cells."
-        return _refusal("unknown", "unsupported", "this is a Jupyter notebook", hint)
+        return _refusal("unknown", Code.UNSUPPORTED, "this is a Jupyter notebook", hint)
     if re.match(r"\s*(?:#\[version|def @main)", text):
         hint = "Upload the Python that builds it with relay.var and relay.nn, or the model as ONNX."
-        return _refusal("unknown", "unsupported", "this is Relay's printed form, which is not read", hint)
+        return _refusal("unknown", Code.UNSUPPORTED, "this is Relay's printed form, which is not read", hint)
     if re.match(r"\s*<(?:!doctype|html)", text, re.I):
-        return _refusal("unknown", "unsupported", "this is a web page", "Download the raw file that the page shows.")
+        return _refusal("unknown", Code.UNSUPPORTED, "this is a web page", "Download the raw file that the page shows.")
     if len(data) > source.MAX_BYTES:
         message = f"the script has {path.stat().st_size:,} bytes; the limit is {source.MAX_BYTES:,}"
-        return _refusal("definition", "limit", message, "Leave data out of it; --constant supplies weights.")
+        return _refusal("definition", Code.LIMIT, message, "Leave data out of it; --constant supplies weights.")
     if options.inputs or options.outputs:
         hint = "Leave them out; --function NAME builds a script up to the tensor in that variable."
-        return _refusal("definition", "unsupported", "--inputs and --outputs cut models, not scripts", hint)
+        return _refusal("definition", Code.UNSUPPORTED, "--inputs and --outputs cut models, not scripts", hint)
     return autotvm.read(text, options) if autotvm.recognises(text) else definition.read(text, options)
 
 
-def _refusal(kind: str, code: str, message: str, hint: str) -> Reading:
+def _refusal(kind: str, code: Code, message: str, hint: str) -> Reading:
     return Reading(kind, findings=(finding(code, message, hint, Origin(1)),))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from compiler.findings import NOWHERE, Origin, errors
 from compiler.graph.axes import canonical
 from compiler.graph.bounds import check_reads
 from compiler.graph.fuse import stored_tensors
@@ -20,11 +21,10 @@ from compiler.ir import arith
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import FLOAT16, FLOAT32, DType
 from compiler.ir.expr import ZERO, Expr, Op, Read, Reduce, Var
-from compiler.ir.findings import NOWHERE, Origin, errors
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import loads, nodes, transform
-from compiler.ir.target import Target
 from compiler.ir.tensor import Tensor, Workload
+from compiler.targets import Target
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 

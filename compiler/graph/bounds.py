@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from compiler.findings import NOWHERE, Code, Finding, finding
 from compiler.ir import arith
 from compiler.ir.expr import Expr, Read, Reduce
-from compiler.ir.findings import NOWHERE, Finding, finding
 from compiler.ir.printer import format_expr
 from compiler.ir.prove import PROVED, Verdict, within
 from compiler.ir.rewrite import guarded, ordered, transform
@@ -67,7 +67,7 @@ def _describe(tensor: Tensor, read: Read, dim: int, verdict: Verdict) -> Finding
     if verdict.status != "refuted":
         message = f"{tensor.name} reads axis {dim} of {source.name} at an index that cannot be checked before it runs."
         hint = "The read is guarded, and gives 0 when out of range. Clamp the index with min and max to drop the guard."
-        return finding("out-of-bounds", message, hint, origin, "note")
+        return finding(Code.OUT_OF_BOUNDS, message, hint, origin, "note")
     where = ", ".join(f"{var.name} = {verdict.example[var]}" for var in ordered(verdict.example))
     message = (
         f"{tensor.name} reads {source.name} out of bounds: {f'at {where}, ' if where else ''}the index "
@@ -77,4 +77,4 @@ def _describe(tensor: Tensor, read: Read, dim: int, verdict: Verdict) -> Finding
         f"Keep that index from 0 to {source.shape[dim] - 1}: check the order of the indices and the shape of "
         f"{tensor.name}, or guard the read with te.if_then_else."
     )
-    return finding("out-of-bounds", message, hint, origin)
+    return finding(Code.OUT_OF_BOUNDS, message, hint, origin)

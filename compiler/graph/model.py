@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from compiler.findings import Finding
 from compiler.ir.buffer import Buffer
-from compiler.ir.findings import Finding
 from compiler.ir.kernel import Kernel
 
 

@@ -7,12 +7,12 @@ and what depends only on constants is a constant.
 from dataclasses import replace
 
 from compiler import reference
+from compiler.findings import NOWHERE
 from compiler.graph.bounds import guard, without_empty_folds
 from compiler.graph.traits import is_view, work
 from compiler.graph.widen import narrow, widen
 from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Read, Reduce, Var
-from compiler.ir.findings import NOWHERE
 from compiler.ir.rewrite import ordered, substitute, transform
 from compiler.ir.tensor import Tensor, Workload, topological
 

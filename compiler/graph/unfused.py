@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from compiler.findings import errors
 from compiler.graph.bounds import check_reads
 from compiler.graph.model import Call, Graph, Port
 from compiler.ir import index
 from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Expr, Read, Reduce, Var
-from compiler.ir.findings import errors
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.plan import Unfused
 from compiler.ir.rewrite import loads, transform

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from compiler.findings import NOWHERE, Origin
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.dtype import INDEX, DType
 from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Value, Var
-from compiler.ir.findings import NOWHERE, Origin
 from compiler.ir.index import as_index
 from compiler.ir.loop import (
     Barrier,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from weakref import WeakValueDictionary
 
+from compiler.findings import NOWHERE, Origin
 from compiler.ir.dtype import BOOL, INDEX, DType
-from compiler.ir.findings import NOWHERE, Origin
 
 if TYPE_CHECKING:
     from compiler.ir.buffer import Buffer

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from compiler.findings import NOWHERE, Origin
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import INDEX
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Reducer, Var
-from compiler.ir.findings import NOWHERE, Origin
 from compiler.ir.index import volume
 from compiler.ir.rewrite import nodes
 

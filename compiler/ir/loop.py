@@ -12,9 +12,9 @@ from functools import cached_property
 from math import prod
 from typing import TypeAlias
 
+from compiler.findings import NOWHERE, Origin
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.expr import TRUE, Expr, Var
-from compiler.ir.findings import NOWHERE, Origin
 from compiler.ir.kernel import Kernel
 
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from compiler.findings import NOWHERE, Origin
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX
 from compiler.ir.expr import TRUE, Const, Expr, Linear, Load, Op, Read, Reduce, Var
-from compiler.ir.findings import NOWHERE, Origin
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Program, Statement, Store
 from compiler.ir.plan import Unfused

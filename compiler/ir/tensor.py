@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from compiler.findings import NOWHERE, Origin
 from compiler.ir import arith
 from compiler.ir.dtype import BOOL, INDEX, INT32, DType
 from compiler.ir.expr import TRUE, Expr, Read, Reduce, Reducer, Value, Var
-from compiler.ir.findings import NOWHERE, Origin
 from compiler.ir.rewrite import nodes
 
 _origin = ContextVar("origin", default=NOWHERE)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from compiler.graph.model import Graph
 from compiler.ir.buffer import Buffer
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 # A whole cache line; what cuMemAlloc gives; the most that an OpenCL device asks of a sub-buffer.
 ALIGNMENT = {"cpu": 64, "cuda": 256, "opencl": 512}

@@ -11,9 +11,7 @@ from typing import Any
 
 from compiler import __version__
 from compiler.graph.model import Graph, Port
-from compiler.ir.cpus import X86, triple_of
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
 from compiler.link import describe
 from compiler.link.arena import MemoryPlan
 from compiler.link.assembler import LEAST_DRIVER, assembler_version
@@ -22,6 +20,8 @@ from compiler.link.library import SHIPPED, check_prefix, fill, least_glibc, writ
 from compiler.link.linker import link
 from compiler.link.plan import Plan
 from compiler.link.shipped.model import FORMAT
+from compiler.targets import Target
+from compiler.targets.cpus import X86, triple_of
 
 Json = Mapping[str, Any]
 

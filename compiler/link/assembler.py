@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from compiler.codegen.source import Source
-from compiler.ir.cpus import FEATURES, UNUSED
-from compiler.ir.findings import UsageError
-from compiler.ir.target import Target
+from compiler.findings import UsageError
+from compiler.targets import Target
+from compiler.targets.cpus import FEATURES, UNUSED
 
 LEAST_DRIVER = 580  # NVIDIA's first for CUDA 13
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 
 MANIFEST = "manifest.json"
 _STAGING = ".tuneyard-partial-"

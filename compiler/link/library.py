@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.link import toolchain
 from compiler.link.plan import Plan
 

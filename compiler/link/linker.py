@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from compiler import codegen
+from compiler.findings import Code, Rejected, errors, finding
 from compiler.graph.model import Graph
-from compiler.ir.findings import Rejected, errors, finding
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
 from compiler.link.arena import ALIGNMENT, MemoryPlan, plan_memory
 from compiler.link.assembler import assemble
 from compiler.link.plan import ARENA, FIRST_PORT, Module, Place, Plan, Step, Variant
 from compiler.link.weights import WeightWriter
+from compiler.targets import Target
 
 
 def link(
@@ -37,14 +37,14 @@ def _check_variants(graphs: Sequence[Graph]) -> None:
     hint = "Build each size as an artifact of its own."
     signatures = {tuple((p.name, p.buffer.dtype) for p in (*graph.inputs, *graph.outputs)) for graph in graphs}
     if len(signatures) > 1:
-        raise Rejected(finding("unsupported", "The inputs or outputs differ in name or type between sizes.", hint))
+        raise Rejected(finding(Code.UNSUPPORTED, "The inputs or outputs differ in name or type between sizes.", hint))
     seen: dict[object, Graph] = {}
     for graph in graphs:
         other = seen.setdefault(tuple(port.shape for port in graph.inputs), graph)
         if other is not graph:
             names = ", ".join(name for name in graph.dims if graph.dims[name] != other.dims.get(name))
             message = f"The inputs' shapes do not depend on {names}, so an artifact cannot tell its sizes apart."
-            raise Rejected(finding("ambiguous", message, hint))
+            raise Rejected(finding(Code.AMBIGUOUS, message, hint))
 
 
 def _compile(programs: Sequence[Program], target: Target) -> list[Module]:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from compiler.graph.model import Port
 from compiler.ir.buffer import Buffer
-from compiler.ir.cpus import FEATURES
 from compiler.ir.dtype import DType
 from compiler.ir.loop import Launch, Program, TensorMap
-from compiler.ir.target import Target
 from compiler.link.assembler import Binary
+from compiler.targets import Target
+from compiler.targets.cpus import FEATURES
 
 ARENA, WEIGHTS, FIRST_PORT = range(3)
 _KINDS = ("cpu", "cuda", "opencl")

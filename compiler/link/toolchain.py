@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from compiler.ir.cpus import triple_of
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
+from compiler.targets.cpus import triple_of
 
 NATIVE = Path(__file__).parent / "native"
 COMPILE = ("-std=gnu11", "-O2", "-fPIC", "-pthread")

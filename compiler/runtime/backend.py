@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from compiler.graph.model import Port
-from compiler.ir.target import Target
 from compiler.link.plan import FIRST_PORT, Module, Place, Plan, Step, Variant, used_buffers
+from compiler.targets import Target
 
 POISON = 0xFF  # in every byte: NaN in each float type
 

@@ -10,13 +10,13 @@ from compiler import codegen
 from compiler.ir.buffer import Buffer
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
 from compiler.link.assembler import Binary, assemble
 from compiler.link.plan import Module, used_buffers
 from compiler.link.weights import flat, packed, recipes
 from compiler.runtime.backend import Backend, Runner
 from compiler.runtime.cpu import CpuBackend, CpuRunner
 from compiler.runtime.devices import Device, find_device
+from compiler.targets import Target
 
 SAMPLES = 9
 KEPT_PACKED_BYTES = 256 << 20  # packing again would take longer than most trials

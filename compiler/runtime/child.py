@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.runtime.devices import Device
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from compiler.ir.target import Target
 from compiler.link.plan import Module
 from compiler.runtime.backend import POISON, single_plan
 from compiler.runtime.session import Session, aligned_empty
+from compiler.targets import Target
 
 
 class CpuRunner:

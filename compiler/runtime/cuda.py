@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from compiler.ir.findings import UsageError
-from compiler.ir.profiles import LEAST_SM, cuda_target, too_old
+from compiler.findings import UsageError
 from compiler.link.assembler import LEAST_DRIVER
 from compiler.link.plan import Module
 from compiler.runtime.backend import POISON, single_plan
 from compiler.runtime.devices import Device
 from compiler.runtime.session import DeviceError, Session
+from compiler.targets.profiles import LEAST_SM, cuda_target, too_old
 
 
 def _driver() -> Any:

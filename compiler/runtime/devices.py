@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from compiler.ir.findings import UsageError
-from compiler.ir.target import Target
+from compiler.findings import UsageError
+from compiler.targets import Target
 
 KINDS = ("cpu", "cuda", "opencl")
 CHILD_SECONDS = 120

@@ -9,13 +9,13 @@ import numpy as np
 
 from compiler.graph.model import Graph
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
 from compiler.link.linker import link
 from compiler.link.shipped import model
 from compiler.link.weights import flat
 from compiler.runtime.backend import POISON
 from compiler.runtime.devices import Device
 from compiler.runtime.session import Session, aligned_empty
+from compiler.targets import Target
 
 
 class Executable:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from compiler.ir.cpus import ARM, cpu_target
-from compiler.ir.target import Target
 from compiler.link.assembler import llvm_binding
 from compiler.link.toolchain import native_triple
+from compiler.targets import Target
+from compiler.targets.cpus import ARM, cpu_target
 
 # Linux's names for the Arm features that we use. LLVM's own probe leaves most of them out.
 _ARM_FLAGS = {"asimd": "neon", "asimdhp": "fullfp16", "asimddp": "dotprod", "i8mm": "i8mm"}

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from compiler.ir.findings import UsageError
-from compiler.ir.target import Target
+from compiler.findings import UsageError
 from compiler.link.assembler import AssemblyError
 from compiler.link.plan import Module, used_buffers
 from compiler.runtime.backend import POISON
 from compiler.runtime.devices import Device
 from compiler.runtime.session import DeviceError
+from compiler.targets import Target
 
 _FAMILIES = ("mali", "adreno", "oclgrind", "nvidia", "portable", "intel", "amd")
 

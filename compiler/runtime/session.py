@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from compiler.ir.cpus import X86
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.link.assembler import AssemblyError, llvm_binding
 from compiler.link.plan import Plan
 from compiler.link.toolchain import is_native, runtime_library
+from compiler.targets.cpus import X86
 
 _NO_MEMORY, _UNSUPPORTED = 3, 5
 _HALF_HELPERS = ("__extendhfsf2", "__truncsfhf2", "__truncdfhf2")

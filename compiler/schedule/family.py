@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 Knobs: TypeAlias = Mapping[str, Any]  # values are JSON scalars: int, bool or str
 

@@ -7,14 +7,14 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from compiler.ir.findings import Rejected, finding
+from compiler.findings import Code, Rejected, finding
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.plan import Unfused
-from compiler.ir.target import Target
 from compiler.schedule import manual
 from compiler.schedule.family import Family, Knobs
 from compiler.schedule.record import Schedule
+from compiler.targets import Target
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,14 @@ def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Program:
     if family is None or not space:
         message = f"The family {schedule.family!r} does not take this kernel on {target.name}."
         hint = f"Use one of: {', '.join(choices(kernel, target))}."
-        raise Rejected(finding("schedule-mismatch", message, hint, kernel.origin))
+        raise Rejected(finding(Code.SCHEDULE_MISMATCH, message, hint, kernel.origin))
     if schedule.knobs not in space:
         close = next((other.knobs for other in nearest(kernel, schedule, target)), space[0])
         changes = [f"{name}={value}" for name, value in close.items() if schedule.knobs.get(name) != value]
         changes += [f"no {name}" for name in schedule.knobs if name not in close]
         message = f"The family {family.name!r} has no such combination of knobs for this kernel on {target.name}."
-        raise Rejected(finding("schedule-mismatch", message, f"The nearest has {', '.join(changes)}.", kernel.origin))
+        raise Rejected(
+            finding(Code.SCHEDULE_MISMATCH, message, f"The nearest has {', '.join(changes)}.", kernel.origin)
+        )
     # The space's own copy, since JSON lets 4.0 equal 4 and 1 equal true.
     return family.lower(kernel, target, space[space.index(schedule.knobs)])

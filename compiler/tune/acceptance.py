@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from compiler import link
+from compiler.findings import Code, Finding, Origin, UsageError, finding
 from compiler.graph import Graph
 from compiler.ir.dtype import FLOAT16
-from compiler.ir.findings import Finding, Origin, UsageError, finding
 from compiler.ir.tensor import Workload
 from compiler.report import Comparison
 from compiler.runtime import Device
@@ -41,7 +41,7 @@ def examine(folder: Path, prepared: Prepared, schedules: Mapping[str, Json], dev
     if device is None or not link.is_native(link.host_triple(prepared.target)) or not (folder / "libmodel.so").exists():
         message = f"The artifact was built for {prepared.target.name} but never run, since it cannot run here."
         hint = "Check its answers on the device, or build it where the device is attached."
-        return Verdict(findings=(finding("never-run", message, hint, severity="note"),))
+        return Verdict(findings=(finding(Code.NEVER_RUN, message, hint, severity="note"),))
     comparisons: list[Comparison] = []
     findings: list[Finding] = []
     with Child() as child:
@@ -80,7 +80,7 @@ def _expected(
         except Fault as fault:
             message = f"ONNX Runtime cannot run this model, so NumPy checks the artifact: {fault.summary}"[:600]
             hint = "NumPy evaluates the operators as Tuneyard read them; compare with your framework too."
-            findings.append(finding("disagreement", message, hint, severity="warning"))
+            findings.append(finding(Code.DISAGREEMENT, message, hint, severity="warning"))
     with locks.computing():
         return call(whole.ask_reference, workload, given)
 
@@ -121,7 +121,7 @@ def _did_not_run(fault: Fault, graph: Graph) -> Finding:
         raise UsageError(f"{doing} failed on this machine: {fault.summary}. {hint}")
     origin = graph.calls[-1].kernel.origin if graph.calls else Origin()
     hint = "Build with --trials 0 to use the default schedules, and report this: the fault is Tuneyard's."
-    return finding("run-failure", f"{doing} failed: {fault.summary}\n{fault.text[-2000:]}", hint, origin)
+    return finding(Code.RUN_FAILURE, f"{doing} failed: {fault.summary}\n{fault.text[-2000:]}", hint, origin)
 
 
 def _disagreement(comparison: Comparison, workload: Workload) -> Finding:
@@ -140,4 +140,4 @@ def _disagreement(comparison: Comparison, workload: Workload) -> Finding:
         "If this much rounding is acceptable, raise --tolerance; if the workload needs real inputs, give --samples."
         " Otherwise use a wider --precision, or report this."
     )
-    return finding("disagreement", message, hint, origin)
+    return finding(Code.DISAGREEMENT, message, hint, origin)

@@ -10,7 +10,7 @@ from compiler.ir.expr import Op
 from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import nodes
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune.records import Json
 
 BLOCK = 1_048_573  # larger inputs repeat this many random values; a prime, so that no stride lines up with it

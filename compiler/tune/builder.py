@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeVar
 
 from compiler import codegen, link
-from compiler.ir.findings import Rejected, errors
+from compiler.findings import Rejected, errors
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune import locks, space
 from compiler.tune.child import Child, Fault, enter
 from compiler.tune.records import Json

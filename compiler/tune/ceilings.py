@@ -14,7 +14,7 @@ from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune.child import enter
 from compiler.tune.records import Json
 

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.tune.records import Status
 
 Result = TypeVar("Result")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.tune.child import Fault
 from compiler.tune.records import Blame, Json, Stage, Trial
 

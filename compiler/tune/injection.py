@@ -11,8 +11,8 @@ import numpy as np
 
 from compiler import link
 from compiler.codegen import Source
-from compiler.ir.findings import UsageError
-from compiler.ir.target import Target
+from compiler.findings import UsageError
+from compiler.targets import Target
 from compiler.tune.builder import Built
 
 VARIABLE = "TUNEYARD_FAULTS"

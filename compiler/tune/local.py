@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from compiler.ir.target import Target
 from compiler.runtime import Device
+from compiler.targets import Target
 from compiler.tune.budget import allot
 from compiler.tune.progress import Progress
 from compiler.tune.records import TaskState, Trial

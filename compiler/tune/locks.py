@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 
 FOLDER = "/tmp"  # not TMPDIR, which differs between users and services
 

@@ -9,8 +9,8 @@ import numpy as np
 from compiler import reference, runtime
 from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.target import Target
 from compiler.runtime.session import aligned_empty
+from compiler.targets import Target
 from compiler.tune import answers, injection
 from compiler.tune.builder import Built
 from compiler.tune.child import enter

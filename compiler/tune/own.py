@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from compiler import schedule as schedules
-from compiler.ir.findings import Finding, Origin, Rejected, errors, finding
+from compiler.findings import Code, Finding, Origin, Rejected, errors, finding
 from compiler.ir.kernel import Kernel
 from compiler.ir.plan import Template, Unfused
-from compiler.ir.target import Target
 from compiler.schedule import Candidate, manual
+from compiler.targets import Target
 from compiler.tune.records import schedule_id
 from compiler.verify import Verification, verify
 
@@ -37,7 +37,7 @@ def survey(kernel: Unfused, target: Target) -> Survey:
             found = list(rejected.findings)
         if found:
             faults[schedule_id(one.schedule.to_json())] = found
-    codes = {key: found[0].code for key, found in faults.items()}
+    codes: dict[str, str] = {key: found[0].code for key, found in faults.items()}
     counted = _counts(kernel, target, len(candidates), Counter(codes.values()))
     if not lowered:
         raise Rejected([*next(iter(faults.values())), *counted])
@@ -66,4 +66,4 @@ def _counts(kernel: Unfused, target: Target, examined: int, reasons: Counter[str
         f"{examined - reasons.total():,} of {among} are valid on {target.name}{f'; pruned: {why}' if why else ''}."
     )
     hint = "Only valid points are measured. A filter in define_split keeps the others out of the space."
-    return (finding("template", message, hint, Origin(kernel.own.line), "note"),)
+    return (finding(Code.TEMPLATE, message, hint, Origin(kernel.own.line), "note"),)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from compiler.findings import Finding, errors
 from compiler.graph import Graph
-from compiler.ir.findings import Finding, errors
-from compiler.ir.target import Target
 from compiler.ir.tensor import Workload
 from compiler.options import Options
+from compiler.targets import Target
 from compiler.tune.task import Task
 from compiler.verify import Verification
 

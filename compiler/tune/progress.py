@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from compiler.ir.findings import Finding
+from compiler.findings import Finding
 from compiler.report import Report, TaskReport
 from compiler.tune import failures
 from compiler.tune.records import Json, Origin, TaskState, Trial, leaders, schedule_id, times

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from compiler import __version__
 from compiler import schedule as schedules
-from compiler.ir.findings import Finding, Rejected, finding
-from compiler.ir.target import Target
+from compiler.findings import Code, Finding, Rejected, finding
+from compiler.targets import Target
 from compiler.tune import space
 from compiler.tune.progress import Progress
 from compiler.tune.records import Json, TaskState
@@ -60,7 +60,7 @@ def load(path: Path) -> Given:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
-            raise Rejected(finding("limit", f"The schedules file is larger than {MAX_BYTES >> 20} MiB.", hint))
+            raise Rejected(finding(Code.LIMIT, f"The schedules file is larger than {MAX_BYTES >> 20} MiB.", hint))
         document = json.loads(content, parse_constant=str)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'it does not say "format": "{FORMAT}"')
@@ -71,7 +71,7 @@ def load(path: Path) -> Given:
             raise ValueError('"tasks" or "target" is missing')
         entries = [_entry(task) for task in document["tasks"]]
     except (OSError, ValueError, RecursionError) as error:
-        raise Rejected(finding("schedule-mismatch", f"The schedules file cannot be read: {error}.", hint)) from None
+        raise Rejected(finding(Code.SCHEDULE_MISMATCH, f"The schedules file cannot be read: {error}.", hint)) from None
     return Given(document["target"], {entry.schedule["workload"]: entry for entry in entries}, document)
 
 
@@ -141,8 +141,8 @@ def _recalled(task: Task, target: Target, stored: Json | None) -> TaskState:
 
 def _mismatch(message: str, hint: str, task: Task | None = None) -> Finding:
     if task is None:
-        return finding("schedule-mismatch", message, hint, severity="warning")
-    return space.named([finding("schedule-mismatch", message, hint, task.kernel.origin, "warning")], task.info)[0]
+        return finding(Code.SCHEDULE_MISMATCH, message, hint, severity="warning")
+    return space.named([finding(Code.SCHEDULE_MISMATCH, message, hint, task.kernel.origin, "warning")], task.info)[0]
 
 
 def _shown(value: object) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from compiler.findings import Code, Finding, finding
 from compiler.graph import Graph, Port
-from compiler.ir.findings import Finding, finding
 
 HINT = "Save one array for each input: numpy.savez(file, **{name: array})."
 _UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile, zlib.error)
@@ -19,9 +19,9 @@ def problems(path: Path, graphs: Sequence[Graph]) -> list[Finding]:
     try:
         mismatches = [_read(path, graph) for graph in graphs]
     except _UNREADABLE as error:
-        return [finding("invalid", f"The sample inputs are not a readable .npz file: {error}"[:400], HINT)]
+        return [finding(Code.INVALID, f"The sample inputs are not a readable .npz file: {error}"[:400], HINT)]
     if all(isinstance(one, str) for one in mismatches):
-        return [finding("invalid", f"The sample inputs do not fit: {mismatches[0]}", HINT)]
+        return [finding(Code.INVALID, f"The sample inputs do not fit: {mismatches[0]}", HINT)]
     return []
 
 

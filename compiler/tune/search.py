@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
-from compiler.ir.findings import Rejected
-from compiler.ir.target import Target
+from compiler.findings import Rejected
 from compiler.runtime import Device
+from compiler.targets import Target
 from compiler.tune import failures, locks, space
 from compiler.tune.builder import Built, Outcome
 from compiler.tune.child import Fault

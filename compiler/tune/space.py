@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from compiler import schedule as schedules
-from compiler.ir.findings import Finding, Rejected, errors
+from compiler.findings import Finding, Rejected, errors
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.plan import Unfused
-from compiler.ir.target import Target
 from compiler.schedule import Candidate, Schedule
+from compiler.targets import Target
 from compiler.tune import ceilings
 from compiler.tune.own import survey
 from compiler.tune.ranking import Point, make_point

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from compiler.ir.target import Target
 from compiler.runtime import Device
+from compiler.targets import Target
 from compiler.tune import builder, ceilings, injection, locks, measure
 from compiler.tune.builder import Builders, Built, Outcome
 from compiler.tune.child import Child, Fault

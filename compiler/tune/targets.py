@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from compiler import runtime
-from compiler.ir.findings import Finding, UsageError, finding
-from compiler.ir.profiles import PROFILES, parse_host, parse_target, runs_on, target_kind
-from compiler.ir.target import Target
+from compiler.findings import Code, Finding, UsageError, finding
 from compiler.options import Options
+from compiler.targets import Target
+from compiler.targets.profiles import PROFILES, parse_host, parse_target, runs_on, target_kind
 
 STAND_INS = {"cpu": "avx2", "cuda": "t4", "opencl": "mali"}  # the most modest profile of each kind
 
@@ -37,12 +37,12 @@ def resolve_target(options: Options, device: Target | None = None) -> tuple[Targ
         # A CPU's name says which instructions it has, not how many cores.
         target = replace(target, threads=min(target.threads, device.threads))
     if options.threads and target.is_gpu:
-        notes.append(finding("unsupported", "--threads is ignored on a GPU.", "You can remove it.", severity="note"))
+        notes.append(finding(Code.UNSUPPORTED, "--threads is ignored on a GPU.", "You can remove it.", severity="note"))
     elif options.threads:
         target = replace(target, threads=options.threads)
     if options.precision == "tf32" and target.sm < 80:
         message = f"{target.name} has no TF32, so float32 stays as it is."
-        notes.append(finding("unsupported", message, "TF32 needs sm_80 or newer.", severity="note"))
+        notes.append(finding(Code.UNSUPPORTED, message, "TF32 needs sm_80 or newer.", severity="note"))
         return target, notes
     return replace(target, precision=options.precision), notes  # type: ignore[arg-type]
 
@@ -65,10 +65,10 @@ def place(options: Options, *, must_measure: bool, may_run: bool = True) -> Plac
             options = replace(options, target=STAND_INS[kind])
             message = f"No {kind} device can be used here, so the profile {options.target} stands in. {cause}"
             notes.append(
-                finding("unsupported", message, "Name your device's profile as the target.", severity="warning")
+                finding(Code.UNSUPPORTED, message, "Name your device's profile as the target.", severity="warning")
             )
     elif named and must_measure and named.name != device.target.name:
         message = f"Times are measured on {device.target.name}, which runs code for {named.name}."
-        notes.append(finding("unsupported", message, "Tune on the device that you deploy to.", severity="note"))
+        notes.append(finding(Code.UNSUPPORTED, message, "Tune on the device that you deploy to.", severity="note"))
     target, ignored = resolve_target(options, device.target if device else None)
     return Placement(target, device if may_run else None, (*ignored, *notes))

@@ -12,7 +12,7 @@ from pathlib import Path
 from compiler.graph import Graph
 from compiler.ir.buffer import Buffer
 from compiler.ir.kernel import Kernel
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune.records import Json, Record
 
 NAME_LENGTH = 180
@@ -63,8 +63,7 @@ class Task:
 def _stamp() -> bytes:
     """Follows the source of the pickled classes, which can change between two installs of one version number."""
     folder = Path(__file__).parent.parent / "ir"
-    names = ("buffer", "dtype", "expr", "findings", "kernel", "plan", "tensor")
-    return hashlib.sha256(b"".join((folder / f"{name}.py").read_bytes() for name in names)).digest()[:16]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()[:16]
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from compiler import graph, reference, runtime
-from compiler.ir.target import Target
 from compiler.ir.tensor import Workload
 from compiler.options import Options
+from compiler.targets import Target
 from compiler.tune import answers, space
 from compiler.tune.child import enter
 from compiler.tune.records import Json

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from compiler.findings import Code, Finding
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.dtype import INT32, INT64
 from compiler.ir.expr import ZERO
-from compiler.ir.findings import Finding
 from compiler.ir.index import alignment, stride
 from compiler.ir.loop import Intrinsic, Loop
 from compiler.ir.printer import format_expr
 from compiler.ir.prove import within
 from compiler.ir.rewrite import ordered, substitute
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.verify.accesses import Access
 from compiler.verify.checks import Check, Reporter, outcome
 
@@ -36,7 +36,7 @@ def bounds(accesses: Sequence[Access], report: Reporter) -> Check:
                 f"{f', at {where}' if where else ''}."
             )
             hint = "Guard the access, or split the axis by a factor that divides its extent."
-            faults[buffer] = report.at(access.site.statement, "out-of-bounds", message, hint)
+            faults[buffer] = report.at(access.site.statement, Code.OUT_OF_BOUNDS, message, hint)
     if unsure and not faults:
         return Check("bounds", "undecided", f"No fault was found, but accesses to {', '.join(unsure)} are not proved.")
     return outcome("bounds", faults.values(), f"All {len(accesses)} accesses are proved to be in bounds.")
@@ -60,7 +60,7 @@ def aligned(accesses: Sequence[Access], target: Target, report: Reporter) -> Che
                     f" at element {format_expr(access.index)}, which is not always a multiple of {access.count}."
                 )
                 hint = "Use a narrower access, or pad the rows to a multiple of its width."
-                faults.setdefault(access.buffer, report.at(access.site.statement, "misaligned", message, hint))
+                faults.setdefault(access.buffer, report.at(access.site.statement, Code.MISALIGNED, message, hint))
         elif lanes is not None and stride(access.index, lanes) == 1:
             width = min(lanes.extent & -lanes.extent, _WIDEST_ACCESS // element)
             is_aligned = alignment(substitute(access.index, {lanes: ZERO}), width) == width
@@ -77,6 +77,6 @@ def index_width(accesses: Sequence[Access], report: Reporter) -> Check:
     bits = 32 if last <= INT32.limits[1] else 64
     if widest.buffer.bytes > INT64.limits[1]:
         message = f"{report.name(widest.buffer)} takes {widest.buffer.bytes} bytes, which no 64-bit offset can reach."
-        faults.append(report.at(widest.buffer, "limit", message, "Split the tensor, or reduce its shape."))
+        faults.append(report.at(widest.buffer, Code.LIMIT, message, "Split the tensor, or reduce its shape."))
     detail = f"{bits}-bit indices: the largest is {last}, in {report.name(widest.buffer)}."
     return outcome("index-width", faults, detail, used=bits, allowed=64, unit="bits")

@@ -1,20 +1,21 @@
 """The outcome of verification."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from compiler.findings import Code, Finding, Severity, errors, finding
 from compiler.ir.buffer import Buffer
-from compiler.ir.findings import Finding, Severity, errors, finding
 from compiler.ir.loop import Program
 from compiler.ir.printer import Listing, format_program
+from compiler.records import Record
 
 Status = Literal["passed", "failed", "undecided", "skipped"]
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(Record):
     """`used` against `allowed` is of the launch that comes nearest the limit; `parts` breaks `used` down."""
 
     name: str
@@ -25,17 +26,6 @@ class Check:
     unit: str = ""
     parts: tuple[tuple[str, int], ...] = ()
     findings: tuple[Finding, ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Check":
-        nested = {
-            "parts": tuple(map(tuple, data["parts"])),
-            "findings": tuple(map(Finding.from_json, data["findings"])),
-        }
-        return cls(**{**data, **nested})
 
 
 def outcome(name: str, findings: Iterable[Finding], detail: str, **measures: Any) -> Check:
@@ -59,13 +49,6 @@ class Verification:
     def ok(self) -> bool:
         return not errors(self.findings)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"checks": [check.to_json() for check in self.checks]}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Verification":
-        return cls(tuple(map(Check.from_json, data["checks"])))
-
 
 class Reporter:
     """Places findings in the printed IR and in the user's file."""
@@ -81,7 +64,7 @@ class Reporter:
         labels = self.program.kernel.labels
         return labels[buffer.name][0] if buffer.name in labels else buffer.name
 
-    def at(self, subject: object, code: str, message: str, hint: str, severity: Severity = "error") -> Finding:
+    def at(self, subject: object, code: Code, message: str, hint: str, severity: Severity = "error") -> Finding:
         """`subject` is a statement, a launch or a buffer of the program."""
         line = self.listing.numbers.get(subject)
         origin = self.listing.lines[line - 1].origin if line else self.program.kernel.origin

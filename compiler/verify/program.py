@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from compiler.ir.buffer import Scope
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.verify import addressing, resources
 from compiler.verify.accesses import accesses, sites
 from compiler.verify.checks import Check, Reporter, Verification

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compiler.findings import Code, Finding
 from compiler.ir.buffer import Scope
 from compiler.ir.expr import FALSE, ZERO, Expr, Var
-from compiler.ir.findings import Finding
 from compiler.ir.index import as_index
 from compiler.ir.loop import BLOCK, GRID, Barrier, Body, For, If, Intrinsic, Launch, Statement, walk
 from compiler.ir.prove import is_static
@@ -62,7 +62,7 @@ class _Finder:
                 if axis := next((axis.name for axis in self.workers.threads if axis in varying), None):
                     message = f"Only some threads reach this barrier: a condition around it depends on {axis}."
                     hint = "Move the barrier out of the condition, and guard the accesses instead."
-                    self.faults.setdefault(Barrier, self.report.at(site.statement, "race", message, hint))
+                    self.faults.setdefault(Barrier, self.report.at(site.statement, Code.RACE, message, hint))
 
     def _patterns(self, accesses: Sequence[Access], axes: Sequence[Var]) -> dict[Access, tuple[Pattern, bool]] | None:
         found = {access: pattern(access, self.workers, axes) for access in accesses}
@@ -147,7 +147,7 @@ class _Finder:
             )
             bound = [loop for loop in access.site.loops if self.workers.renaming.get(loop.var) is differing[0]]
             subject = bound[0] if bound else subject
-        self.faults.setdefault(access.buffer.scope, self.report.at(subject, "race", message, hint))
+        self.faults.setdefault(access.buffer.scope, self.report.at(subject, Code.RACE, message, hint))
 
 
 class _Phases:

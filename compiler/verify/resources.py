@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from compiler.findings import NOWHERE, Code, Origin, finding
 from compiler.ir.buffer import Buffer, Scope
-from compiler.ir.findings import NOWHERE, Origin, finding
 from compiler.ir.loop import BLOCK, GRID, For, Launch, Loop, walk
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.verify.accesses import Access
 from compiler.verify.checks import Check, Reporter, outcome
 
@@ -38,7 +38,7 @@ def host_access(accesses: Sequence[Access], report: Reporter) -> Check:
     if names:
         message = f"{', '.join(names)} would be touched by the host, outside any loop bound to a GPU block or thread."
         hint = "Bind an axis of this stage to blockIdx.x or threadIdx.x, or let Tuneyard schedule it (--schedule auto)."
-        faults.append(report.at(loose[-1].site.statement, "host-access", message, hint))
+        faults.append(report.at(loose[-1].site.statement, Code.HOST_ACCESS, message, hint))
     return outcome("host-access", faults, "Device memory is touched only by device threads.")
 
 
@@ -51,7 +51,7 @@ def grid(launches: Sequence[Launch], target: Target, report: Reporter) -> Check:
         if size > limit:
             hint = "Split this axis, and loop over a part." if kind is Loop.BLOCK_X else "Bind this axis to blockIdx.x."
             message = f"gridDim.{kind[-1]} is {size}; the limit is {limit}"
-            faults.append(report.at(_widest(launch, [kind]), "grid-limit", message, hint))
+            faults.append(report.at(_widest(launch, [kind]), Code.GRID_LIMIT, message, hint))
     size, limit, kind, launch = max(sizes, key=lambda entry: entry[0] / entry[1] if entry[0] > 1 else 0)
     detail = f"The grid is {' x '.join(map(str, launch.grid))}; gridDim.{kind[-1]} is nearest its limit."
     return outcome("grid", faults, detail, used=size, allowed=limit, unit="blocks")
@@ -65,12 +65,12 @@ def threads(launches: Sequence[Launch], target: Target, report: Reporter) -> Che
         if launch.threads > target.max_threads:
             message = f"A block has {launch.threads} threads ({shape}); the limit is {target.max_threads}"
             hint = f"Use smaller factors for the axes bound to threads, with a product of at most {target.max_threads}."
-            faults.append(report.at(_widest(launch, BLOCK), "threads-per-block", message, hint))
+            faults.append(report.at(_widest(launch, BLOCK), Code.THREADS_PER_BLOCK, message, hint))
         elif over:
             kind, size, limit = over[0]
             message = f"blockDim.{kind[-1]} is {size}; the limit is {limit}"
             hint = "Bind this axis to threadIdx.x, or split it by a smaller factor."
-            faults.append(report.at(_widest(launch, [kind]), "threads-per-block", message, hint))
+            faults.append(report.at(_widest(launch, [kind]), Code.THREADS_PER_BLOCK, message, hint))
     most = max(launches, key=lambda launch: launch.threads)
     detail = f"A block is {' x '.join(map(str, most.block))} threads."
     return outcome("threads", faults, detail, used=most.threads, allowed=target.max_threads, unit="threads")
@@ -86,7 +86,7 @@ def thread_extents(launches: Sequence[Launch], report: Reporter) -> Check:
                 place = f"line {first.origin.line}" if first.origin.line else f"IR line {report.listing.numbers[first]}"
                 message = f"{kind} has extent {other.var.extent} here, but {first.var.extent} at {place}."
                 hint = f"Give every axis that is bound to {kind} one extent: split this one by {first.var.extent}."
-                faults.append(report.at(other, "thread-extent-mismatch", message, hint))
+                faults.append(report.at(other, Code.THREAD_EXTENT_MISMATCH, message, hint))
     return outcome("thread-extents", faults, "Each block and thread axis has one extent.")
 
 
@@ -99,7 +99,7 @@ def allocated(scope: Scope, limit: int | None, launches: Sequence[Launch], repor
     def size(launch: Launch) -> int:
         return launch.shared_bytes if scope is Scope.SHARED else sum(buffer.bytes for buffer in held(launch))
 
-    launch, code = max(launches, key=size), f"{scope}-memory"
+    launch, code = max(launches, key=size), Code(f"{scope}-memory")
     parts = tuple((report.name(buffer), buffer.bytes) for buffer in held(launch))
     listed = ", ".join(f"{name} {count}" for name, count in parts[:6])
     faults = []
@@ -127,11 +127,13 @@ def registers(launches: Sequence[Launch], target: Target, usage: Mapping[str, Us
     for launch, used in known:
         if used.registers > limit(launch):
             message = f"A thread needs {used.registers} registers; with {launch.threads} the limit is {limit(launch)}"
-            faults.append(report.at(launch, "local-memory", message, "Use fewer threads, or a smaller tile for each."))
+            faults.append(
+                report.at(launch, Code.LOCAL_MEMORY, message, "Use fewer threads, or a smaller tile for each.")
+            )
         elif used.spill_bytes:
             message = f"Each thread spills {used.spill_bytes} bytes from registers to local memory, which is slow."
             hint = "Use a smaller tile for each thread, or less unrolling."
-            faults.append(report.at(launch, "local-memory", message, hint, "warning"))
+            faults.append(report.at(launch, Code.LOCAL_MEMORY, message, hint, "warning"))
     launch, used = max(known, key=lambda entry: entry[1].registers / max(limit(entry[0]), 1))
     spilled = sum(used.spill_bytes for _, used in known)
     detail = f"{spilled} bytes are spilled." if spilled else "Nothing is spilled."
@@ -149,7 +151,7 @@ def device_memory(parts: Sequence[tuple[str, int]], target: Target, origin: Orig
     if total > target.memory_bytes:
         message = f"The tensors take {total} bytes ({listed}); {target.name} has {target.memory_bytes}"
         hint = "Use a smaller batch or a narrower type, or a device with more memory."
-        faults.append(finding("device-memory", message, hint, origin))
+        faults.append(finding(Code.DEVICE_MEMORY, message, hint, origin))
     return outcome(
         "device-memory", faults, listed, used=total, allowed=target.memory_bytes, unit="bytes", parts=largest
     )

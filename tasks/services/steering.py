@@ -3,8 +3,8 @@
 from django.contrib.auth.models import User
 
 from compiler import inspection
-from compiler.ir.target import Target
 from compiler.options import MAX_MINUTES, MAX_TRIALS
+from compiler.targets import Target
 from tasks import history, jobs, kernels, lifecycle, trials
 from tasks.models import Job, Run, Task, Trial
 from tasks.services.errors import Refused

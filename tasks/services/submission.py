@@ -15,10 +15,10 @@ from django.core.files.base import ContentFile
 from django.db import transaction
 
 from compiler import pipeline
-from compiler.ir.findings import UsageError
-from compiler.ir.profiles import parse_target, target_kind
-from compiler.ir.target import Target
+from compiler.findings import UsageError
 from compiler.options import Options
+from compiler.targets import Target
+from compiler.targets.profiles import parse_target, target_kind
 from tasks import files, history, jobs, lifecycle, queries
 from tasks.models import Device, Project, Run, Version, Workload
 from tasks.services.errors import Refused

@@ -13,17 +13,17 @@ from compiler import codegen, link, reference, runtime
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
-from compiler.ir.cpus import X86
 from compiler.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, DType
 from compiler.ir.expr import Var
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Loop, Program
 from compiler.ir.printer import format_program
-from compiler.ir.profiles import PROFILES, parse_target
 from compiler.ir.rewrite import loads, substitute
 from compiler.link.plan import Module, used_buffers
 from compiler.runtime.backend import single_plan
 from compiler.runtime.session import Session
+from compiler.targets.cpus import X86
+from compiler.targets.profiles import PROFILES, parse_target
 
 STORED = [dtype for dtype in DType if dtype is not INDEX]
 UNARY = {*arith.MATHS, "neg", "abs", "not"}

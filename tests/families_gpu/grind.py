@@ -4,7 +4,7 @@ import sys
 
 from compiler import runtime, schedule
 from compiler.ir.builder import Builder
-from compiler.ir.profiles import PROFILES
+from compiler.targets.profiles import PROFILES
 from tests.families_gpu.kernels import CASES, check, conv, kernel_of, matmul, random_inputs, varied, with_bias
 
 # The simulator is slow, so these contractions are smaller than the usual ones.

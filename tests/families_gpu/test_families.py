@@ -8,9 +8,9 @@ from compiler import codegen, link, schedule
 from compiler.ir import tensor
 from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.loop import Intrinsic, expressions, walk
-from compiler.ir.profiles import PROFILES, parse_target
 from compiler.ir.rewrite import loads
 from compiler.ops import nn, reduce
+from compiler.targets.profiles import PROFILES, parse_target
 from compiler.verify import verify
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, conv, kernel_of, matmul, operand, varied, with_bias
 

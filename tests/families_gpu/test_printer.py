@@ -13,7 +13,7 @@ from compiler.ir.dtype import FLOAT16, FLOAT32, FLOAT64
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program
 from compiler.ir.printer import format_program
-from compiler.ir.profiles import PROFILES
+from compiler.targets.profiles import PROFILES
 from tests.families_gpu.kernels import kernel_of, operand
 from tests.families_gpu.operations import DTYPES, check_operations
 

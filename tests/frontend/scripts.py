@@ -5,8 +5,8 @@ from textwrap import dedent
 import numpy as np
 
 from compiler import reference
+from compiler.findings import errors
 from compiler.frontend import definition
-from compiler.ir.findings import errors
 from compiler.options import Options
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compiler.findings import Rejected
 from compiler.frontend import autotvm, tvm_log
-from compiler.ir.findings import Rejected
 from compiler.options import Options
 
 DENSE = [["TENSOR", [8, 3], "float32"], ["TENSOR", [4, 3], "float32"], None, "float32"]

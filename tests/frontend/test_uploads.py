@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler import frontend, graph
+from compiler.findings import UsageError, errors
 from compiler.frontend import child, definition, source, upload
-from compiler.ir.findings import UsageError, errors
-from compiler.ir.profiles import PROFILES
 from compiler.options import Options
+from compiler.targets.profiles import PROFILES
 from tests.frontend.scripts import error, evaluate, read
 from tests.support import EXAMPLES, ROOT
 

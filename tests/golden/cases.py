@@ -35,14 +35,14 @@ def _block():
     return models.model(text, w=models.normal(16, 16, 3, 3), head=models.normal(16, 10), **statistics)
 
 
-def _quantised():
-    """A product of bytes with zero points."""
-    weights = (models.normal(64, 32) * 40).clip(-128, 127).astype(np.int8)
+def _quantised(largest):
+    """A product of bytes. Weights that stay bytes without their zero point take a faster path."""
+    weights = (models.normal(64, 32) * 40).clip(-largest, largest).astype(np.int8)
     text = "(uint8[8,64] x) => (int32[8,32] y) { y = MatMulInteger(x, w, xz, wz) }"
     return models.model(text, w=weights, xz=np.uint8(3), wz=np.int8(-2))
 
 
-MODELS = {"block": _block, "quantised": _quantised}
+MODELS = {"block": _block, "quantised": lambda: _quantised(127), "centred": lambda: _quantised(100)}
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ CASES = [
     *_cases("avx2", map="transpose depthwise", reduce="long_sum column_max", row="softmax layer_norm"),
     *_cases("avx2", contract="prime block quantised", winograd="block", manual="cpu"),
     *_cases("avx512", map="transpose", reduce="column_max", row="softmax", contract="nhwc", winograd="block"),
-    *_cases("vnni", contract="quantised"),
+    *_cases("vnni", contract="quantised centred"),
     *_cases("neon", map="depthwise", reduce="long_sum", row="softmax", contract="batched", winograd="block"),
-    *_cases("t4", map="transpose", reduce="long_sum", row="softmax", contract="prime half_nn quantised"),
+    *_cases("t4", map="transpose", reduce="long_sum", row="softmax", contract="prime half_nn quantised centred"),
     *_cases("t4", manual="tiled thread_sum"),
     *_cases("a100", contract="half_nt half_nhwc"),
     *_cases("a100", "tf32", contract="aligned"),

@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from compiler import schedule
-from compiler.ir.profiles import PROFILES
+from compiler.targets.profiles import PROFILES
 from tests.golden.cases import CASES, OUTPUTS, render
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from compiler import codegen, link, runtime
-from compiler.ir.profiles import PROFILES
 from compiler.link.shipped.model import ModelError, load
+from compiler.targets.profiles import PROFILES
 from tests.link import models
 from tests.link.models import assert_close, expected, perceptron, sample
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from compiler import runtime
-from compiler.ir.profiles import PROFILES
+from compiler.targets.profiles import PROFILES
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
 from tests.families_gpu.operations import DTYPES, check_operations
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from compiler import graph, reference
+from compiler.findings import Origin
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16, FLOAT32, INDEX, INT32
-from compiler.ir.findings import Origin
 from compiler.ir.index import stride
-from compiler.ir.target import Target
 from compiler.ir.tensor import Workload, axis, compute, constant, located, placeholder, reduce, topological
 from compiler.schedule.contraction import recognise
+from compiler.targets import Target
 from tests.draws import Draw, run_graph
 
 CPU = Target("cpu", "any", "generic")

@@ -16,8 +16,8 @@ from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import Var
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Loop, Program, TensorMap
-from compiler.ir.profiles import PROFILES
 from compiler.link.shipped import model
+from compiler.targets.profiles import PROFILES
 
 SIZE, TAG = 256, 0x55 << 48
 BIAS, X = np.arange(SIZE, dtype=np.float32), np.linspace(-1, 1, SIZE, dtype=np.float32)

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from compiler import runtime
+from compiler.findings import Rejected, UsageError
 from compiler.ir import tensor
 from compiler.ir.dtype import FLOAT32, INT64
-from compiler.ir.findings import Rejected, UsageError
-from compiler.ir.profiles import PROFILES
 from compiler.link.shipped.model import ModelError, load
+from compiler.targets.profiles import PROFILES
 from tests.link import models
 from tests.link.models import assert_close, build, expected, perceptron, run, sample
 

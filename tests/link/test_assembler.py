@@ -2,10 +2,10 @@ import pytest
 
 from compiler import link
 from compiler.codegen import Source
-from compiler.ir.cpus import CPUS, cpu_target
-from compiler.ir.findings import UsageError
-from compiler.ir.profiles import PROFILES, parse_target
+from compiler.findings import UsageError
 from compiler.link import toolchain
+from compiler.targets.cpus import CPUS, cpu_target
+from compiler.targets.profiles import PROFILES, parse_target
 
 KERNELS = """
 extern "C" __global__ void lean(float *x) { x[threadIdx.x] += 1; }

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.link import check_destination
 from compiler.link.destination import staged
 from compiler.link.shipped.model import load

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from compiler import frontend
-from compiler.ir.profiles import PROFILES, parse_target
 from compiler.link.shipped.model import ModelError, load
 from compiler.options import Options
+from compiler.targets.profiles import PROFILES, parse_target
 from tests.link import models
 from tests.link.models import assert_close, build, compile_example, expected, perceptron, run, run_example, sample
 from tests.support import EXAMPLES, require

@@ -13,10 +13,10 @@ from compiler.ir.dtype import INT32, DType
 from compiler.ir.expr import Var
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Program
-from compiler.ir.profiles import PROFILES
 from compiler.link import plan_memory
 from compiler.link.linker import link
 from compiler.link.weights import WeightWriter
+from compiler.targets.profiles import PROFILES
 from tests.link import models
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from compiler import pipeline, runtime, schedule
+from compiler.findings import Rejected, errors
 from compiler.ir.buffer import Scope
-from compiler.ir.findings import Rejected, errors
 from compiler.ir.loop import Barrier, For, Loop, walk
-from compiler.ir.profiles import PROFILES, parse_target
 from compiler.options import Options
 from compiler.schedule import manual
+from compiler.targets.profiles import PROFILES, parse_target
 from compiler.tune import own
 from compiler.verify import verify
 from tests.frontend.scripts import error, read

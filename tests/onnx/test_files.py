@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 from compiler import frontend
+from compiler.findings import Rejected
 from compiler.frontend.onnx import bundle, files
 from compiler.frontend.onnx.peer import Peer
-from compiler.ir.findings import Rejected
 from compiler.options import Options, parse
 from tests.onnx.models import model, normal
 

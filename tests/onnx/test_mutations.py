@@ -8,11 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from compiler import graph
+from compiler.findings import Rejected, errors
 from compiler.frontend import onnx as importer
 from compiler.frontend.onnx.operators import OPERATORS
-from compiler.ir.findings import Rejected, errors
-from compiler.ir.profiles import PROFILES
 from compiler.options import Options
+from compiler.targets.profiles import PROFILES
 from tests.onnx.test_operators import CASES, unary
 
 SEEDS = [unary(*case).SerializeToString() for name, case in CASES.items() if not name.startswith("long")]

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from compiler import cli, reference, runtime
+from compiler.findings import Rejected
 from compiler.frontend import onnx as importer
-from compiler.ir.findings import Rejected
 from compiler.options import Options
 from tests.support import require
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from compiler import codegen, graph, link, reference, runtime, schedule
-from compiler.ir.profiles import PROFILES
+from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
 from tests.draws import Draw, run_graph
 

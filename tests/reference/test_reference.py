@@ -3,8 +3,8 @@ import numpy as np
 from compiler import graph, reference
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16, FLOAT32, INT32
-from compiler.ir.target import Target
 from compiler.ir.tensor import axis, compute, placeholder, reduce
+from compiler.targets import Target
 from tests.draws import Draw, run_graph
 
 

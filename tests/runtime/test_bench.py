@@ -10,7 +10,7 @@ from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT16, FLOAT32, FLOAT64, INT32
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program
-from compiler.ir.profiles import parse_target
+from compiler.targets.profiles import parse_target
 from tests.link import models
 from tests.link.models import assert_close, expected, perceptron, sample
 

@@ -4,8 +4,8 @@ import os
 import pytest
 
 from compiler import runtime
-from compiler.ir.cpus import ARM, X86
 from compiler.runtime.host import probe_cpu
+from compiler.targets.cpus import ARM, X86
 from tests.link import models
 
 

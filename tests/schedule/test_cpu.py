@@ -9,12 +9,12 @@ import pytest
 
 from compiler import codegen, graph, link, reference, runtime, schedule, verify
 from compiler.ir import arith
-from compiler.ir.cpus import CPUS, X86, cpu_target
 from compiler.ir.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from compiler.ir.expr import Reducer, Var
-from compiler.ir.profiles import PROFILES
 from compiler.ir.tensor import Workload, axis, compute, constant, define, fold, placeholder, reduce, topological
 from compiler.ops import linalg, nn
+from compiler.targets.cpus import CPUS, X86, cpu_target
+from compiler.targets.profiles import PROFILES
 
 
 def numbers(shape, dtype=FLOAT32):

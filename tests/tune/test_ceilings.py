@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from compiler import pipeline, runtime
-from compiler.ir.profiles import PROFILES
 from compiler.pipeline import Progress, TaskState, Tuner
+from compiler.targets.profiles import PROFILES
 from compiler.tune import ceilings
 from tests.support import require
 

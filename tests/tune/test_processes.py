@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.tune import locks
 from compiler.tune.child import Child, Fault
 from tests.support import ROOT

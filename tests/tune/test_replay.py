@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler import pipeline
+from compiler.findings import Rejected
 from compiler.inspection import inspect
-from compiler.ir.findings import Rejected
-from compiler.ir.profiles import PROFILES
 from compiler.pipeline import Progress, Task, TaskState
+from compiler.targets.profiles import PROFILES
 from tests.support import ROOT
 
 

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from compiler.findings import Origin
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32
-from compiler.ir.findings import Origin
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program, Region
 from compiler.ir.printer import format_program
-from compiler.ir.profiles import parse_target
-from compiler.verify import Verification, verify
+from compiler.targets.profiles import parse_target
+from compiler.verify import Check, verify
 
 H100, _ = parse_target("h100")
 CPU, _ = parse_target("llvm -mcpu=haswell")
@@ -60,7 +60,7 @@ def statuses(verification):
 def test_a_valid_kernel_passes_every_check_that_can_be_made():
     verification = verify(reverse(copy_from=0), H100, {"k_main": SimpleNamespace(registers=32, spill_bytes=0)})
     assert set(statuses(verification).values()) == {"passed"} and len(verification.checks) == 12
-    assert Verification.from_json(verification.to_json()) == verification
+    assert all(Check.from_json(check.to_json()) == check for check in verification.checks)
     assert statuses(verify(reverse(), H100))["registers"] == "undecided"
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from compiler.ir.profiles import PROFILES
+from compiler.targets.profiles import PROFILES
 from tests import work
 from webapp.forms import knobs
 

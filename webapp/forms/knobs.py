@@ -10,7 +10,7 @@ from django.http import QueryDict
 
 from compiler import schedule as schedules
 from compiler.ir.kernel import Kernel
-from compiler.ir.target import Target
+from compiler.targets import Target
 from compiler.tune import space
 from tasks.storable import storable
 

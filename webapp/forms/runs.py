@@ -13,9 +13,9 @@ from django.db.models import QuerySet
 from django.utils.html import format_html
 
 from compiler import options
-from compiler.ir.findings import UsageError
-from compiler.ir.profiles import PROFILES, parse_target
+from compiler.findings import UsageError
 from compiler.options import Options
+from compiler.targets.profiles import PROFILES, parse_target
 from tasks import queries
 from tasks.models import Project, Run
 

@@ -13,7 +13,7 @@ from django.db import OperationalError
 from filelock import FileLock, Timeout
 
 from compiler import runtime
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 
 
 class ServerCommand(BaseCommand):

@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 from tqdm import tqdm
 
 from compiler import cli
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.report import Report
 from compiler.terminal import print_report, printable
 

@@ -13,11 +13,11 @@ from django.utils.http import urlencode
 from django.views.decorators.http import require_POST
 
 from compiler import pipeline
+from compiler.findings import UsageError
 from compiler.inspection import Inspection, Line, inspect
-from compiler.ir.findings import UsageError
-from compiler.ir.profiles import PROFILES
-from compiler.ir.target import Target
 from compiler.options import Options
+from compiler.targets import Target
+from compiler.targets.profiles import PROFILES
 from compiler.tune.records import schedule_id
 from tasks import kernels, services
 from tasks.models import Role, Task, Trial

@@ -10,9 +10,9 @@ from django.urls import reverse
 from django.utils.http import urlencode
 from django.utils.text import slugify
 
+from compiler.findings import Rejected, UsageError
 from compiler.frontend import tvm_log
-from compiler.ir.findings import Rejected, UsageError
-from compiler.ir.profiles import target_kind
+from compiler.targets.profiles import target_kind
 from tasks import queries
 from tasks.storable import storable
 from webapp.forms.runs import LogForm

@@ -12,6 +12,7 @@ from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.utils.http import urlencode
 
+from compiler.findings import Code
 from compiler.options import Options
 from tasks import queries
 from tasks.files import CONSTANT
@@ -81,7 +82,7 @@ def _located(run: Run, tasks: list[Any]) -> list[dict[str, Any]]:
     """The run's findings, each with links to its places, and to the cut that it proposes."""
     task_ids = {task.name: task.pk for task in tasks}
     # The form of questions and the notice of an artifact that never ran say these already.
-    told = ("ambiguous", "unbound-dimension") if run.phase == Run.Phase.ASKING else ("never-run",)
+    told = (Code.AMBIGUOUS, Code.UNBOUND_DIMENSION) if run.phase == Run.Phase.ASKING else (Code.NEVER_RUN,)
     untold = [finding for finding in run.findings if finding["code"] not in told]
     findings = discussion.with_comments(listings.by_severity(untold), run.workload_id)
     for finding in findings:

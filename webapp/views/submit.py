@@ -16,10 +16,10 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from compiler import pipeline
-from compiler.ir.findings import UsageError
-from compiler.ir.profiles import parse_target, target_kind
-from compiler.ir.target import Target
+from compiler.findings import UsageError
 from compiler.options import SPECS, Options
+from compiler.targets import Target
+from compiler.targets.profiles import parse_target, target_kind
 from tasks import jobs, queries, services
 from tasks.files import CONSTANT
 from tasks.models import Role, Run

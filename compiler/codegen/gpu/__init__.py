@@ -9,7 +9,7 @@ from compiler.ir import arith
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.loop import BLOCK, GRID, Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Program, Store, walk
 from compiler.ir.printer import format_program
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 
 def emit(program: Program, target: Target, prefix: str = "") -> Source:

@@ -11,7 +11,7 @@ from compiler.codegen.llvm.launch import LaunchPrinter
 from compiler.codegen.source import Source
 from compiler.ir.loop import Program
 from compiler.ir.printer import format_program
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 
 def emit(program: Program, target: Target, prefix: str = "") -> Source:

@@ -12,7 +12,7 @@ from compiler.ir import dots
 from compiler.ir.dtype import BOOL, FLOAT16, INDEX, INT64
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Var
 from compiler.ir.index import stride
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 
 @dataclass(frozen=True, eq=False)

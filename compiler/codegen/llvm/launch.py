@@ -9,7 +9,7 @@ from compiler.codegen.llvm.memory import MOST_LANES, Memory, stored_type
 from compiler.codegen.llvm.operations import logic
 from compiler.ir.buffer import Scope
 from compiler.ir.loop import Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Statement, Store, walk
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 _MOST_COPIES = 1024  # of a statement; a loop that would unroll into more stays a loop
 _PIECE = 16  # lanes at a time, of a vector loop that is longer than MOST_LANES

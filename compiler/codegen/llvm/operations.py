@@ -6,7 +6,7 @@ from compiler.codegen.llvm import maths
 from compiler.codegen.llvm.function import Function, Value, constant, element_type
 from compiler.ir.arith import COMPARISONS
 from compiler.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 # Subtraction never fuses: in `x * s - max(x * s)` the product must round as it did for the maximum.
 _FLOAT = {

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from compiler.findings import Code, Finding, Rejected, errors
 from compiler.frontend.onnx import cut, dimensions, files
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model
 from compiler.frontend.reading import Reading, Signature
-from compiler.ir.findings import Finding, Rejected, errors
 from compiler.ir.tensor import Workload
 from compiler.options import Options
 
@@ -33,7 +33,7 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
         # Sizes of 1 stand in for the missing ones, so that the user learns of unsupported nodes in the same answer.
         guess = {question.name: 1 for question in interface.questions} | dict(interface.variants()[0])
         found = import_graph(model, interface.placeholders(guess), constants).findings
-        refusals = _with_cut(model, [f for f in found if f.code == "unsupported"], options)
+        refusals = _with_cut(model, [f for f in found if f.code == Code.UNSUPPORTED], options)
         return replace(summary, findings=(*interface.findings, *refusals), questions=interface.questions)
 
     names = tuple(value.name for value in model.graph.output)
@@ -60,7 +60,7 @@ def _summary(model: Model) -> Reading:
 
 def _with_cut(model: Model, findings: Sequence[Finding], options: Options) -> list[Finding]:
     """Give each `unsupported` finding the one cut that avoids them all."""
-    avoided = {found.node for found in findings if found.code == "unsupported" and found.node}
+    avoided = {found.node for found in findings if found.code == Code.UNSUPPORTED and found.node}
     proposal = cut.propose(model, avoided, options.inputs) if avoided else None
     if proposal:
         hint = f"Cut the model with {proposal} and run the rest in your own code."

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from compiler.ir.findings import Rejected, finding
+from compiler.findings import Code, Rejected, finding
 
 MAX_ENTRIES = 10_000
 MAX_BYTES = 16 << 30
@@ -28,12 +28,12 @@ class Bundle:
         """The content of a file that `model` names as its external data."""
         if not location or _escapes(location):
             message = f"The model keeps weights in {location[:200]!r}, which is outside the upload."
-            raise Rejected(finding("syntax", message, "Save the model with its weight files in its own folder."))
+            raise Rejected(finding(Code.SYNTAX, message, "Save the model with its weight files in its own folder."))
         name = posixpath.normpath(posixpath.join(posixpath.dirname(model), location.replace("\\", "/")))
         if name not in self.files:
             message = f"The model keeps weights in {location[:200]!r}, which the upload does not hold."
             raise Rejected(
-                finding("syntax", message, "Put the model and its weight files in one zip or folder, and give that.")
+                finding(Code.SYNTAX, message, "Put the model and its weight files in one zip or folder, and give that.")
             )
         return self.files[name]()
 
@@ -51,7 +51,7 @@ def of_folder(path: Path) -> Bundle:
     found = list(itertools.islice(root.rglob("*"), MAX_ENTRIES + 1))
     if len(found) > MAX_ENTRIES:
         message = f"The folder holds over {MAX_ENTRIES:,} files."
-        raise Rejected(finding("limit", message, "Give the model's own folder."))
+        raise Rejected(finding(Code.LIMIT, message, "Give the model's own folder."))
     inside = [file for file in found if file.is_file() and file.resolve().is_relative_to(root)]
     return Bundle({file.relative_to(root).as_posix(): file.read_bytes for file in inside})
 
@@ -63,18 +63,22 @@ def of_zip(path: Path, archive: zipfile.ZipFile) -> Bundle:
     allowed = min(MAX_BYTES, max(FREE_BYTES, MAX_RATIO * path.stat().st_size))
     if len(entries) > MAX_ENTRIES:
         message = f"The zip holds {len(entries):,} files; the limit is {MAX_ENTRIES:,}."
-        raise Rejected(finding("limit", message, "Save the model with all its weights in one file."))
+        raise Rejected(finding(Code.LIMIT, message, "Save the model with all its weights in one file."))
     if total > allowed:
         message = f"The zip unpacks to {total:,} bytes; the limit for a zip of its size is {allowed:,}."
-        raise Rejected(finding("limit", message, "Zip only the model and its weights, without compression (zip -0)."))
+        raise Rejected(
+            finding(Code.LIMIT, message, "Zip only the model and its weights, without compression (zip -0).")
+        )
     for entry in entries:
         if _escapes(entry.filename) or stat.S_ISLNK(entry.external_attr >> 16):
             message = f"The zip's entry {entry.filename[:200]!r} is a link or points outside the upload."
-            raise Rejected(finding("syntax", message, ZIP_AGAIN))
+            raise Rejected(finding(Code.SYNTAX, message, ZIP_AGAIN))
         # zipfile bounds the output of no other method while it unpacks.
         if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             message = f"The zip's entry {entry.filename[:200]!r} is encrypted or packed by an unusual method."
-            raise Rejected(finding("unsupported", message, "Make a plain zip: stored or deflated, with no password."))
+            raise Rejected(
+                finding(Code.UNSUPPORTED, message, "Make a plain zip: stored or deflated, with no password.")
+            )
     named = {posixpath.normpath(entry.filename.replace("\\", "/")): entry for entry in entries}
     return Bundle({name: _reader(archive, entry) for name, entry in named.items() if not _is_clutter(name)})
 
@@ -86,7 +90,7 @@ def _reader(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Callable[[], by
                 return file.read(entry.file_size + 1)  # read() with no size would trust the stream, not the header
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, ValueError):
             message = f"The zip's entry {entry.filename[:200]!r} is damaged."
-            raise Rejected(finding("syntax", message, ZIP_AGAIN)) from None
+            raise Rejected(finding(Code.SYNTAX, message, ZIP_AGAIN)) from None
 
     return read
 

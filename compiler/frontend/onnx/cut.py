@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import onnx
 from onnx import NodeProto, ValueInfoProto, helper
 
+from compiler.findings import Code, Origin, Rejected, finding
 from compiler.frontend.onnx.model import Model, damaged, uses, with_graph
-from compiler.ir.findings import Origin, Rejected, finding
 from compiler.options import Options
 
 
@@ -50,7 +50,7 @@ def _producers(model: Model) -> dict[str, int]:
 def _require_names(options: Options, names: Sequence[str]) -> None:
     present = set(names)
     findings = [
-        finding("syntax", f"{flag} names {name!r}, but the model has no such tensor.", suggest(name, names))
+        finding(Code.SYNTAX, f"{flag} names {name!r}, but the model has no such tensor.", suggest(name, names))
         for flag, asked in (("--inputs", options.inputs), ("--outputs", options.outputs))
         for name in asked
         if name not in present

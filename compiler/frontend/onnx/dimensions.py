@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from onnx import ValueInfoProto
 
+from compiler.findings import Code, Finding, finding
 from compiler.frontend.onnx.cut import suggest
 from compiler.frontend.onnx.model import Model, dtype_of, type_name
 from compiler.frontend.reading import Question, Signature
 from compiler.ir.dtype import DType
-from compiler.ir.findings import Finding, finding
 from compiler.ir.tensor import Tensor, placeholder
 from compiler.options import MAX_EXTENT, MAX_RANK, Options
 
@@ -102,7 +102,9 @@ def _unknown_names(inputs: Sequence[Signature], options: Options) -> list[Findin
         ("--dim", "open dimension", options.dims, _dimensions(inputs)),
     )
     return [
-        finding("unbound-dimension", f"{flag} names {name!r}, but the model has no such {what}.", suggest(name, names))
+        finding(
+            Code.UNBOUND_DIMENSION, f"{flag} names {name!r}, but the model has no such {what}.", suggest(name, names)
+        )
         for flag, what, given, names in kinds
         for name in given
         if name not in names
@@ -117,10 +119,10 @@ def _take_sizes(signature: Signature, given: tuple[int, ...], sizes: dict[str, t
     fixed = [(extent, size) for extent, size in zip(signature.shape, given) if isinstance(extent, int)]
     if len(given) != len(signature.shape) or any(extent != size for extent, size in fixed):
         hint = "Only open dimensions can be set; export the model with the others dynamic."
-        return [finding("unbound-dimension", f"{subject}, but the model declares {describe(signature)}.", hint)]
+        return [finding(Code.UNBOUND_DIMENSION, f"{subject}, but the model declares {describe(signature)}.", hint)]
     return [
         finding(
-            "unbound-dimension",
+            Code.UNBOUND_DIMENSION,
             f"{subject}, but its dimension {name!r} is already {','.join(map(str, sizes[name]))}.",
             "Give each dimension one value, or set a list of sizes with --dim alone.",
         )
@@ -132,18 +134,20 @@ def _take_sizes(signature: Signature, given: tuple[int, ...], sizes: dict[str, t
 def _unusable(signature: Signature) -> Finding | None:
     if signature.dtype not in DType.__members__.values():
         hint = "Export it as a tensor of float16, float32, float64, bool or integers, or cut past it with --inputs."
-        return finding("unsupported", f"The input {signature.name!r} is of the type {signature.dtype}.", hint)
+        return finding(Code.UNSUPPORTED, f"The input {signature.name!r} is of the type {signature.dtype}.", hint)
     shape = signature.shape or ()
     if len(shape) > MAX_RANK or any(isinstance(extent, int) and extent > MAX_EXTENT for extent in shape):
         message = f"The input {signature.name!r} passes the limits of {MAX_RANK} dimensions, each up to {MAX_EXTENT:,}."
-        return finding("limit", message, "Export the model with a smaller input.")
+        return finding(Code.LIMIT, message, "Export the model with a smaller input.")
     return None
 
 
 def _asking(question: Question) -> Finding:
     if question.option == "shape":
         hint = f"Give it, for example --shape {shlex.quote(question.name + '=1x3x224x224')}."
-        return finding("unbound-dimension", f"The model declares no shape for the input {question.name!r}.", hint)
+        return finding(Code.UNBOUND_DIMENSION, f"The model declares no shape for the input {question.name!r}.", hint)
     one, several = (shlex.quote(f"{question.name}={sizes}") for sizes in ("1", "1,8"))
     message = f"The dimension {question.name!r} of {question.detail} has no size."
-    return finding("unbound-dimension", message, f"Give it with --dim {one}, or several at once with --dim {several}.")
+    return finding(
+        Code.UNBOUND_DIMENSION, message, f"Give it with --dim {one}, or several at once with --dim {several}."
+    )

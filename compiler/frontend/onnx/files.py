@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
+from compiler.findings import Code, Rejected, finding
 from compiler.frontend.onnx import bundle, tensorflow
 from compiler.frontend.onnx.bundle import Bundle
 from compiler.frontend.onnx.model import Model, unpack
-from compiler.ir.findings import Rejected, finding
 
 COPY_AGAIN = "Download or export it again, and compare the sizes of the two files."
 FROM_PYTORCH = (
@@ -53,7 +53,7 @@ def load(path: Path) -> Model:
         try:
             archive = zipfile.ZipFile(file)
         except LOST_ZIP_ERRORS:
-            raise Rejected(finding("syntax", "The zip is truncated or damaged.", COPY_AGAIN)) from None
+            raise Rejected(finding(Code.SYNTAX, "The zip is truncated or damaged.", COPY_AGAIN)) from None
         return _find(bundle.of_zip(path, archive), path.stem, "The zip")
 
 
@@ -64,7 +64,7 @@ def _find(files: Bundle, stem: str, subject: str) -> Model:
     models = models or [path for path in paths if path.suffix.lower() == ".pb"]
     if len(models) > 1:
         message = f"{subject} holds {len(models)} models: {', '.join(map(str, models[:10]))}."
-        raise Rejected(finding("ambiguous", message, "Zip one model with its weight files."))
+        raise Rejected(finding(Code.AMBIGUOUS, message, "Zip one model with its weight files."))
     if models and models[0].name == "saved_model.pb":
         return unpack(stem, tensorflow.from_saved_model(files, models[0].parent), lambda _: b"")
     if models:
@@ -74,7 +74,7 @@ def _find(files: Bundle, stem: str, subject: str) -> Model:
     if any(path.suffix == ".h5" for path in paths):
         raise _foreign("The file", *FROM_KERAS)
     raise Rejected(
-        finding("syntax", f"{subject} holds no .onnx file, saved_model.pb or frozen graph.", bundle.ZIP_AGAIN)
+        finding(Code.SYNTAX, f"{subject} holds no .onnx file, saved_model.pb or frozen graph.", bundle.ZIP_AGAIN)
     )
 
 
@@ -91,7 +91,7 @@ def _model(files: Bundle, name: str) -> Model:
 
 def _parse(name: str, content: bytes) -> ModelProto:
     if not content:
-        raise Rejected(finding("syntax", "The file is empty.", COPY_AGAIN))
+        raise Rejected(finding(Code.SYNTAX, "The file is empty.", COPY_AGAIN))
     _recognise("The file", content)
     proto = ModelProto()
     try:
@@ -107,15 +107,17 @@ def _parse(name: str, content: bytes) -> ModelProto:
     # A model starts with its ir_version, and its opsets come after the graph.
     if content[0] == 0x08:
         message = f"The model is truncated or damaged: its {len(content):,} bytes are not a whole ONNX file."
-        raise Rejected(finding("syntax", message, COPY_AGAIN))
-    raise Rejected(finding("syntax", "The file is not an ONNX model.", "Export the model to ONNX, and give that file."))
+        raise Rejected(finding(Code.SYNTAX, message, COPY_AGAIN))
+    raise Rejected(
+        finding(Code.SYNTAX, "The file is not an ONNX model.", "Export the model to ONNX, and give that file.")
+    )
 
 
 def _recognise(subject: str, content: bytes) -> None:
     for start, (what, hint) in SIGNATURES.items():
         if re.match(start, content[:256], re.DOTALL):
-            raise _foreign(subject, what, hint, "syntax" if start.startswith(b"version") else "unsupported")
+            raise _foreign(subject, what, hint, Code.SYNTAX if start.startswith(b"version") else Code.UNSUPPORTED)
 
 
-def _foreign(subject: str, what: str, hint: str, code: str = "unsupported") -> Rejected:
+def _foreign(subject: str, what: str, hint: str, code: Code = Code.UNSUPPORTED) -> Rejected:
     return Rejected(finding(code, f"{subject} {what}.", hint))

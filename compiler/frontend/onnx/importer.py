@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
+from compiler.findings import Code, Finding, Origin, finding
 from compiler.frontend.onnx import functions
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.model import EXPORT_AGAIN, Model, domain, opsets, subgraphs, to_array, uses
 from compiler.frontend.onnx.node import Convolution, Node, TooLarge, Unsupported
 from compiler.frontend.onnx.operators import OPERATORS
 from compiler.ir.dtype import DType
-from compiler.ir.findings import Finding, Origin, finding
 from compiler.ir.tensor import Tensor, located
 from compiler.options import MAX_EXTENT, MAX_RANK
 
@@ -56,21 +56,23 @@ def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants) -
                 with located(origin):
                     importer.convert(node, replace(scope, name=next(filter(None, node.output))))
         except Unsupported as reason:
-            findings.append(finding("unsupported", f"{subject} is not supported: {reason}.", "", origin))
+            findings.append(finding(Code.UNSUPPORTED, f"{subject} is not supported: {reason}.", "", origin))
         except (TooLarge, MemoryError) as reason:
             message = f"{subject} is too large: {str(reason) or 'it does not fit in memory'}."
-            findings.append(finding("limit", message, "Give smaller sizes, or cut the model before it.", origin))
+            findings.append(finding(Code.LIMIT, message, "Give smaller sizes, or cut the model before it.", origin))
         except MALFORMED as reason:
             given = [scope.values.get(name) for name in node.input]
             types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in given[:8] if x is not None)
             message = f"{subject} cannot take {f'the inputs {types}' if types else 'its attributes'}: {reason}."
-            findings.append(finding("syntax", message, f"Check the sizes given for the inputs. {EXPORT_AGAIN}", origin))
+            findings.append(
+                finding(Code.SYNTAX, message, f"Check the sizes given for the inputs. {EXPORT_AGAIN}", origin)
+            )
     for value in model.graph.output:
         try:
             if value.name in scope.values:
                 scope.values[value.name] = importer.tensor(value.name, scope)
         except Unsupported as reason:
-            findings.append(finding("unsupported", f"The output {value.name!r} is not supported: {reason}.", ""))
+            findings.append(finding(Code.UNSUPPORTED, f"The output {value.name!r} is not supported: {reason}.", ""))
     return Imported({name: x for name, x in scope.values.items() if isinstance(x, Tensor)}, findings)
 
 

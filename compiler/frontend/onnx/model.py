@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from compiler.findings import NOWHERE, Code, Origin, Rejected, finding
 from compiler.ir.dtype import DType
-from compiler.ir.findings import NOWHERE, Origin, Rejected, finding
 
 EXPORT_AGAIN = "Export the model again, and run onnx.checker.check_model on it."
 TENSORFLOW = "tuneyard-tensorflow"  # the producer of a model that we converted
@@ -50,7 +50,7 @@ class Model:
 
 
 def damaged(message: str, origin: Origin = NOWHERE) -> Rejected:
-    return Rejected(finding("syntax", message, EXPORT_AGAIN, origin))
+    return Rejected(finding(Code.SYNTAX, message, EXPORT_AGAIN, origin))
 
 
 def type_name(element_type: int) -> str:
@@ -93,7 +93,7 @@ def unpack(name: str, proto: ModelProto, external: ExternalData) -> Model:
     graph = proto.graph
     if graph.sparse_initializer:
         message = f"The weight {graph.sparse_initializer[0].values.name!r} is stored as a sparse tensor."
-        raise Rejected(finding("unsupported", message, "Export the model with dense weights."))
+        raise Rejected(finding(Code.UNSUPPORTED, message, "Export the model with dense weights."))
     weights = {tensor.name: _array(tensor, external) for tensor in graph.initializer}
     graph.ClearField("initializer")
     taken: set[str] = set()
@@ -183,7 +183,7 @@ def _array(tensor: TensorProto, external: ExternalData) -> np.ndarray:
         start = length = -1
     if min(start, length, *tensor.dims) < 0 or start + length > len(content):
         message = f"The weight {tensor.name!r} lies outside {location!r}, which has {len(content):,} bytes."
-        raise Rejected(finding("syntax", message, "The file is cut short or is another model's; copy it again."))
+        raise Rejected(finding(Code.SYNTAX, message, "The file is cut short or is another model's; copy it again."))
     data = content[start : start + length]
     if dtype is None:
         return to_array(

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from compiler.findings import Code, Origin, Rejected, finding
 from compiler.frontend.onnx.bundle import Bundle
 from compiler.frontend.onnx.model import TENSORFLOW
-from compiler.ir.findings import Origin, Rejected, finding
 
 OPSET = 17
 MAX_NODES = 200_000
@@ -55,7 +55,7 @@ def from_saved_model(files: Bundle, folder: PurePosixPath) -> ModelProto:
         keys = sorted(key for key in meta.signature_def if not key.startswith("__"))
         if not keys:
             hint = "Save it with a signature: tf.saved_model.save(model, folder, signatures=...)."
-            raise Rejected(finding("unsupported", "The SavedModel has no signature to serve.", hint))
+            raise Rejected(finding(Code.UNSUPPORTED, "The SavedModel has no signature to serve.", hint))
         signature = meta.signature_def["serving_default" if "serving_default" in keys else keys[0]]
         for name, read in files.files.items():
             if PurePosixPath(name).parent == folder / "variables":
@@ -75,7 +75,7 @@ def _tensorflow(what: str) -> Iterator[Any]:
     except ImportError:
         message = f"This is a TensorFlow {what}, and TensorFlow support is not installed."
         hint = f"Install it with `pip install tensorflow-cpu tf2onnx`. Or: {BY_HAND}"
-        raise Rejected(finding("unsupported", message, hint)) from None
+        raise Rejected(finding(Code.UNSUPPORTED, message, hint)) from None
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     tf.get_logger().setLevel(logging.CRITICAL)
     try:
@@ -84,7 +84,7 @@ def _tensorflow(what: str) -> Iterator[Any]:
         raise
     except Exception as error:  # both libraries raise anything at all for a damaged graph
         message = f"The TensorFlow {what} cannot be converted: {str(error)[:500] or type(error).__name__}"
-        raise Rejected(finding("syntax", message, f"Check that the upload is whole. {BY_HAND}")) from None
+        raise Rejected(finding(Code.SYNTAX, message, f"Check that the upload is whole. {BY_HAND}")) from None
 
 
 def _variables(tf: Any, meta: Any, prefix: Path) -> dict[str, Callable[[], np.ndarray]]:
@@ -203,7 +203,7 @@ def _require_pure(graph: GraphDef) -> None:
         if not is_pure or node.op not in known:
             why = "tf2onnx cannot convert it" if is_pure else "it has state or effects, or TensorFlow does not know it"
             message = f"TensorFlow's {node.op} (node {node.name!r}) is not supported: {why}."
-            findings.append(finding("unsupported", message, "Export the model without it.", Origin(node=node.name)))
+            findings.append(finding(Code.UNSUPPORTED, message, "Export the model without it.", Origin(node=node.name)))
     if findings:
         raise Rejected(findings)
 

@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from compiler.findings import Origin
 from compiler.frontend.script import drivers, library, operators
 from compiler.frontend.script.attributes import attribute
 from compiler.frontend.script.functions import MISTAKES, Function, Scope, call, explain
 from compiler.frontend.script.session import Session
 from compiler.frontend.script.values import Failure, Record, Unknown, describe, unsupported
-from compiler.ir.findings import Origin
 from compiler.ir.tensor import located
 
 OPERATORS: dict[type, str] = {

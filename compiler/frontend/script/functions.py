@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from compiler.findings import Code, Origin
 from compiler.frontend.script import operators, scalars
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Failure, Host, Record, Unknown, describe, leaves
 from compiler.ir.expr import Expr
-from compiler.ir.findings import Origin
 from compiler.ir.tensor import Tensor, located
 
 MISTAKES = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
@@ -107,7 +107,9 @@ def call(callee: Any, args: Sequence[Any] = (), keywords: Mapping[str, Any] | No
             # Code that we cannot see into may compute with the tensors that it is given.
             if callee.kind != "driver" and any(isinstance(x, Host) and x.methods == "builder" for x in args):
                 hint = "If that function changes the schedule, define it in this file."
-                current().warn("unsupported", f"the schedule is passed to unknown code: {callee.cause.message}", hint)
+                current().warn(
+                    Code.UNSUPPORTED, f"the schedule is passed to unknown code: {callee.cause.message}", hint
+                )
             given = leaves([args, keywords]) if callee.kind != "driver" else () if current().schedule_line else args
             if callee.kind == "operator" or any(isinstance(x, Tensor | Expr) for x in given):
                 raise callee.needed()

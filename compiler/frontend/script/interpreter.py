@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from compiler.findings import Code
 from compiler.frontend.script import library, operators
 from compiler.frontend.script.attributes import attribute
 from compiler.frontend.script.expressions import Evaluator
@@ -85,7 +86,7 @@ class Interpreter(Evaluator):
                 self._recover(node, scope, Failure(explain(error), "Correct this statement."))
             except RecursionError:
                 hint = "Split it into several statements."
-                self._recover(node, scope, Failure("this statement is nested too deeply to read", hint, "limit"))
+                self._recover(node, scope, Failure("this statement is nested too deeply to read", hint, Code.LIMIT))
 
     def _execute(self, node: ast.stmt, scope: Scope) -> None:
         match node:

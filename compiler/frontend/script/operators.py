@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from compiler.findings import Code
 from compiler.frontend.script import scalars
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import (
@@ -148,7 +149,7 @@ def truth(value: Any) -> bool:
     if isinstance(value, Expr | scalars.Row):
         kind = "condition" if isinstance(value, Expr) and value.dtype is BOOL else "value"
         hint = "Use te.if_then_else(c, a, b) for if, te.all for and or a < i < b, te.any for or, te.max for max."
-        raise Failure(f"Python cannot branch on a {kind} that differs from element to element", hint, "unsupported")
+        raise Failure(f"Python cannot branch on a {kind} that differs from element to element", hint, Code.UNSUPPORTED)
     return bool(value)
 
 
@@ -191,7 +192,7 @@ def subscript(container: Any, key: Any) -> Any:
         key = key.value
     elif scalars.is_symbolic(key) and not isinstance(container, dict):
         hint = "Pass the table in as a te.placeholder, or choose with te.if_then_else."
-        raise Failure("a Python list cannot be indexed with a loop variable", hint, "unsupported")
+        raise Failure("a Python list cannot be indexed with a loop variable", hint, Code.UNSUPPORTED)
     if not isinstance(container, str | list | tuple | dict | range):
         raise TypeError(f"{describe(container)} cannot be indexed")
     return bounded(container[key]) if isinstance(key, slice) else container[key]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from compiler.findings import Code, Origin
 from compiler.frontend.script import drivers, operators, scalars, te, topi, topi_nn
 from compiler.frontend.script.scalars import dtype_of, whole, wholes
 from compiler.frontend.script.session import current
@@ -11,7 +12,6 @@ from compiler.frontend.script.topi import TOPI, Operators, as_tensor, mapped
 from compiler.frontend.script.topi_nn import NN, SPATIAL, along
 from compiler.frontend.script.values import Failure, Record, leaves, unsupported
 from compiler.ir import arith
-from compiler.ir.findings import Origin
 from compiler.ir.tensor import Tensor, located, topological
 from compiler.ops import elementwise, shape
 from compiler.ops import reduce as reductions
@@ -37,7 +37,7 @@ class Unshaped(operators.Pending):
         if self.tensor is None:
             if shape is None:
                 hint = f"Give relay.var a shape, or pass --shape {self.name}=1x128."
-                raise Failure(f"the variable {self.name} has no shape", hint, "unbound-dimension", self.line)
+                raise Failure(f"the variable {self.name} has no shape", hint, Code.UNBOUND_DIMENSION, self.line)
             with located(Origin(self.line)):
                 self.tensor = te.placeholder(shape, self.dtype, self.name)
         return self.tensor

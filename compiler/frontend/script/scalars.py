@@ -6,12 +6,12 @@ TVM's loop variables and integer literals are int32. Ours are exact indices, whi
 from dataclasses import dataclass
 from typing import Any
 
+from compiler.findings import Code, Origin
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Failure, Host, Record, Unknown, describe, unsupported
 from compiler.ir import arith
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, DType
 from compiler.ir.expr import TRUE, Const, Expr, Op, Read, Var
-from compiler.ir.findings import Origin
 from compiler.ir.tensor import Tensor
 
 _ALIASES = {"float": "float32", "int": "int32", "uint": "uint32", "uint1": "bool", "double": "float64"}
@@ -170,8 +170,8 @@ def binary(op: str, left: Any, right: Any) -> Expr:
 def _integer_division(a: Expr, b: Expr) -> str:
     hint = 'Write // or te.truncdiv for a whole result, or cast an operand with .astype("float32").'
     if a.dtype is not INDEX or a.lo < 0 or b.lo < 0:
-        raise Failure("/ between integers could floor, truncate or give a float", hint, "ambiguous")
-    current().warn("ambiguous", "/ between indices is read as //, as old versions of TVM did", hint)
+        raise Failure("/ between integers could floor, truncate or give a float", hint, Code.AMBIGUOUS)
+    current().warn(Code.AMBIGUOUS, "/ between indices is read as //, as old versions of TVM did", hint)
     return "floordiv"
 
 

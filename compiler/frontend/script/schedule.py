@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from compiler.findings import Code
 from compiler.frontend.script import operators, scalars, te
 from compiler.frontend.script.scalars import Axis
 from compiler.frontend.script.session import current
@@ -203,7 +204,9 @@ class Stage(Host):
 
     def pragma(self, *_args: Any, **_keywords: Any) -> None:
         message = "pragma, storage_align, double_buffer and prefetch are hints, and are not applied"
-        current().warn("unsupported", message, "The result is the same without them; its speed may differ from TVM's.")
+        current().warn(
+            Code.UNSUPPORTED, message, "The result is the same without them; its speed may differ from TVM's."
+        )
 
     storage_align = double_buffer = prefetch = pragma
 

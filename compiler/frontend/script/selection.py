@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from compiler.findings import Code, Finding, Origin, Rejected, finding
 from compiler.frontend.reading import Choice, Question
 from compiler.frontend.script import operators
 from compiler.frontend.script.functions import MISTAKES, Function, call, explain
 from compiler.frontend.script.interpreter import Interpreter
 from compiler.frontend.script.session import Offer
 from compiler.frontend.script.values import Failure, Unknown, leaves
-from compiler.ir.findings import Finding, Origin, Rejected, finding
 from compiler.ir.plan import Plan
 from compiler.ir.tensor import Tensor, topological
 
@@ -48,7 +48,7 @@ class Selector:
             names = ", ".join(choice.name for choice in self.choices[:20])
             message = f"the file has {len(offers)} workloads: {names}"
             found = finding(
-                "ambiguous", message, f"Pick one, as in --function {offers[0].name}.", Origin(offers[0].line)
+                Code.AMBIGUOUS, message, f"Pick one, as in --function {offers[0].name}.", Origin(offers[0].line)
             )
             raise Unanswered(Question("function", "", names), found)
         else:
@@ -56,13 +56,13 @@ class Selector:
         if options.args is not None:
             if chosen.function is None:
                 hint = "Leave --args out, or pick a function with --function."
-                raise Rejected(finding("invalid", f"{chosen.name} takes no arguments", hint, Origin(chosen.line)))
+                raise Rejected(finding(Code.INVALID, f"{chosen.name} takes no arguments", hint, Origin(chosen.line)))
             chosen = replace(chosen, args=options.args, tensors=None)
         return self.realise(chosen)
 
     def _nothing(self) -> Finding:
         hint = "Declare inputs with te.placeholder and a result with te.compute or a topi operator."
-        return finding("unsupported", "the file defines no computation", hint, Origin(1))
+        return finding(Code.UNSUPPORTED, "the file defines no computation", hint, Origin(1))
 
     def _by_name(self, name: str, offers: list[Offer]) -> Offer:
         value = self.session.registered.get(name) or self.interpreter.globals.names.get(name)
@@ -74,7 +74,9 @@ class Selector:
         if isinstance(value, Tensor | Unknown):
             return Offer(name, None, tensors=[value], dims=self._unsized, failures=self._failures)
         names = ", ".join(choice.name for choice in self.choices[:20]) or "none"
-        found = finding("ambiguous", f"the file has no workload {name[:80]}", f"Its workloads are: {names}.", Origin(1))
+        found = finding(
+            Code.AMBIGUOUS, f"the file has no workload {name[:80]}", f"Its workloads are: {names}.", Origin(1)
+        )
         raise Unanswered(Question("function", "", names), found)
 
     def _offers(self) -> list[Offer]:
@@ -141,7 +143,7 @@ class Selector:
         if (offer.args is None and function.required) or unknown is not None:
             why = "" if unknown is None else f", and {unknown.cause.message}"
             hint = f"Give them with --args, in the order of {function.heading}."
-            found = finding("ambiguous", f"{function.name} needs arguments{why}", hint, origin)
+            found = finding(Code.AMBIGUOUS, f"{function.name} needs arguments{why}", hint, origin)
             raise Unanswered(Question("args", offer.name, function.heading), found)
         session.tensors, session.failures, session.named, session.listed = {}, [], [], []
         session.unsized, session.schedules, session.config = dict(self._unsized), [], config

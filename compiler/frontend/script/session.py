@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from compiler.findings import Code, Finding
 from compiler.frontend.script import values
 from compiler.frontend.script.values import Dim, Failure, Unknown, too_large
 from compiler.ir.expr import Expr
-from compiler.ir.findings import Finding
 from compiler.ir.tensor import Tensor
 from compiler.options import MAX_RANK, Options
 
@@ -95,13 +95,13 @@ class Session:
         if self.steps > self.allowance:
             raise OutOfSteps
 
-    def warn(self, code: str, message: str, hint: str) -> None:
+    def warn(self, code: Code, message: str, hint: str) -> None:
         self.remarks[Finding(code, "warning", message, hint, self.line)] = None
 
     def unknown(self, what: str, kind: Any = "driver") -> Unknown:
         message = f"the computation depends on {what}, which is not evaluated because the script is read, not run"
         hint = "Write the value out as a number, a string or a tuple; data goes in through te.placeholder."
-        return Unknown(Finding("unsupported", "error", message, hint, self.line), kind)
+        return Unknown(Finding(Code.UNSUPPORTED, "error", message, hint, self.line), kind)
 
     def skip_schedule(self) -> Unknown:
         self.schedule_line = self.schedule_line or self.line

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from compiler.findings import Code
 from compiler.frontend.script import operators, scalars
 from compiler.frontend.script.functions import call
 from compiler.frontend.script.scalars import Axis
@@ -85,7 +86,7 @@ class Config(Host):
         label = self.point.get(name, next(iter(choices)))
         if label not in choices:
             hint = "Choose one of the values that the template defines."
-            raise Failure(f"{label!r} is not a value of the knob {name}", hint, "schedule-mismatch")
+            raise Failure(f"{label!r} is not a value of the knob {name}", hint, Code.SCHEDULE_MISMATCH)
         self.entities[name] = Entity(kind, choices[label])
         return choices[label]
 

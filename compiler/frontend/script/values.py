@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
+from compiler.findings import Code, Finding
 from compiler.ir.expr import Expr
-from compiler.ir.findings import Finding
 from compiler.ir.tensor import Tensor
 
 MAX_STEPS = 600_000
@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Failure(Exception):
     """A statement cannot be carried out. It is `hard` if the computation was being built at the time."""
 
-    def __init__(self, message: str, hint: str, code: str = "invalid", line: int | None = None) -> None:
+    def __init__(self, message: str, hint: str, code: Code = Code.INVALID, line: int | None = None) -> None:
         super().__init__(message)
         self.message, self.hint, self.code, self.line = message[:600], hint, code, line
         self.hard = False
@@ -38,11 +38,11 @@ class Failure(Exception):
 
 
 def unsupported(what: str, hint: str) -> Failure:
-    return Failure(f"{what} is not supported", hint, "unsupported")
+    return Failure(f"{what} is not supported", hint, Code.UNSUPPORTED)
 
 
 def too_large(what: str, limit: int, hint: str = "Check the sizes on this line.") -> Failure:
-    return Failure(f"{what}; the limit is {limit:,}", hint, "limit")
+    return Failure(f"{what}; the limit is {limit:,}", hint, Code.LIMIT)
 
 
 @dataclass(frozen=True, eq=False)

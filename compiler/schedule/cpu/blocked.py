@@ -13,12 +13,12 @@ from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
-from compiler.ir.target import Target
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.product import PACK_GROUP, Plan
 from compiler.schedule.cpu.tile import Tile
 from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
 
 _LIGHT_EPILOGUE = 5.0  # cycles a vector; a heavier one is not unrolled over a tile's rows
 

@@ -11,12 +11,12 @@ from compiler.ir.index import stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.rewrite import loads
-from compiler.ir.target import Target
 from compiler.schedule.cpu import blocked, costs, tile, windows
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.product import Plan, Product, plan_of, product_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 _FEW_STEPS = 8
 _IN_PLACE = 2.5  # the most cycles that reading one vector in place may cost

@@ -10,11 +10,11 @@ from compiler.ir.expr import Const, Expr, Op, Var
 from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, substitute
-from compiler.ir.target import Target
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.cpu import costs, windows
 from compiler.schedule.cpu.transforms import TAPS
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 _LEAST_CHANNELS = 16  # with fewer, the transforms cost more than they save
 

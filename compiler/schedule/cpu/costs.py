@@ -9,8 +9,8 @@ from compiler.ir.expr import Expr, Load, Op, Var
 from compiler.ir.index import bind, parts, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, nodes, substitute
-from compiler.ir.target import Target
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 HERTZ = 3e9
 LATENCY = 4  # of a multiply-add, and so of each step of one accumulator

@@ -16,10 +16,10 @@ from compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import as_index, bind, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
-from compiler.ir.target import Target
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
 
 _SEGMENT = 2048  # elements along the vector axis that always stay in one task
 _MOST_TAPS = 9  # iterations of a reduction's inner axes that are unrolled

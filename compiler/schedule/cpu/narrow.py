@@ -12,9 +12,9 @@ from compiler.ir import arith, dots
 from compiler.ir.dtype import INT32, DType
 from compiler.ir.expr import TRUE, Expr, Op, Var
 from compiler.ir.rewrite import substitute
-from compiler.ir.target import Target
 from compiler.schedule.contraction import Contraction, Operand
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 Multiply = Callable[[Expr, Expr], Expr]
 

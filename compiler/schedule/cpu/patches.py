@@ -11,12 +11,12 @@ from compiler.ir.index import bind, unflatten, volume
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
-from compiler.ir.target import Target
 from compiler.schedule.cpu import costs, loops, transforms
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.convolution import Plan
 from compiler.schedule.cpu.tile import Tile, unroll_factor
 from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
 
 _CHANNELS_AT_ONCE = 128  # keeps a half-transformed patch in the first cache
 _LINE = costs.CACHE_LINE // FLOAT32.bytes

@@ -8,12 +8,12 @@ from compiler.ir import arith, rewrite
 from compiler.ir.expr import Expr, Var
 from compiler.ir.index import bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.target import Target
 from compiler.schedule.contraction import Contraction, recognise
 from compiler.schedule.cpu import costs, narrow, windows
 from compiler.schedule.cpu.tile import unroll_factor
 from compiler.schedule.family import Knobs
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 PACK_GROUP = 4  # steps that are packed together, which is what one transposition yields
 

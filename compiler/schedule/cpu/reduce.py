@@ -10,11 +10,11 @@ from compiler.ir.index import flatten, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Program
 from compiler.ir.rewrite import combine, substitute
-from compiler.ir.target import Target
 from compiler.schedule.cpu import costs, row
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 _LEAST_PART = 512  # elements of the reduction in each part
 

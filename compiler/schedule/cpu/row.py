@@ -12,10 +12,10 @@ from compiler.ir.expr import ZERO, Expr, Load, Op, Var
 from compiler.ir.index import flatten, stride, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Launch, Program
-from compiler.ir.target import Target
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
 
 _MOST_KEPT = 1 << 16  # elements of a row that may be kept in scratch space
 _WORTH_KEEPING = 1.5  # cycles a vector

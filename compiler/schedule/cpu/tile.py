@@ -9,9 +9,9 @@ from compiler.ir.builder import Builder
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
 from compiler.ir.loop import Loop
-from compiler.ir.target import Target
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from itertools import product as combinations
 from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
-from compiler.ir.target import Target
 from compiler.schedule.cpu import costs, patches, tile
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.convolution import Plan, convolution_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:

@@ -12,10 +12,10 @@ from compiler.ir.expr import Expr, Load, Op, Var
 from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, nodes
-from compiler.ir.target import Target
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu.access import FAR, step_of
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 LAUNCH = 0.56e-6  # seconds that one more kernel adds to a stream
 LATENCY = 0.18e-6  # of a load that misses the first cache

@@ -11,7 +11,7 @@ from compiler.ir.index import flatten, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Loop, Region
 from compiler.ir.rewrite import combine, substitute
-from compiler.ir.target import Target
+from compiler.targets import Target
 
 WARP = 32
 

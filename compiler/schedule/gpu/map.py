@@ -13,11 +13,11 @@ from compiler.ir.index import bind, unflatten, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import substitute
-from compiler.ir.target import Target
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.folding import fold_in, start_totals
 from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
 
 _UNROLLED = 2048  # instructions that the unrolled part of a reduction may take
 

@@ -10,11 +10,11 @@ from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import substitute
-from compiler.ir.target import Target
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost, folding
 from compiler.schedule.gpu.folding import Team
 from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
 
 _BATCH = 4  # vectors that a thread loads before it waits for any
 

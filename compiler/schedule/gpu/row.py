@@ -13,12 +13,12 @@ from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program
 from compiler.ir.rewrite import loads, nodes, replace, substitute
-from compiler.ir.target import Target
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost, folding
 from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.reduce import sharing_cost, vector_widths
 from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
 
 _MOST_HELD = 64  # elements of a row in one thread
 

@@ -8,14 +8,14 @@ import math
 import random
 from functools import lru_cache
 
-from compiler.ir.findings import Rejected
+from compiler.findings import Code, Rejected
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.plan import Plan, Template, Unfused
-from compiler.ir.target import Target
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.manual import cost, emit
 from compiler.schedule.manual.nests import refuse
+from compiler.targets import Target
 
 MOST_POINTS = 512  # of a larger template: half are drawn at random, and half are neighbours of the best so far
 _PARENTS = 16
@@ -42,11 +42,11 @@ def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
         if name not in knobs or knobs[name] not in known.get(name, ()):
             hint = f"It can be: {', '.join(map(str, known[name][:12]))}." if name in known else "Leave it out."
             message = f"The file's schedule has no point where {name[:80]} is {str(knobs.get(name))[:200]}."
-            raise refuse("schedule-mismatch", message, hint, line)
+            raise refuse(Code.SCHEDULE_MISMATCH, message, hint, line)
     try:
         return _program(kernel, target, tuple((name, knobs[name]) for name in known))
     except RecursionError:
-        raise refuse("limit", "The schedule nests too deeply.", "Inline or attach fewer stages.", line) from None
+        raise refuse(Code.LIMIT, "The schedule nests too deeply.", "Inline or attach fewer stages.", line) from None
 
 
 @lru_cache(maxsize=MOST_POINTS)
@@ -63,7 +63,7 @@ def _plan(kernel: Unfused, knobs: Knobs) -> Plan:
     ours, theirs = kernel.own.inputs + kernel.workload.outputs, plan.inputs + plan.outputs
     if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in theirs]:
         hint = "Let knobs shape only the tensors in between."
-        raise refuse("unsupported", "These knobs change the shape of an input or an output.", hint, kernel.own.line)
+        raise refuse(Code.UNSUPPORTED, "These knobs change the shape of an input or an output.", hint, kernel.own.line)
     return plan
 
 

@@ -9,8 +9,8 @@ from compiler.ir.buffer import Scope
 from compiler.ir.expr import Load
 from compiler.ir.loop import BLOCK, GRID, Barrier, Body, For, If, Launch, Loop, Program, Store, walk
 from compiler.ir.rewrite import loads
-from compiler.ir.target import Target
 from compiler.schedule.family import Estimate
+from compiler.targets import Target
 
 _CYCLE = 5e-10
 _LAUNCH = 3e-6

@@ -8,19 +8,19 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from math import prod
 
+from compiler.findings import Code, Origin
 from compiler.graph.widen import widen
 from compiler.ir import arith, index
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import DType
 from compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Read, Reduce, Var
-from compiler.ir.findings import Origin
 from compiler.ir.loop import Barrier, For, If, Launch, Let, Loop, Program, Statement, Store
 from compiler.ir.plan import THREAD_TAGS, Plan, Unfused, thread_index
 from compiler.ir.rewrite import combine, nodes, ordered, replace, substitute, transform
-from compiler.ir.target import Target
 from compiler.ir.tensor import Tensor
 from compiler.schedule.manual.nests import Level, Names, Nest, place, refuse
+from compiler.targets import Target
 
 _STACK_BYTES = 2048  # a CPU's larger temporaries go to the task's scratch space
 _MOST_COPIES = 512  # of an unrolled loop's body, and lanes of a GPU's vector loop
@@ -211,7 +211,7 @@ class _Stage:
         stage = self.nest.stage
         if stray := ordered(stage.predicate.vars.difference(known)):
             message = f"The store predicate of {stage.name} uses {stray[0].name}, which is not one of its loops."
-            raise refuse("invalid", message, "Use a thread axis, as in tx.var.equal(0).", stage.line)
+            raise refuse(Code.INVALID, message, "Use a thread axis, as in tx.var.equal(0).", stage.line)
         return self.launch.with_loads(substitute(stage.predicate, known))
 
     def _write(self, values: Sequence[Expr]) -> Statements:

@@ -4,21 +4,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from compiler.findings import Code, Origin, Rejected, finding
 from compiler.graph.bounds import guard
 from compiler.ir import arith
 from compiler.ir.buffer import Scope
 from compiler.ir.expr import ZERO, Expr, Read, Var
-from compiler.ir.findings import Origin, Rejected, finding
 from compiler.ir.plan import THREAD_TAGS, Fuse, Mark, Plan, Split, Stage, loop_values
 from compiler.ir.rewrite import nodes, replace, substitute, transform
-from compiler.ir.target import Target
 from compiler.ir.tensor import Tensor
 from compiler.schedule.manual.regions import Span, covering
+from compiler.targets import Target
 
 MOST_NODES = 20_000  # of one stage's body after inlining
 
 
-def refuse(code: str, message: str, hint: str, line: int | None) -> Rejected:
+def refuse(code: Code, message: str, hint: str, line: int | None) -> Rejected:
     return Rejected(finding(code, message, hint, Origin(line)))
 
 
@@ -119,13 +119,13 @@ def _inlined(plan: Plan) -> dict[Stage, list[Expr]]:
         uses = [inline[n.tensor][1] for n in nodes(*stage.bodies) if isinstance(n, Read) and n.tensor in inline]
         if sum(len(nodes(body)) for body in uses) > MOST_NODES:
             message = f"Inlining makes {stage.name} too large; the limit is {MOST_NODES:,} operations."
-            raise refuse("limit", message, "Inline fewer stages into it.", stage.line)
+            raise refuse(Code.LIMIT, message, "Inline fewer stages into it.", stage.line)
         bodies = [transform(guard(body), expand) for body in stage.bodies]
         if not stage.inline:
             kept[stage] = bodies
         elif any(tensor in plan.outputs for tensor in stage.tensors):
             raise refuse(
-                "invalid", f"{stage.name} is an output, so it cannot be inlined.", "Remove this.", stage.at_line
+                Code.INVALID, f"{stage.name} is an output, so it cannot be inlined.", "Remove this.", stage.at_line
             )
         else:
             inline.update({tensor: (stage, body) for tensor, body in zip(stage.tensors, bodies)})
@@ -140,10 +140,12 @@ def _attach(
     if is_output or host not in placed:
         why = "it is an output" if is_output else f"{host.name} is inlined, unused, or does not come after it"
         hint = "Compute a stage at a loop of a stage that uses it."
-        raise refuse("invalid", f"{stage.name} cannot be computed inside {host.name}: {why}.", hint, stage.at_line)
+        raise refuse(Code.INVALID, f"{stage.name} cannot be computed inside {host.name}: {why}.", hint, stage.at_line)
     if loop not in host.loops:
         message = f"{stage.name} is computed at {loop.name}, which is later split or fused away."
-        raise refuse("invalid", message, "Call compute_at afterwards, with one of the resulting axes.", stage.at_line)
+        raise refuse(
+            Code.INVALID, message, "Call compute_at afterwards, with one of the resulting axes.", stage.at_line
+        )
     parent = placed[host]
     path = parent.path + parent.levels[: host.loops.index(loop) + 1]
     for reader, _ in reads:
@@ -152,7 +154,7 @@ def _attach(
                 f"{stage.name} is computed inside {loop.name} of {host.name}, but {reader.stage.name} reads it outside."
             )
             hint = f"Compute {stage.name} at a loop around all its readers, or {reader.stage.name} inside this one."
-            raise refuse("invalid", message, hint, stage.at_line)
+            raise refuse(Code.INVALID, message, hint, stage.at_line)
     per_thread = any(level.is_thread or level.kind == "vthread" for level in path)
     shared = stage.scope in ("shared", "global") or not (stage.scope or per_thread)
     scope = Scope.SHARED if shared and target.is_gpu else Scope.LOCAL
@@ -227,17 +229,19 @@ def _kind(nest: Nest, loop: Var, mark: Mark, extent: int, reduces: bool, target:
         message = (
             f"{loop.name} is a reduction axis of {name}: with {kind}, its iterations would update one element at once."
         )
-        raise refuse("race", message, f"Use rfactor to make it an ordinary axis first, or {kind} another.", mark.line)
+        raise refuse(
+            Code.RACE, message, f"Use rfactor to make it an ordinary axis first, or {kind} another.", mark.line
+        )
     if kind == "vthread" and reduces:
         return "unroll"
     if kind not in THREAD_TAGS:
         return kind
     if not target.is_gpu:
         hint = "Choose a GPU target, use parallel and vectorize instead, or tune with --schedule auto."
-        raise refuse("unsupported", f"{loop.name} is bound to {kind}, but {target.name} is a CPU.", hint, mark.line)
+        raise refuse(Code.UNSUPPORTED, f"{loop.name} is bound to {kind}, but {target.name} is a CPU.", hint, mark.line)
     if any(level.kind == kind for level in nest.levels):
         hint = "Fuse the two axes and bind the result, or bind one to another index."
-        raise refuse("invalid", f"Two axes of {name} are bound to {kind}.", hint, mark.line)
+        raise refuse(Code.INVALID, f"Two axes of {name} are bound to {kind}.", hint, mark.line)
     is_block = kind.startswith("block")
     if nest.root is not None and (is_block or (nest.scope is Scope.LOCAL and not reduces)):
         if extent <= 1:
@@ -247,11 +251,13 @@ def _kind(nest: Nest, loop: Var, mark: Mark, extent: int, reduces: bool, target:
             f"Each {owner} has its own copy of {name}, so binding {loop.name} to {kind} would leave most of it unset."
         )
         hint = "Remove this bind" + ("." if is_block else ', or give the stage the scope "shared".')
-        raise refuse("invalid", message, hint, mark.line)
+        raise refuse(Code.INVALID, message, hint, mark.line)
     if reduces and any(
         (level := (nest.root or nest).indices.get((kind, extent))) and level.var in span.start.vars
         for span in nest.spans
     ):
         message = f"{name} is reduced across {kind}, but each of those threads computes a different element of it."
-        raise refuse("race", message, 'Give it the scope "shared", or reduce across another thread index.', mark.line)
+        raise refuse(
+            Code.RACE, message, 'Give it the scope "shared", or reduce across another thread index.', mark.line
+        )
     return kind

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.db import connections
 from gunicorn.app.base import BaseApplication
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from webapp import accounts
 from webapp.management import base
 from webapp.management.supervisor import die_with_supervisor

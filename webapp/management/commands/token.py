@@ -5,7 +5,7 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from webapp import accounts
 from webapp.management import base
 

@@ -6,7 +6,7 @@ from typing import Any
 from django.conf import settings
 from django.core.files import File
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from compiler.options import Options
 from tasks import services
 from tasks.celery import broker, queue

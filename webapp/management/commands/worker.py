@@ -6,7 +6,7 @@ from django.conf import settings
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
-from compiler.ir.findings import UsageError
+from compiler.findings import UsageError
 from tasks.worker import Worker, report_missing
 from webapp.management import base
 from webapp.management.supervisor import die_with_supervisor, supervise

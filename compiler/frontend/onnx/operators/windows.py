@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from compiler.findings import Origin
 from compiler.frontend.onnx.node import Convolution, Node, Unsupported, converts
 from compiler.ir import arith, index, tensor
 from compiler.ir.arith import apply
 from compiler.ir.dtype import INT64
 from compiler.ir.expr import Expr
-from compiler.ir.findings import Origin
 from compiler.ir.tensor import Tensor, compute, located
 from compiler.ops import nn
 from compiler.ops.elementwise import cast, elementwise

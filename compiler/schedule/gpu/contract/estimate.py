@@ -1,7 +1,6 @@
 """An analytic guess at a tiling's time: the busiest of a core's pipes in each step, and what is waited for between."""
 
 from compiler.ir.expr import TRUE
-from compiler.ir.target import Target
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract import hopper
@@ -10,6 +9,7 @@ from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling, feeds, footprint
 from compiler.schedule.gpu.reduce import finishing_seconds
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 # How many times faster than float32 arithmetic tensor cores multiply float16 with mma.sync, by compute capability.
 _TENSOR_SPEEDUP = {75: 6.0, 80: 15.0, 87: 8.0, 90: 9.0, 100: 9.0, 103: 9.0}

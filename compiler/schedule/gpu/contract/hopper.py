@@ -13,7 +13,6 @@ from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT16, FLOAT32, DType
 from compiler.ir.expr import TRUE, ZERO, Expr
 from compiler.ir.loop import Launch, Loop, Region
-from compiler.ir.target import Target
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract.boxes import DEPTH, LINE, STRIP, Boxes, boxes, output_boxes
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
@@ -22,6 +21,7 @@ from compiler.schedule.gpu.contract.output import Epilogue, Tile, locate
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling
 from compiler.schedule.gpu.folding import Split
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 GROUP = 128  # threads
 

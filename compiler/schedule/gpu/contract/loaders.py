@@ -9,11 +9,11 @@ from compiler.ir.builder import Builder
 from compiler.ir.expr import TRUE, ZERO, Expr
 from compiler.ir.index import unflatten, volume
 from compiler.ir.loop import Loop, Region
-from compiler.ir.target import Target
 from compiler.schedule.gpu.contract.matrix import Matrix
 from compiler.schedule.gpu.contract.output import Tile
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 
 @dataclass(frozen=True)

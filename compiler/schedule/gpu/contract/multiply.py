@@ -7,9 +7,9 @@ from compiler.ir.dtype import FLOAT16, DType
 from compiler.ir.expr import Expr
 from compiler.ir.index import unflatten
 from compiler.ir.loop import Loop, Region
-from compiler.ir.target import Target
 from compiler.schedule.gpu.contract.loaders import Ring
 from compiler.schedule.gpu.contract.tiling import Tiling
+from compiler.targets import Target
 
 
 def _zeros(builder: Builder, dtype: DType, count: int) -> Buffer:

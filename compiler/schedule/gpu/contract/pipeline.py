@@ -9,7 +9,6 @@ from compiler.ir.builder import Builder
 from compiler.ir.expr import ZERO, Expr
 from compiler.ir.index import as_index, unflatten
 from compiler.ir.loop import Launch, Loop
-from compiler.ir.target import Target
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
@@ -18,6 +17,7 @@ from compiler.schedule.gpu.contract.output import Epilogue, Tile, locate
 from compiler.schedule.gpu.contract.tiling import Tiling, feeds, footprint, staging_pitch
 from compiler.schedule.gpu.folding import Split
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 
 def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matrix, split: Split | None) -> Launch:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from compiler.ir.dtype import FLOAT32
-from compiler.ir.target import Target
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract import hopper
 from compiler.schedule.gpu.contract.boxes import DEPTH, boxes, output_boxes
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 _THREAD_TILES = {4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16)}
 _WARP_TILES = {256: (16, 16), 512: (16, 32), 1024: (32, 32), 2048: (32, 64), 4096: (64, 64)}

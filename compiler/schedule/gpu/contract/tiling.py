@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from compiler.ir.dtype import FLOAT16, DType
 from compiler.ir.expr import Expr
-from compiler.ir.target import Target
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 
 class Tiling(NamedTuple):

@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
+
+from compiler.records import Record
 
 Kind = Literal["cpu", "cuda", "opencl"]
 Precision = Literal["fp32", "tf32", "fp16"]
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Record):
     kind: Kind
     name: str  # for people: "AMD EPYC 7B13", "NVIDIA T4"
     arch: str  # LLVM's CPU name, "sm_90", or an OpenCL device family such as "mali"
@@ -66,14 +67,3 @@ class Target:
         identity = [self.name, self.triple, sorted(self.features), self.threads, self.precision or "fp32"]
         digest = hashlib.sha256(json.dumps([*identity, self.cores if self.is_gpu else 0]).encode()).hexdigest()
         return f"{self.kind}-{self.arch}-{digest[:8]}"
-
-    def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Target":
-        known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
-        values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in known.items()}
-        if values.get("host"):
-            values["host"] = cls.from_json(values["host"])
-        return cls(**values)

@@ -1,7 +1,7 @@
 import pytest
 
-from compiler.ir.findings import UsageError
-from compiler.ir.profiles import PROFILES, parse_target, runs_on, target_kind
+from compiler.findings import UsageError
+from compiler.targets.profiles import PROFILES, parse_target, runs_on, target_kind
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 
-from compiler.ir.cpus import ARM, CPUS, FEATURES, X86, cpu_target, implied, triple_of
-from compiler.ir.findings import Finding, UsageError
-from compiler.ir.target import Kind, Target
+from compiler.findings import Code, Finding, UsageError
+from compiler.targets.cpus import ARM, CPUS, FEATURES, X86, cpu_target, implied, triple_of
+from compiler.targets.target import Kind, Target
 
 LEAST_SM = 75  # the oldest that NVRTC 13 compiles for
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -194,7 +194,7 @@ def _profile(head: str) -> Target:
 def _ignored(flag: str, why: str = "") -> Finding:
     if flag.startswith("-libs"):
         why = "Tuneyard generates every kernel itself and calls no vendor library."
-    return Finding("unsupported", "note", f"The target's {flag[:80]} is ignored. {why}".strip(), "You can remove it.")
+    return Finding(Code.IGNORED, "note", f"The target's {flag[:80]} is ignored. {why}".strip(), "You can remove it.")
 
 
 def _number(flags: dict[str, str], name: str, most: int) -> int:
