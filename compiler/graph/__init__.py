@@ -1,4 +1,4 @@
-"""From tensor expressions to a sequence of fused kernels: bounds, folding, fusion and layout."""
+"""From tensor expressions to a sequence of fused kernels: bounds, passes, fusion and layout."""
 
 from compiler.graph.assemble import build
 from compiler.graph.bounds import check_reads

@@ -11,7 +11,7 @@ from compiler.graph.bounds import check_reads
 from compiler.graph.fuse import stored_tensors
 from compiler.graph.inline import Inliner
 from compiler.graph.model import Call, Graph, Port
-from compiler.graph.normalise import normalise
+from compiler.graph.passes import PASSES
 from compiler.graph.siblings import join_siblings
 from compiler.graph.storage import Place, Storage, weight_order
 from compiler.graph.traits import is_contraction
@@ -33,8 +33,10 @@ def build(workload: Workload, target: Target) -> Graph:
     if workload.own is not None:
         return build_unfused(workload)
     findings = tuple(check_reads(workload))
-    outputs = list(workload.outputs) if errors(findings) else normalise(workload)
-    storage = Storage()
+    if not errors(findings):
+        for rewrite in PASSES:
+            workload = rewrite(workload)
+    outputs, storage = workload.outputs, Storage()
     inputs = tuple(Port(tensor.name, tensor.shape, storage.add(tensor).buffer) for tensor in workload.inputs)
     ports = tuple(Port(name, t.shape, storage.add(t).buffer) for name, t in zip(workload.output_names, outputs))
     stored = [] if errors(findings) else stored_tensors(outputs)
@@ -45,11 +47,11 @@ def build(workload: Workload, target: Target) -> Graph:
 
 
 def _by_kernel(stored: Sequence[Tensor]) -> list[list[Tensor]]:
-    """The results of one fold over tuples share a kernel; every other tensor has its own."""
+    """The results of one reduction over tuples share a kernel; every other tensor has its own."""
     groups: dict[object, list[Tensor]] = {}
     for tensor in stored:
-        fold = tensor.body
-        key = (fold.reducer, fold.args, fold.axes, tensor.axes) if isinstance(fold, Reduce) else tensor
+        body = tensor.body
+        key = (body.reducer, body.args, body.axes, tensor.axes) if isinstance(body, Reduce) else tensor
         groups.setdefault(key, []).append(tensor)
     return list(groups.values())
 
@@ -88,9 +90,9 @@ class _CallBuilder:
         axes = [self.axes[dim] for dim in places[0].order if self.axes[dim].extent > 1]
         self.innermost = axes[-1] if axes else None
         reductions = [replace(r, sources=tuple(map(self._source, r.sources))) for r in self.inliner.reductions]
-        folded = frozenset().union(*[source.vars for reduction in reductions for source in reduction.sources])
+        in_sources = frozenset().union(*[source.vars for reduction in reductions for source in reduction.sources])
         is_row = bool(reductions) and not self.inliner.contracts and len(self.roots) == 1
-        inner = tuple(axis for axis in axes if is_row and axis not in folded)
+        inner = tuple(axis for axis in axes if is_row and axis not in in_sources)
         writes = []
         for n, (root, place, value) in enumerate(zip(self.roots, places, self.values)):
             buffer = replace(place.buffer, name=f"out{n}")

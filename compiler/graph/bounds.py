@@ -11,7 +11,7 @@ from compiler.ir.rewrite import guarded, ordered, transform
 from compiler.ir.tensor import Tensor, Workload, topological
 
 
-def without_empty_folds(body: Expr) -> Expr:
+def without_empty_reductions(body: Expr) -> Expr:
     def change(node: Expr) -> Expr:
         if isinstance(node, Reduce) and any(axis.extent <= 0 for axis in node.axes):
             return node.reducer.identity[node.which]
@@ -53,7 +53,7 @@ def check_reads(workload: Workload) -> list[Finding]:
     for tensor in topological(workload.outputs):
         if tensor.body is not None and tensor.size:
             worst: dict[Tensor, tuple[Read, int, Verdict]] = {}
-            for doubt in _doubts(without_empty_folds(tensor.body)):
+            for doubt in _doubts(without_empty_reductions(tensor.body)):
                 source = doubt[0].tensor
                 if source not in worst or (doubt[2].status == "refuted" and worst[source][2].status != "refuted"):
                     worst[source] = doubt

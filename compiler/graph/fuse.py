@@ -25,7 +25,7 @@ _LONGEST_ROW, _SHORT_ROW, _MANY_ROWS = 1 << 16, 1 << 13, 16
 class _Group:
     root: Tensor
     axes: frozenset[Var]
-    rows: frozenset[Var] | None = None  # the axes that its folds vary over
+    rows: frozenset[Var] | None = None  # the axes that its reductions vary over
     contracts: bool = False
     size: int = 0
 
@@ -34,7 +34,7 @@ class _Group:
 class _Use:
     group: _Group
     indices: tuple[Expr, ...]
-    fold: Tensor | None  # the fold whose source this read is in
+    reduction: Tensor | None  # the reduction whose source this read is in
     count: int  # how many times the kernel evaluates it
     depth: int = field(compare=False)
 
@@ -58,7 +58,7 @@ class _Fusion:
     def __init__(self, order: list[Tensor], forced: set[Tensor]) -> None:
         self.order = order
         self.stored: set[Tensor] = set()
-        self.hopeful: set[Tensor] = set()  # repeated along a row, in the hope of reaching a fold of that row
+        self.hopeful: set[Tensor] = set()  # repeated along a row, in the hope of reaching a reduction of that row
         self.uses: dict[Tensor, dict[_Use, None]] = {}
         self.epilogues = _epilogues(order, forced)
         for tensor in reversed(order):
@@ -72,7 +72,7 @@ class _Fusion:
                 self._expand(tensor, use)
 
     def regretted(self) -> set[Tensor]:
-        """The last of each chain of hopeful tensors that reached no fold after all."""
+        """The last of each chain of hopeful tensors that reached no reduction after all."""
         reaches: dict[Tensor, bool] = {}
         for tensor in self.order:
             found = isinstance(tensor.body, Reduce) or any(reaches.get(p, False) for p in tensor.producers)
@@ -86,16 +86,16 @@ class _Fusion:
 
     def _expand(self, tensor: Tensor, use: _Use) -> None:
         assert tensor.body is not None
-        group, fold, count = use.group, use.fold, use.count
+        group, reduction, count = use.group, use.reduction, use.count
         if isinstance(tensor.body, Reduce):
             group.rows, group.contracts = use.vars, is_contraction(tensor)
-            fold, count = tensor, volume(use.vars) * volume(tensor.body.axes)
+            reduction, count = tensor, volume(use.vars) * volume(tensor.body.axes)
         point, parts = dict(zip(tensor.axes, use.indices)), nodes(tensor.body)
         group.size += len(parts)
         for read in parts:
             if isinstance(read, Read):
                 indices = tuple(substitute(index, point) for index in read.args)
-                self.uses.setdefault(read.tensor, {})[_Use(group, indices, fold, count, use.depth + 1)] = None
+                self.uses.setdefault(read.tensor, {})[_Use(group, indices, reduction, count, use.depth + 1)] = None
 
     def _inlines(self, tensor: Tensor, uses: list[_Use]) -> bool:
         if not uses:  # its reads were simplified away
@@ -115,8 +115,8 @@ class _Fusion:
         if len({use.group for use in uses}) > 1:
             return False
         if len(uses) <= _MOST_USES and all(use.count <= tensor.size for use in uses):
-            per_loop = Counter(use.fold for use in uses)
-            return all(sum(u.count for u in uses if u.fold is fold) <= tensor.size for fold in per_loop)
+            per_loop = Counter(use.reduction for use in uses)
+            return all(sum(u.count for u in uses if u.reduction is reduction) <= tensor.size for reduction in per_loop)
         if len({use.indices for use in uses}) == 1 and _is_row_level(tensor, uses[0]):
             self.hopeful.add(tensor)
             return True
@@ -145,12 +145,12 @@ def _is_row_level(tensor: Tensor, use: _Use) -> bool:
 
 def _can_contract(tensor: Tensor, uses: list[_Use]) -> bool:
     use = uses[0]
-    alone = len(uses) == 1 and use.fold is None and use.group.rows is None
+    alone = len(uses) == 1 and use.reduction is None and use.group.rows is None
     return alone and use.vars == use.group.axes and _is_row_level(tensor, use)
 
 
 def _joins(tensor: Tensor, uses: list[_Use]) -> bool:
-    """Whether a fold can be one of the reductions of the kernel that reads it."""
+    """Whether a reduction can run inside the kernel that reads it."""
     assert isinstance(tensor.body, Reduce)
     if is_contraction(tensor):
         return _can_contract(tensor, uses)

@@ -11,7 +11,7 @@ from compiler.ir.tensor import Tensor
 
 
 class Inliner:
-    """Collects the folds that it meets in `reductions`, and the tensors that it expands in `members`."""
+    """Collects the reductions that it meets in `reductions`, and the tensors that it expands in `members`."""
 
     def __init__(self, stored: Container[Tensor]) -> None:
         self.stored = stored
@@ -31,7 +31,7 @@ class Inliner:
             self.members[tensor] = None
             point = dict(zip(tensor.axes, indices))
             if isinstance(tensor.body, Reduce):
-                self._values[tensor, indices] = self._fold(tensor.body, point)[tensor.body.which]
+                self._values[tensor, indices] = self._reduce(tensor.body, point)[tensor.body.which]
             else:
                 self._values[tensor, indices] = self._expand(substitute(tensor.body, point))
         return self._values[tensor, indices]
@@ -44,15 +44,15 @@ class Inliner:
 
         return transform(body, change)
 
-    def _fold(self, fold: Reduce, point: dict[Var, Expr]) -> tuple[Var, ...]:
-        key = (fold.reducer, fold.args, fold.axes, tuple(point.items()))
+    def _reduce(self, body: Reduce, point: dict[Var, Expr]) -> tuple[Var, ...]:
+        key = (body.reducer, body.args, body.axes, tuple(point.items()))
         if key not in self._results:
-            axes = [Var(f"k{self._axes + n}", axis.extent) for n, axis in enumerate(fold.axes)]
+            axes = [Var(f"k{self._axes + n}", axis.extent) for n, axis in enumerate(body.axes)]
             self._axes += len(axes)
-            sources = tuple(self._expand(substitute(s, point | dict(zip(fold.axes, axes)))) for s in fold.args)
+            sources = tuple(self._expand(substitute(s, point | dict(zip(body.axes, axes)))) for s in body.args)
             first = sum(len(reduction.results) for reduction in self.reductions)
             self._results[key] = tuple(Var(f"t{first + n}", dtype=s.dtype) for n, s in enumerate(sources))
-            self.reductions.append(Reduction(_renamed(fold.reducer), tuple(axes), sources, self._results[key]))
+            self.reductions.append(Reduction(_renamed(body.reducer), tuple(axes), sources, self._results[key]))
         return self._results[key]
 
 

@@ -133,6 +133,6 @@ def _wider(
         value = arith.select(wide < (number + 1) * column.extent, ends[number], value)
     axes, output = (*kernel.axes[:-1], wide), replace(result, name="out0")
     origins = tuple(origin for call in calls for origin in call.kernel.origins)
-    folds, writes = (replace(reduction, sources=(source,)),), (Write(output, _row_major(axes), value),)
-    joined = Kernel(kernel.name, tuple(inputs.values()), (output,), axes, folds, writes, origins, labels)
+    reductions, writes = (replace(reduction, sources=(source,)),), (Write(output, _row_major(axes), value),)
+    joined = Kernel(kernel.name, tuple(inputs.values()), (output,), axes, reductions, writes, origins, labels)
     return Call(joined, tuple(inputs), (result,)), {weights: data}

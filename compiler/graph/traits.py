@@ -28,8 +28,8 @@ def _is_free(node: Op) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     """It only moves, pads or widens the elements of one tensor, or is a function of its own indices."""
-    is_fold = isinstance(tensor.body, Reduce)
-    return tensor.body is not None and not is_fold and len(tensor.producers) <= 1 and not arithmetic(tensor)
+    reduces = isinstance(tensor.body, Reduce)
+    return tensor.body is not None and not reduces and len(tensor.producers) <= 1 and not arithmetic(tensor)
 
 
 def work(tensor: Tensor) -> int:

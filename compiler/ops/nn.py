@@ -10,6 +10,7 @@ from compiler.ir.expr import Expr, Value
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.linalg import product
+from compiler.ops.logarithm import log
 from compiler.ops.reduce import moments, reduce
 from compiler.ops.shape import pad
 
@@ -208,16 +209,24 @@ def adaptive_pool(op: str, x: Tensor, sizes: Sequence[int], channels_last: bool 
     return compute(_arrange(x.shape[0], x.shape[-1 if channels_last else 1], sizes, channels_last), element, name)
 
 
-def softmax(x: Tensor, axes: Sequence[int] = (-1,), log: bool = False, name: str = "softmax") -> Tensor:
+def softmax(x: Tensor, axes: Sequence[int] = (-1,), name: str = "softmax") -> Tensor:
     wide = cast(x, x.dtype.working, f"{name}_wide")
     top = reduce("max", wide, axes, True, f"{name}_max")
     raised = elementwise(lambda value, most: arith.apply("exp", value - most), wide, top, name=f"{name}_exp")
     total = reduce("sum", raised, axes, True, f"{name}_sum")
-    if log:
-        return elementwise(
-            lambda v, m, t: arith.cast(v - m - arith.apply("log", t), x.dtype), wide, top, total, name=name
-        )
     return elementwise(lambda value, whole: arith.cast(value / whole, x.dtype), raised, total, name=name)
+
+
+def exponentials(x: Tensor, axes: Sequence[int], name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` less its maximum, the exponential of that, and their sum, each rounded to the type of `x`."""
+    shifted = elementwise(arith.sub, x, reduce("max", x, axes, True, f"{name}_max"), name=f"{name}_shifted")
+    raised = elementwise(lambda value: arith.apply("exp", value), shifted, name=f"{name}_exp")
+    return shifted, raised, reduce("sum", raised, axes, True, f"{name}_sum")
+
+
+def log_softmax(x: Tensor, axes: Sequence[int] = (-1,), name: str = "log_softmax") -> Tensor:
+    shifted, _, total = exponentials(cast(x, x.dtype.working, name), axes, name)
+    return elementwise(lambda value, whole: arith.cast(value - whole, x.dtype), shifted, log(total), name=name)
 
 
 def standardize(x: Tensor, axes: Sequence[int], epsilon: float, name: str = "norm") -> Tensor:

@@ -55,7 +55,7 @@ def moments(x: Tensor, axes: Sequence[int] | None, name: str = "moments") -> tup
 
 
 def arg_reducer(op: str, dtype: DType, index_type: DType, last: bool = False) -> Reducer:
-    """Folds (index, value) to the max or min. Ties go by index, so the order of folding does not matter."""
+    """Reduces (index, value) to the max or min. Ties go by index, so the order of the terms does not matter."""
     i, a = Var("left_index", dtype=index_type), Var("left", dtype=dtype)
     j, b = Var("right_index", dtype=index_type), Var("right", dtype=dtype)
     keep = (a > b if op == "max" else a < b) | (arith.equal(a, b) & (i > j if last else i < j))

@@ -22,7 +22,7 @@ def cumulative(
 
 
 def _forwards(op: str, x: Tensor, axis: int, exclusive: bool, name: str) -> Tensor:
-    """Each element folds the earlier ones of its block and the running total of the earlier blocks."""
+    """Each element reduces the earlier ones of its block and the running total of the earlier blocks."""
     extent = x.shape[axis]
     if extent <= 4 * BLOCK:
         k = tensor.axis("k", extent)

@@ -35,8 +35,8 @@ def scatter(data: Tensor, places: Tensor, updates: Tensor, axis: int, reduction:
     def element(*at: Expr) -> Expr:
         value = updates[along(at, axis, update)]
         if reduction != "mean":
-            fold, op = REDUCTIONS[reduction]
-            return arith.apply(op, data[at], tensor.reduce(fold, value, [update], lands(at)))
+            reducer, op = REDUCTIONS[reduction]
+            return arith.apply(op, data[at], tensor.reduce(reducer, value, [update], lands(at)))
         wide = data.dtype.working if data.dtype.is_float else INT64
         total = arith.cast(data[at], wide) + tensor.reduce("sum", arith.cast(value, wide), [update], lands(at))
         count = tensor.reduce("sum", arith.const(1, wide), [update], lands(at)) + 1

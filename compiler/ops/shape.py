@@ -60,6 +60,12 @@ def unsqueeze(x: Tensor, axes: Sequence[int], name: str = "unsqueeze") -> Tensor
     return reshape(x, [1 if a in new else next(sizes) for a in range(rank)], name)
 
 
+def along_axis(vector: Tensor, shape: Sequence[int], axis: int, name: str = "reshape") -> Tensor:
+    """A vector, shaped to broadcast along one axis of `shape`."""
+    axis = normal_axis(axis, len(shape))
+    return reshape(vector, (shape[axis], *[1] * (len(shape) - axis - 1)), name)
+
+
 def concat(parts: Sequence[Tensor], axis: int = 0, name: str = "concat") -> Tensor:
     if not parts:
         raise ValueError("there is nothing to concatenate")
@@ -77,6 +83,11 @@ def concat(parts: Sequence[Tensor], axis: int = 0, name: str = "concat") -> Tens
 
     shape = (*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :])
     return compute(shape, lambda *at: pick(at, 0, len(filled)), name)
+
+
+def stack(parts: Sequence[Tensor], axis: int = 0, name: str = "stack") -> Tensor:
+    """`axis` is the new dimension's place in the result."""
+    return concat([unsqueeze(part, [axis], name) for part in parts], axis, name)
 
 
 def strided_slice(x: Tensor, slices: Sequence[slice], name: str = "slice") -> Tensor:
@@ -108,14 +119,14 @@ def pad(
     def element(*at: Expr) -> Expr:
         inner = [i - int(low) for i, low in zip(at, before)]
         if mode != "constant":
-            return x[[_fold_back(i, size, mode) for i, size in zip(inner, x.shape)]]
+            return x[[_padded_index(i, size, mode) for i, size in zip(inner, x.shape)]]
         inside = arith.all_of(*[bound for i, size in zip(inner, x.shape) for bound in (i >= 0, i < size)])
         return arith.select(inside, x[inner], arith.cast(value, x.dtype))
 
     return compute(shape, element, name)
 
 
-def _fold_back(i: Expr, size: int, mode: str) -> Expr:
+def _padded_index(i: Expr, size: int, mode: str) -> Expr:
     if i.lo >= 0 and i.hi < size:
         return i
     match mode:

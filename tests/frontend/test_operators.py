@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from compiler.frontend import autotvm
 from compiler.options import Options
-from tests.frontend.scripts import assert_computes, error, read, workload
+from tests.frontend.scripts import assert_computes, error, evaluate, read, workload
 
 
 def windows(x, size, stride=1, pad=(0, 0, 0, 0), fill=0, dilation=1):
@@ -132,6 +132,18 @@ def test_relay_in_a_test_function_with_its_driver():
     """)
     assert (reading.format, reading.suggested["target"], reading.outputs[0].dtype) == ("relay", "cuda", "float32")
     assert_computes(reading.workloads[0], lambda w, x: np.maximum(x @ w.T, 0))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'y = topi.nn.log_softmax(te.placeholder((1, 4), name="x"))',
+        'y = relay.nn.log_softmax(relay.var("x", shape=(1, 4)))',
+    ],
+)
+def test_log_softmax_keeps_the_digits_of_a_confident_prediction(text):
+    (result,) = evaluate(workload(text), [np.float32([[20, 0, 0, 0]])])
+    np.testing.assert_allclose(result, [[-6.18346e-9, -20, -20, -20]], rtol=1e-5)
 
 
 def test_relay_infers_the_shapes_of_weights():

@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from compiler import onnx_backend
+from compiler import graph, onnx_backend
 from compiler.frontend.onnx import table
 from compiler.ir.expr import Reduce
 from compiler.ir.rewrite import nodes
 from compiler.ir.tensor import topological
+from compiler.targets.profiles import PROFILES
 from tests.onnx.models import assert_close, expected, imported, model, normal, read
 from tests.support import ROOT
 
@@ -138,8 +139,8 @@ def test_the_compiled_model_matches_onnx_runtime(name):
 
 def work(workload):
     """How many terms all its reductions have."""
-    folds = [(t, n) for t in topological(workload.outputs) if t.body is not None for n in nodes(t.body)]
-    return sum(t.size * math.prod(a.extent for a in n.axes) for t, n in folds if isinstance(n, Reduce))
+    parts = [(t, n) for t in topological(workload.outputs) if t.body is not None for n in nodes(t.body)]
+    return sum(t.size * math.prod(a.extent for a in n.axes) for t, n in parts if isinstance(n, Reduce))
 
 
 @pytest.mark.parametrize(
@@ -166,17 +167,26 @@ def test_scale_and_shift_fold_into_a_convolution_that_nothing_else_reads():
     weights = {"w": normal(4, 4, 3, 3), "k": normal(4, 1, 1), **STATISTICS}
     body = "c = Conv(x, w) n = BatchNormalization(c, s, b, m, v) p = Mul(k, n) q = Add(p, k)"
     x = normal(*IMAGE)
-    for last, constants in (("y = Relu(q)", 2), ("y = Add(q, c)", 6)):
+    for last, constants in (("y = Relu(q)", 2), ("y = Add(q, c)", 4)):
         proto = unary(18, IMAGE, f"{body} {last}", weights)
-        tensors = topological(read(proto).workloads[0].outputs)
-        assert sum(t.data is not None for t in tensors) == constants
-        assert_close(imported(proto, x=x), expected(proto, x=x))
+        assert len(graph.build(read(proto).workloads[0], PROFILES["avx2"]).constants) == constants
+        assert_close(onnx_backend.run_model(proto, [x]), expected(proto, x=x))
 
 
 def test_a_constant_that_varies_along_the_width_is_not_taken_for_channels():
     proto = unary(18, (1, 4, 4, 4), "c = Conv(x, w) y = Mul(c, k)", {"w": normal(4, 4, 1, 1), "k": normal(4)})
     x = normal(1, 4, 4, 4)
-    assert_close(imported(proto, x=x), expected(proto, x=x))
+    assert_close(onnx_backend.run_model(proto, [x]), expected(proto, x=x))
+
+
+def test_log_softmax_keeps_the_digits_of_a_confident_prediction():
+    (result,) = onnx_backend.run_model(unary(18, (4,), "y = LogSoftmax(x)", {}), [floats(20, 0, 0, 0)])
+    np.testing.assert_allclose(result, [-6.18346e-9, -20, -20, -20], rtol=1e-5)
+
+
+def test_inputs_whose_shapes_do_not_match_are_invalid():
+    (found,) = read(unary(18, (2, 3), "y = Add(x, k)", {"k": normal(4)})).findings
+    assert found.code == "invalid" and "float32[2, 3], float32[4]" in found.message
 
 
 def test_gelu_is_accurate_in_its_negative_tail():

@@ -1,8 +1,9 @@
 """Walks a model's nodes and turns each into tensor expressions."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
@@ -11,7 +12,7 @@ from compiler.findings import Code, Finding, Origin, finding
 from compiler.frontend.onnx import functions
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.model import EXPORT_AGAIN, Model, domain, opsets, subgraphs, to_array, uses
-from compiler.frontend.onnx.node import Convolution, Node, TooLarge, Unsupported
+from compiler.frontend.onnx.node import Node, TooLarge, Unsupported
 from compiler.frontend.onnx.operators import OPERATORS
 from compiler.ir.dtype import DType
 from compiler.ir.tensor import Tensor, located
@@ -64,9 +65,8 @@ def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants) -
             given = [scope.values.get(name) for name in node.input]
             types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in given[:8] if x is not None)
             message = f"{subject} cannot take {f'the inputs {types}' if types else 'its attributes'}: {reason}."
-            findings.append(
-                finding(Code.SYNTAX, message, f"Check the sizes given for the inputs. {EXPORT_AGAIN}", origin)
-            )
+            advice = f"Check the sizes given for the inputs. {EXPORT_AGAIN}"
+            findings.append(finding(Code.INVALID, message, advice, origin))
     for value in model.graph.output:
         try:
             if value.name in scope.values:
@@ -80,9 +80,6 @@ class _Importer:
     def __init__(self, model: Model, constants: Constants) -> None:
         self.constants = constants
         self.functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
-        self.readers = Counter(name for node in model.graph.node for name in uses(node))
-        self.readers.update(value.name for value in model.graph.output)
-        self.convolutions: dict[Tensor, Convolution] = {}
         self.supported: set[tuple[str, str, str]] = set()
         self.count = 0
 
@@ -140,16 +137,7 @@ class _Importer:
         if domain(node.domain) or node.op_type not in OPERATORS:
             function = functions.expansion(node, schema, scope.opsets[domain(node.domain)], inputs)
             return self._call(function, node, inputs, scope)
-        given = Node(
-            node,
-            schema,
-            scope.name,
-            inputs,
-            self.constants,
-            self.convolutions,
-            has_one_reader=scope.depth == 0 and self.readers[scope.name] == 1,
-            run=lambda graph, arguments: self._subgraph(graph, arguments, scope),
-        )
+        given = Node(node, schema, scope.name, inputs, self.constants, partial(self._subgraph, scope=scope))
         results = OPERATORS[node.op_type].convert(given, *inputs)
         return [results] if isinstance(results, Tensor) else results
 

@@ -23,15 +23,6 @@ class TooLarge(Exception):
 
 
 @dataclass(frozen=True)
-class Convolution:
-    """A convolution with constant weights, into which a later scale or shift can still be folded."""
-
-    weight: np.ndarray
-    bias: np.ndarray
-    build: Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
 class Node:
     """A node whose attributes have passed its schema."""
 
@@ -40,8 +31,6 @@ class Node:
     name: str  # for the tensors that it makes
     inputs: Sequence[Tensor | None]
     constants: Constants
-    convolutions: dict[Tensor, Convolution]  # by result, for those that only one node reads
-    has_one_reader: bool
     run: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]]  # import one of its subgraphs
 
     @property

@@ -144,7 +144,7 @@ def _expand_dims(a: Any, axis: Any, num_newaxis: Any = 1) -> Tensor:
     return shape.unsqueeze(as_tensor(a), range(first, first + min(whole(num_newaxis), 100)))
 
 
-TOPI.add("stack", lambda a, axis=0: shape.concat([_expand_dims(x, axis) for x in a], whole(axis)))
+TOPI.add("stack", lambda a, axis=0: shape.stack([as_tensor(x) for x in a], whole(axis)))
 
 
 @TOPI.define("split")

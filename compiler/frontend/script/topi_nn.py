@@ -250,7 +250,7 @@ def _dilate(data: Any, strides: Any, dilation_value: Any = 0.0, name: Any = None
 def along(vector: Any, x: Tensor, axis: Any) -> Tensor:
     """A vector, shaped to broadcast along one axis of `x`."""
     place = shape.normal_axis(whole(axis), len(x.shape))
-    return shape.reshape(as_tensor(vector, (x.shape[place],)), [x.shape[place]] + [1] * (len(x.shape) - place - 1))
+    return shape.along_axis(as_tensor(vector, (x.shape[place],)), x.shape, place)
 
 
 @NN.define("layer_norm")
@@ -270,6 +270,6 @@ NN.add("relu", lambda x: mapped(elementwise.relu, "relu", as_tensor(x)))
 NN.add("leaky_relu", lambda x, alpha=0.01: mapped(lambda v: elementwise.leaky_relu(v, alpha), "leaky_relu", x))
 NN.add("prelu", lambda x, slope, axis=1: mapped(elementwise.leaky_relu, "prelu", x, along(slope, as_tensor(x), axis)))
 NN.add("softmax fast_softmax", lambda x, axis=-1: nn.softmax(as_tensor(x), [whole(axis)]))
-NN.add("log_softmax", lambda x, axis=-1: nn.softmax(as_tensor(x), [whole(axis)], log=True))
+NN.add("log_softmax", lambda x, axis=-1: nn.log_softmax(as_tensor(x), [whole(axis)]))
 NN.add("flatten", lambda data: shape.reshape(as_tensor(data), [as_tensor(data).shape[0], -1]))
 NN.add("get_pad_tuple", lambda padding, kernel: paddings(padding, wholes(kernel)), "pure")

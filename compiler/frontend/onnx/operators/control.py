@@ -27,7 +27,7 @@ def step_of(x: Tensor, axis: int, step: int, name: str) -> Tensor:
 def stack(parts: Sequence[Tensor], axis: int, name: str) -> Tensor:
     if not parts:
         raise Unsupported("it takes no steps, so the shape of its result is unknown")
-    return ops.concat([ops.unsqueeze(part, [axis], name) for part in parts], axis, name)
+    return ops.stack(parts, axis, name)
 
 
 @converts("If", limits="with a condition from data, both branches run and must give equal shapes")

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable
 
 from compiler.frontend.onnx.node import Node, Unsupported, converts
-from compiler.frontend.onnx.operators.folding import fold_operand
 from compiler.ir import arith
 from compiler.ir.arith import apply, select
 from compiler.ir.dtype import BOOL, FLOAT64
@@ -52,6 +51,7 @@ def _shrink(x: Expr, lambd: float, bias: float) -> Expr:
 
 PLAIN: dict[str, Scalar] = {
     **{name.capitalize(): functools.partial(apply, name) for name in arith.MATHS - {"trunc", "log"} | {"abs", "neg"}},
+    "Add": operator.add,
     "And": operator.and_,
     "BitwiseAnd": operator.and_,
     "BitwiseNot": operator.invert,
@@ -67,6 +67,7 @@ PLAIN: dict[str, Scalar] = {
     "Max": lambda *values: functools.reduce(arith.maximum, values),
     "Mean": lambda *values: functools.reduce(arith.add, values) / len(values),
     "Min": lambda *values: functools.reduce(arith.minimum, values),
+    "Mul": operator.mul,
     "Not": operator.invert,
     "Or": operator.or_,
     "PRelu": ops.leaky_relu,
@@ -107,13 +108,6 @@ def activation(node: Node, x: Tensor) -> Tensor:
     function = functools.partial(ACTIVATIONS[node.proto.op_type], **{key: node[key] for key in node.schema.attributes})
     # Widened first, so that the function's constants are not rounded to float16.
     return elementwise(lambda v: arith.cast(function(arith.cast(v, v.dtype.working)), v.dtype), x, name=node.name)
-
-
-@converts("Add", "Mul")
-def add_or_multiply(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    is_product = node.proto.op_type == "Mul"
-    folded = fold_operand(node, a, b, is_product) or fold_operand(node, b, a, is_product)
-    return folded or elementwise(arith.mul if is_product else arith.add, a, b, name=node.name)
 
 
 @converts("Log")

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from compiler.frontend.onnx.node import Node, converts
-from compiler.frontend.onnx.operators.folding import fold_channels
 from compiler.ir import arith, tensor
 from compiler.ir.arith import apply
 from compiler.ir.dtype import FLOAT16, FLOAT32, INT32, DType
@@ -14,9 +13,8 @@ from compiler.ir.tensor import Tensor, compute
 from compiler.ops import nn
 from compiler.ops.along import along
 from compiler.ops.elementwise import broadcast_shapes, cast, elementwise
-from compiler.ops.logarithm import log
-from compiler.ops.reduce import arg_reduce, moments, over, reduce
-from compiler.ops.shape import normal_axis, reshape
+from compiler.ops.reduce import arg_reduce, moments, over
+from compiler.ops.shape import along_axis, normal_axis, reshape
 
 
 def _from_axis(node: Node, x: Tensor) -> list[int]:
@@ -28,27 +26,19 @@ def _softmax_axes(node: Node, x: Tensor) -> list[int]:
     return _from_axis(node, x)[: 1 if node.version >= 13 else None]
 
 
-def _exponentials(x: Tensor, axes: list[int], name: str) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` less its maximum, the exponential of that, and their sum."""
-    shifted = elementwise(arith.sub, x, reduce("max", x, axes, True, f"{name}_max"), name=f"{name}_shifted")
-    raised = elementwise(lambda value: apply("exp", value), shifted, name=f"{name}_exp")
-    return shifted, raised, reduce("sum", raised, axes, True, f"{name}_sum")
-
-
 @converts("Softmax")
 def softmax(node: Node, x: Tensor) -> Tensor:
     axes = _softmax_axes(node, x)
     if x.dtype is not FLOAT16 or math.prod(x.shape[axis] for axis in axes) > np.finfo(np.float16).max:
         return nn.softmax(x, axes, name=node.name)
     # ONNX defines it step by step in the input's type. That is followed wherever the sum cannot overflow.
-    _, raised, total = _exponentials(x, axes, node.name)
+    _, raised, total = nn.exponentials(x, axes, node.name)
     return elementwise(lambda value, whole: value / whole, raised, total, name=node.name)
 
 
 @converts("LogSoftmax")
 def log_softmax(node: Node, x: Tensor) -> Tensor:
-    shifted, _, total = _exponentials(cast(x, x.dtype.working, node.name), _softmax_axes(node, x), node.name)
-    return elementwise(lambda value, whole: arith.cast(value - whole, x.dtype), shifted, log(total), name=node.name)
+    return nn.log_softmax(x, _softmax_axes(node, x), node.name)
 
 
 @converts("Hardmax")
@@ -78,7 +68,7 @@ def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
     channels = x.shape[1] if len(x.shape) > 1 else 1
     if vector.shape != (channels,):
         raise ValueError(f"{vector.name!r} must hold one number for each of the {channels} channels")
-    return reshape(vector, (channels, *[1] * (len(x.shape) - 2)), vector.name)
+    return along_axis(vector, (channels, *x.shape[2:]), 0, vector.name)
 
 
 @converts("BatchNormalization")
@@ -93,21 +83,9 @@ def batch_norm(node: Node, x: Tensor, *vectors: Tensor) -> list[Tensor]:
             mixed = elementwise(lambda a, b: a * keep + b * (1 - keep), old, new, name=name)
             running.append(reshape(cast(mixed, given.dtype, name), given.shape, name))
         centre, variance = seen
-    elif x in node.convolutions and (folded := _fold_statistics(node, x, vectors)):
-        return [folded]
     factor = elementwise(lambda s, v: s / apply("sqrt", v + node["epsilon"]), scale, variance, name=f"{name}_scale")
     shift = elementwise(lambda b, m, f: b - m * f, bias, centre, factor, name=f"{name}_shift")
     return [_affine(cast(x, wide, name), factor, shift, x.dtype, name), *running]
-
-
-def _fold_statistics(node: Node, x: Tensor, vectors: tuple[Tensor, ...]) -> Tensor | None:
-    known = [value.astype(np.float64) for vector in vectors if (value := node.constants.value(vector)) is not None]
-    if len(known) < len(vectors):
-        return None
-    scale, bias, centre, variance = known
-    with np.errstate(all="ignore"):
-        factor = scale / np.sqrt(variance + node["epsilon"])
-        return fold_channels(node, x, factor, bias - centre * factor)
 
 
 @converts("LayerNormalization")

@@ -1,20 +1,18 @@
 """Linear quantisation to 8 and 16 bits, and products of integers."""
 
-import numpy as np
-
 from compiler.frontend.onnx.node import Node, Unsupported, converts
 from compiler.frontend.onnx.operators.windows import sliding, with_bias
 from compiler.ir import arith
 from compiler.ir.arith import apply
 from compiler.ir.dtype import FLOAT32, INT32, DType
 from compiler.ir.expr import Expr
-from compiler.ir.tensor import Tensor, compute, constant
+from compiler.ir.tensor import Tensor, compute
 from compiler.ops import nn
 from compiler.ops.along import along
 from compiler.ops.elementwise import cast, elementwise, full
 from compiler.ops.linalg import matmul
 from compiler.ops.reduce import reduce
-from compiler.ops.shape import normal_axis, reshape
+from compiler.ops.shape import along_axis, normal_axis, reshape
 
 WIDTHS = "to and from integers of 8 bits or more"
 
@@ -30,7 +28,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int | None, block: int | None = 
         return compute(x.shape, lambda *at: parameter[along(at, axis, at[axis] // block)], parameter.name)
     if len(parameter.shape) > 1:
         return parameter
-    return reshape(parameter, (x.shape[axis], *[1] * (len(x.shape) - axis - 1)), parameter.name)
+    return along_axis(parameter, x.shape, axis, parameter.name)
 
 
 def _saturated(value: Expr, zero: Expr) -> Expr:
@@ -45,8 +43,11 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int | None, block: int | None
         raise Unsupported(f"it works with the type {x.dtype}")
     if zero is None or (zero.data is not None and not zero.data.any()):
         return x
+    return _difference(x, _spread(zero, x, axis, block))
+
+
+def _difference(x: Tensor, zero: Tensor) -> Tensor:
     wide = DType.INT16 if x.dtype.bytes == 1 else INT32
-    zero = _spread(zero, x, axis, block)
     return elementwise(lambda v, z: arith.cast(v, wide) - arith.cast(z, wide), x, zero, name=f"{x.name}_centred")
 
 
@@ -81,32 +82,16 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     return [elementwise(lambda v, s, z: _saturated(v / s, z), x, scale, zero, name=name), scale, zero]
 
 
-def _signed_bytes(weights: Tensor, zero: Tensor | None) -> np.ndarray | None:
-    """A constant matrix less its zero points, if that fits in int8."""
-    offsets = np.zeros(1, np.int8) if zero is None else zero.data
-    if weights.data is None or offsets is None or len(weights.shape) != 2 or weights.dtype.bytes > 1:
-        return None
-    if not weights.dtype.is_integer or offsets.shape not in ((), (1,), weights.shape[1:]):
-        return None
-    centred = weights.data.astype(np.int16) - offsets
-    return centred.astype(np.int8) if centred.min(initial=0) >= -128 and centred.max(initial=0) < 128 else None
-
-
 @converts("MatMulInteger")
 def matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    weights = _signed_bytes(b, b_zero)
-    if weights is None or a.dtype.bytes > 1 or not a.dtype.is_integer or len(a.shape) < 2:
-        return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), dtype=INT32, name=node.name)
-    # CPUs multiply unsigned bytes by signed ones fastest, so the zero point is taken out after the sum.
-    shift = -a.dtype.limits[0]
-    if shift:
-        a = elementwise(lambda v: arith.cast(arith.cast(v, INT32) + shift, DType.UINT8), a, name=f"{a.name}_unsigned")
-    total = matmul(a, constant(weights, b.name), dtype=INT32, name=node.name)
-    zero = _spread(a_zero or full((), 0, INT32, node.name), total, -2)
-    sums = constant(weights.sum(0, np.int32), f"{b.name}_sums")
-    return elementwise(lambda t, z, s: t - (arith.cast(z, INT32) + shift) * s, total, zero, sums, name=node.name)
+    if a.dtype in (DType.INT8, DType.UINT8):
+        # Written out even when it is 0: the graph passes know a quantised product by this subtraction.
+        a = _difference(a, _spread(a_zero or full((), 0, a.dtype, node.name), a, -2))
+    else:
+        a = _centred(a, a_zero, -2)
+    return matmul(a, _centred(b, b_zero, -1), dtype=INT32, name=node.name)
 
 
 @converts("ConvInteger")

@@ -15,7 +15,7 @@ from compiler.ops.reduce import arg_reduce, mean, over, reduce
 from compiler.ops.scan import cumulative
 from compiler.ops.shape import normal_axis, reshape
 
-FOLDS = {"ReduceSum": "sum", "ReduceProd": "prod", "ReduceMax": "max", "ReduceMin": "min"}
+REDUCERS = {"ReduceSum": "sum", "ReduceProd": "prod", "ReduceMax": "max", "ReduceMin": "min"}
 # What is applied to each term, and then the function of their sum.
 SUMS: dict[str, tuple[Callable[[Expr], Expr], str | None]] = {
     "ReduceL1": (lambda x: apply("abs", x), None),
@@ -29,10 +29,10 @@ def _axes(node: Node) -> list[int] | None:
     return node.ints("axes") or ([] if node["noop_with_empty_axes"] else None)
 
 
-@converts(*FOLDS, limits=KNOWN("axes"))
-def fold(node: Node, x: Tensor, *_: Tensor | None) -> Tensor:
+@converts(*REDUCERS, limits=KNOWN("axes"))
+def reduction(node: Node, x: Tensor, *_: Tensor | None) -> Tensor:
     axes = _axes(node)
-    return x if axes == [] else reduce(FOLDS[node.proto.op_type], x, axes, bool(node["keepdims"]), node.name)
+    return x if axes == [] else reduce(REDUCERS[node.proto.op_type], x, axes, bool(node["keepdims"]), node.name)
 
 
 @converts("ReduceMean", limits=KNOWN("axes"))

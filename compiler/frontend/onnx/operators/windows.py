@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from compiler.findings import Origin
-from compiler.frontend.onnx.node import Convolution, Node, Unsupported, converts
+from compiler.frontend.onnx.node import Node, Unsupported, converts
 from compiler.ir import arith, index, tensor
 from compiler.ir.arith import apply
 from compiler.ir.dtype import INT64
 from compiler.ir.expr import Expr
-from compiler.ir.tensor import Tensor, compute, located
+from compiler.ir.tensor import Tensor, compute
 from compiler.ops import nn
 from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.nn import Window
@@ -50,18 +47,7 @@ def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 @converts("Conv")
 def conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     windows = sliding(node, x, weight.shape[2:])
-
-    def build(weight: Tensor, bias: Tensor | None) -> Tensor:
-        with located(Origin(node=node.proto.name)):
-            return with_bias(nn.conv(x, weight, windows, node["group"], name=node.name), bias)
-
-    if not node.has_one_reader:
-        return with_bias(nn.conv(x, weight, windows, node["group"], name=node.name), bias)
-    result = build(weight, bias)
-    shift = np.zeros(result.shape[1]) if bias is None else bias.data
-    if weight.data is not None and shift is not None and x.dtype.is_float:
-        node.convolutions[result] = Convolution(weight.data, shift.astype(np.float64), build)
-    return result
+    return with_bias(nn.conv(x, weight, windows, node["group"], name=node.name), bias)
 
 
 @converts("ConvTranspose")

@@ -1,0 +1,63 @@
+"""Rewrites tensors into the form that fusion expects.
+
+Afterwards a body is either one reduction or has none, every read is safe, float16 arithmetic is gone, and equal tensors
+are one. Each output is computed, and distinct from the others.
+"""
+
+from dataclasses import replace
+
+from compiler.findings import NOWHERE
+from compiler.graph.bounds import guard, without_empty_reductions
+from compiler.graph.passes.editing import redirected
+from compiler.graph.widen import narrow, widen
+from compiler.ir.dtype import FLOAT16
+from compiler.ir.expr import Expr, Read, Reduce, Var
+from compiler.ir.rewrite import ordered, substitute, transform
+from compiler.ir.tensor import Tensor, Workload, topological
+
+
+def normalise(workload: Workload) -> Workload:
+    new: dict[Tensor, Tensor] = {}
+    seen: dict[object, Tensor] = {}
+    for tensor in topological(workload.outputs):
+        if tensor.body is None or not tensor.size:
+            new[tensor] = tensor
+            continue
+        rewritten = _rewrite(tensor, tensor.body, new)
+        new[tensor] = seen.setdefault(_structure(rewritten), rewritten)
+    outputs: list[Tensor] = []
+    for tensor in (new[output] for output in workload.outputs):
+        outputs.append(_copy(tensor) if tensor.body is None or tensor in outputs else tensor)
+    return replace(workload, outputs=tuple(outputs))
+
+
+def _rewrite(tensor: Tensor, body: Expr, new: dict[Tensor, Tensor]) -> Tensor:
+    body = widen(redirected(guard(without_empty_reductions(body)), new))
+    body = narrow(body) if tensor.dtype is FLOAT16 else body
+    lifted: dict[Expr, Tensor] = {}
+
+    def lift(node: Expr) -> Expr:
+        if not isinstance(node, Reduce):
+            return node
+        axes = (*[axis for axis in tensor.axes if axis in node.vars], *ordered(node.vars.difference(tensor.axes)))
+        shape = tuple(axis.extent for axis in axes)
+        # Out of its enclosing selects, a reduction may need guards of its own.
+        inner = Tensor(tensor.name, shape, node.dtype, axes, guard(node), origin=tensor.origin)
+        return Read(lifted.setdefault(node, inner), axes, tensor.origin)
+
+    if isinstance(body, Reduce):
+        sources = tuple(transform(source, lift) for source in body.args)
+        return replace(tensor, body=Reduce(body.reducer, sources, body.axes, body.which))
+    return replace(tensor, body=transform(body, lift))
+
+
+def _structure(tensor: Tensor) -> object:
+    assert tensor.body is not None
+    body = substitute(tensor.body, {axis: Var(f"axis{dim}", axis.extent) for dim, axis in enumerate(tensor.axes)})
+    unplaced = transform(body, lambda node: Read(node.tensor, node.args, NOWHERE) if isinstance(node, Read) else node)
+    return tensor.shape, unplaced
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    axes = tuple(Var(f"copy{dim}", extent) for dim, extent in enumerate(tensor.shape))
+    return replace(tensor, axes=axes, body=Read(tensor, axes, tensor.origin), data=None)

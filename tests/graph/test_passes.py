@@ -1,0 +1,220 @@
+"""Each pass by itself: where it fires, where it must not, and that the values stay."""
+
+import numpy as np
+import pytest
+
+from compiler import reference
+from compiler.graph.passes import PASSES
+from compiler.graph.passes.batch_norm import fold_batch_norms
+from compiler.graph.passes.byte_products import hoist_zero_points
+from compiler.graph.passes.constants import fold_constants
+from compiler.graph.passes.editing import with_replacements
+from compiler.graph.passes.zero_points import drop_zero_points
+from compiler.ir import arith
+from compiler.ir.dtype import FLOAT32, INT32, DType
+from compiler.ir.expr import Reduce
+from compiler.ir.tensor import Workload, constant, placeholder, topological
+from compiler.ops import nn
+from compiler.ops.elementwise import elementwise
+from compiler.ops.linalg import matmul
+from tests.onnx.models import model, normal, read
+
+
+def workload_of(*outputs):
+    inputs = tuple(t for t in topological(outputs) if t.body is None and t.data is None)
+    return Workload("test", inputs, outputs, tuple(f"y{n}" for n in range(len(outputs))))
+
+
+def imported(text, **weights):
+    reading = read(model(text, **weights))
+    assert reading.ready, reading.findings
+    return reading.workloads[0]
+
+
+def applied(rewrite, workload, tolerance=1e-5):
+    """The pass's result, checked against what it was given."""
+    result, rng = rewrite(workload), np.random.default_rng(0)
+    given = {
+        x: (rng.standard_normal(x.shape) if x.dtype.is_float else rng.integers(0, 256, x.shape)).astype(x.dtype.numpy)
+        for x in workload.inputs
+    }
+    assert (result.inputs, result.output_names) == (workload.inputs, workload.output_names)
+    for got, want in zip(*[reference.evaluate(one.outputs, given) for one in (result, workload)], strict=True):
+        margin = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0) if want.dtype.kind == "f" else 0
+        np.testing.assert_allclose(got, want, 0, margin, strict=True)
+    return result
+
+
+def constants(workload):
+    return [t for t in topological(workload.outputs) if t.data is not None]
+
+
+def operands(workload):
+    """Those of the workload's one sum."""
+    (total,) = [t for t in topological(workload.outputs) if isinstance(t.body, Reduce)]
+    return total.producers
+
+
+WEIGHTS = {
+    "w": normal(4, 4, 3, 3),
+    "halves": normal(4, 2, 3, 3),
+    "planes": normal(4, 1, 6, 6),
+    "square": normal(6, 6),
+    "cube": normal(4, 6, 6, 4),
+    "k": normal(4, 1, 1),
+    "row": normal(4),
+    "one": np.array(1.5, np.float32),
+    "endless": np.full((4, 1, 1), np.inf, np.float32),
+    **{name: normal(4, seed=seed) for seed, name in enumerate("sbm", 1)},
+    "v": np.exp(normal(4, seed=4)),
+}
+NORM = "BatchNormalization(c, s, b, m, v)"
+
+
+def network(body, kind="float", outputs="y"):
+    dtype = {"float": np.float32, "float16": np.float16, "double": np.float64}[kind]
+    results = ", ".join(f"{kind} {name}" for name in outputs)
+    weights = {name: array.astype(dtype) for name, array in WEIGHTS.items()}
+    return imported(f"({kind}[2,4,6,6] x) => ({results}) {{ {body} }}", **weights)
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("float", 1e-5), ("float16", 4e-3), ("double", 1e-13)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"c = Conv(x, w) y = {NORM}",
+        f"c = Conv<pads=[1,1,1,1]>(x, w, row) n = {NORM} y = Relu(n)",
+        f"c = Conv<group=2, strides=[2,2]>(x, halves, row) y = {NORM}",
+        f"c = Conv<group=4>(x, planes) y = {NORM}",
+        f"c = Conv(x, w) n = {NORM} p = Mul(k, n) q = Add(p, k) r = Mul(q, one) y = Add(one, r)",
+        "c = Conv(x, w, row) e = Exp(k) y = Mul(c, e)",
+    ],
+)
+def test_scales_and_shifts_fold_into_the_weights_and_one_bias(body, kind, tolerance):
+    before = network(body, kind)
+    after = applied(fold_batch_norms, before, tolerance)
+    assert after is not before and [len(t.shape) for t in constants(after)] == [4, 1]
+    assert fold_batch_norms(after) is after
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        ("y = Conv(x, w, row)", "y"),
+        (f"c = Conv(x, w) n = {NORM} y = Add(n, c)", "y"),
+        (f"c = Conv(x, w) y = {NORM}", "yc"),
+        (f"r = Conv(x, w) c = Relu(r) y = {NORM}", "y"),
+        ("c = Conv(x, w) y = Mul(c, row)", "y"),  # along the width, which is as long as the channels
+        ("c = Conv(x, w) y = Mul(c, endless)", "y"),
+        ("c = Conv(x, w) y = Mul(c, c)", "y"),
+        ("c = Conv(x, w) g = ReduceMean(x) y = Mul(c, g)", "y"),
+        ("c = Conv(x, x) y = Mul(c, one)", "y"),
+        ("c = Conv(x, w) y, p, q = BatchNormalization<training_mode=1>(c, s, b, m, v)", "y"),
+        (f"c = ConvTranspose(x, w) y = {NORM}", "y"),
+        (f"c = MatMul(x, square) y = {NORM}", "y"),
+        ('c = Einsum<equation="nchw,chwf->nf">(x, cube) y = Mul(c, row)', "y"),
+    ],
+)
+def test_what_is_not_a_constant_scale_of_an_unshared_convolution_stays(body, outputs):
+    workload = network(body, outputs=outputs)
+    assert fold_batch_norms(workload) is workload
+
+
+@pytest.mark.parametrize(("last", "outputs"), [("y = Mul(n, endless)", "y"), ("y = Mul(n, k)", "yn")])
+def test_folding_goes_as_far_as_it_can(last, outputs):
+    after = applied(fold_batch_norms, network(f"c = Conv(x, w) n = {NORM} {last}", outputs=outputs))
+    assert [t.shape for t in constants(after)] == [(4, 4, 3, 3), (4,), (4, 1, 1)]
+
+
+def test_a_shift_that_cancels_keeps_its_digits():
+    weights = {name: np.float32([value]) for name, value in {"s": 1, "b": 577.35, "m": 1000, "v": 3}.items()}
+    text = "(float[1,1,3] x) => (float y) { c = Conv(x, w) y = BatchNormalization<epsilon=0.0>(c, s, b, m, v) }"
+    _, bias = constants(fold_batch_norms(imported(text, w=normal(1, 1, 2), **weights)))
+    np.testing.assert_allclose(bias.data, float(weights["b"][0]) - 1000 / np.sqrt(3), 1e-6)
+
+
+def test_the_sizes_of_one_model_share_their_scaled_weights():
+    proto = model(f"(float[n,4,6,6] x) => (float y) {{ c = Conv(x, w) y = {NORM} }}", **WEIGHTS)
+    small, large = (constants(fold_batch_norms(one))[0] for one in read(proto, dim="n=1,2").workloads)
+    assert small.data is large.data
+
+
+def test_convolutions_that_share_weights_keep_their_own_scales():
+    applied(fold_batch_norms, network(f"c = Conv(x, w) y = {NORM} d = Conv(x, w) z = Mul(d, k)", outputs="yz"))
+
+
+def test_folding_needs_no_model():
+    c = nn.conv(placeholder((1, 4, 9), FLOAT32, "x"), constant(normal(5, 4, 3), "w"), [nn.Window(3)])
+    after = applied(fold_batch_norms, workload_of(elementwise(arith.mul, c, constant(normal(5, 1), "k"), name="y")))
+    assert [t.shape for t in constants(after)] == [(5, 4, 3), (5,)] and after.outputs[0].name == "y"
+
+
+BYTES = {
+    "small": np.arange(-24, 24, dtype=np.int8).reshape(8, 6),
+    "full": np.linspace(0, 255, 48).astype(np.uint8).reshape(8, 6),
+    "stacked": np.ones((2, 8, 6), np.int8),
+    "columns": np.arange(6, dtype=np.int8),
+    "middle": np.array(128, np.uint8),
+    "low": np.array(100, np.uint8),
+}
+
+
+def byte_product(kind, arguments, shape=(2, 5, 8)):
+    zeros = {"nought": np.zeros((), kind), "three": np.array(3, kind), "rows": np.arange(5, dtype=kind)}
+    inputs = f"{kind}{list(shape)} x, {kind} given, int8[8,6] w"
+    return imported(f"({inputs}) => (int32 y) {{ y = MatMulInteger(x, {arguments}) }}", **BYTES, **zeros)
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    "arguments", ["small", "small, nought", "small, given", "small, rows, columns", "full, three, middle"]
+)
+def test_a_zero_point_is_taken_out_after_a_sum_of_unsigned_by_signed_bytes(kind, arguments):
+    a, weights = operands(applied(hoist_zero_points, byte_product(kind, arguments)))
+    assert (a.dtype, weights.dtype) == (DType.UINT8, DType.INT8) and weights.data is not None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shape"),
+    [("w, three", (5, 8)), ("full, three, low", (5, 8)), ("full", (5, 8)), ("stacked", (5, 8)), ("small", (8,))],
+)
+def test_a_zero_point_stays_unless_a_constant_matrix_fits_signed_bytes(arguments, shape):
+    workload = byte_product("uint8", arguments, shape)
+    assert hoist_zero_points(workload) is workload
+
+
+def centred(x, zero):
+    return elementwise(lambda v, z: arith.cast(v, DType.INT16) - arith.cast(z, DType.INT16), x, zero, name="centred")
+
+
+def test_a_zero_point_that_varies_along_the_sum_stays_as_does_a_product_without_one():
+    x, weights = placeholder((5, 8), DType.UINT8, "x"), constant(BYTES["small"], "w")
+    for a in (centred(x, placeholder((8,), DType.UINT8, "zero")), x):
+        workload = workload_of(matmul(a, weights, dtype=INT32))
+        assert hoist_zero_points(workload) is workload
+
+
+@pytest.mark.parametrize(("zero", "dropped"), [("", True), (", nought", True), (", three", False), (", given", False)])
+def test_only_a_zero_point_of_0_is_dropped(zero, dropped):
+    workload = byte_product("int8", f"w{zero}")
+    assert (operands(applied(drop_zero_points, workload))[0] is workload.inputs[0]) == dropped
+
+
+def test_constants_fold_but_an_output_stays_computed():
+    raised = elementwise(lambda v: arith.apply("exp", v), constant(normal(3), "w"), name="raised")
+    doubled = elementwise(lambda v: v * 2, raised, name="doubled")
+    after = applied(fold_constants, workload_of(doubled))
+    assert after.outputs[0].body is not None and [t.name for t in constants(after)] == ["raised"]
+
+
+def test_no_pass_recurses_as_deep_as_the_model():
+    first = y = nn.conv(placeholder((1, 2, 3), FLOAT32, "x"), constant(normal(2, 2, 1), "w"), [nn.Window(1)])
+    shift = constant(normal(2, 1), "k")
+    for step in range(2400):
+        y = elementwise(arith.add if step < 1200 else arith.sub, y, shift, name="y")
+    workload = workload_of(y)
+    other = placeholder(first.shape, FLOAT32, "other")
+    assert other in topological(with_replacements(workload, {first: other}).outputs)
+    for rewrite in PASSES:
+        workload = rewrite(workload)
+    assert len(topological(workload.outputs)) < 1210
