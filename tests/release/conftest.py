@@ -25,7 +25,8 @@ class Unpacked:
 
 def unpack(archive, folder):
     with tarfile.open(archive) as packed:
-        packed.extractall(folder, filter="data")
+        packed.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+        packed.extractall(folder)
     return Unpacked(folder, json.loads((folder / "held.json").read_text()))
 
 

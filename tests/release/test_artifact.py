@@ -17,7 +17,7 @@ def rebuilt(local, uploads, tmp_path_factory):
     out = shutil.copytree(local.folder / "artifact", tmp_path_factory.mktemp("rebuilt") / "artifact")
     (out / "notes.txt").write_text("mine")
     words = ["retrained.onnx", *local.held["words"]["tuned"][1:], "--schedules", local.folder / "schedules/avx2.json"]
-    return out, report("tune", *words, "--trials", "0", "--out", out, cwd=uploads)
+    return out, report("tune", *words, "--trials", "1", "--out", out, cwd=uploads)
 
 
 def assert_program_runs(binary, artifact, case):
@@ -46,6 +46,10 @@ def test_the_artifact_keeps_its_files_and_their_fields(local, rebuilt):
     for name in ("manifest.json", "schedules.json"):
         before, now = (field_names(json.loads((folder / name).read_text())) for folder in (old, new))
         assert before - now == set(), name
+
+
+def test_the_report_of_tune_keeps_its_fields(local, rebuilt):
+    assert field_names(local.held["reports"]["tune"]) - field_names(rebuilt[1]) == set()
 
 
 def test_the_old_binary_runs_against_todays_library(local, uploads, rebuilt):
