@@ -68,4 +68,5 @@ def field_names(document, place=""):
 def assert_built_from(schedules, tasks, origin):
     """Each task is built from its released schedule. A family may have gained knobs, and a kernel another hash."""
     released = [{"family": one["family"], "knobs": one["knobs"], "origin": origin} for one in schedules]
-    assert changes(released, tasks, "tasks") == []
+    found = changes(released, tasks, "tasks")
+    assert not found, "\n".join(found)
