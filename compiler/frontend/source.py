@@ -1,34 +1,37 @@
 """Turns text as people paste it into a syntax tree. Every line keeps its number."""
 
 import ast
-import codecs
 import re
 import warnings
 from collections.abc import Iterator
 
+import chardet
+
 from compiler.findings import Code, Origin, Rejected, finding
 
 MAX_BYTES = 256 << 10
+# Other code pages only matter in comments. Read as cp1252, no byte of theirs can swallow a quote or a line's end.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_COLOUR = r"\x1b\[[0-9;]*m"
 _FENCE = re.compile(r"\s*(?:```+|~~~+)\s*(\w*)[^`]*$")
 _INVISIBLE = {**dict.fromkeys("\u00a0\u2002\u2003\u2009\u202f\u3000", " "), **dict.fromkeys("\u200b\ufeff\x1a")}
 _TYPOGRAPHY = {"“": '"', "”": '"', "‘": "'", "’": "'", "–": "-", "−": "-", "，": ",", "（": "(", "）": ")", "：": ":"}
 
 
+def encoding(data: bytes) -> str | None:
+    """Of a file, or of its start. None if it is binary."""
+    # Colours, padding and DOS's end-of-file mark would count as signs of a binary file.
+    sample = re.sub(_COLOUR.encode(), b"", data).rstrip(b"\0\x1a")
+    name = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1)["encoding"]
+    return "utf-8" if name == "ascii" else name  # the same, and it also holds for the rest of a longer file
+
+
 def decode(data: bytes) -> str | None:
     """None if it is not text."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    elif len(data) > 8 and 0 not in data[:64:2] and not any(data[1:64:2]):
-        text = data.decode("utf-16-le", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    if re.search("[\0-\x08\x0e-\x19]", text := text.rstrip("\0")):
+    name = encoding(data)
+    if name is None or re.search("[\0-\x08\x0e-\x19]", text := data.decode(name, "replace").rstrip("\0")):
         return None
-    text = re.sub(r"\x1b\[[0-9;]*m", "", text)  # a terminal's colours
-    return re.sub("\r+\n|\r", "\n", text).translate(str.maketrans(_INVISIBLE))
+    return re.sub("\r+\n|\r", "\n", re.sub(_COLOUR, "", text)).translate(str.maketrans(_INVISIBLE))
 
 
 def parse(text: str) -> ast.Module:

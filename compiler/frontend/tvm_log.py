@@ -6,13 +6,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from compiler.findings import Code, Origin, Rejected, finding
-from compiler.frontend import autotvm
+from compiler.frontend import autotvm, source
 from compiler.options import Options
+from compiler.records import Record
 
 MAX_BYTES = 100 << 20
 MAX_LINES = 200_000
@@ -64,14 +65,11 @@ class BadLine:
 
 
 @dataclass(frozen=True)
-class Log:
+class Log(Record):
     workloads: tuple[LoggedWorkload, ...]  # those with no valid schedule first, then as they appear
     records: int
     bad_count: int
     bad_lines: tuple[BadLine, ...]  # the first few
-
-    def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))
 
 
 @dataclass
@@ -82,14 +80,14 @@ class _Tally:
     errors: Counter[int] = field(default_factory=Counter)
 
 
-def read(source: Path | bytes) -> Log:
+def read(log: Path | bytes) -> Log:
     """Raises Rejected for a pickled log, one past the limits, or a file with no record at all."""
-    size = len(source) if isinstance(source, bytes) else source.stat().st_size
+    size = len(log) if isinstance(log, bytes) else log.stat().st_size
     if size > MAX_BYTES:
         raise _too_large(f"the log has {size:,} bytes", MAX_BYTES)
     tallies: dict[tuple[str, str, str, str], _Tally] = {}
     bad, bad_count = [], 0
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+    with io.BytesIO(log) if isinstance(log, bytes) else log.open("rb") as file:
         for number, text in _lines(file):
             try:
                 key, seconds, error = _record(text)
@@ -109,7 +107,7 @@ def read(source: Path | bytes) -> Log:
         why = f": line {bad[0].line} is {bad[0].reason}" if bad else ""
         hint = "Upload the file that log_to_file or RecordToFile wrote, with one JSON record on each line."
         origin = Origin(bad[0].line if bad else 1)
-        raise Rejected(finding(Code.UNSUPPORTED, f"the file holds no AutoTVM or Ansor record{why}", hint, origin))
+        raise Rejected(finding(Code.SYNTAX, f"the file holds no AutoTVM or Ansor record{why}", hint, origin))
     workloads = sorted((_workload(*key, tally) for key, tally in tallies.items()), key=lambda w: w.best_ms is not None)
     return Log(tuple(workloads), sum(tally.trials for tally in tallies.values()), bad_count, tuple(bad))
 
@@ -125,8 +123,8 @@ def _lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
         hint = "Loading a pickle can run code, so it is never done. Save the records again with protocol='json'."
         raise Rejected(finding(Code.UNSUPPORTED, "the log is pickled", hint, Origin(1)))
     file.seek(0)
-    encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    with io.TextIOWrapper(file, encoding, errors="replace") as text:
+    # A crash leaves binary stretches in a log. They are bad lines, and the records around them still count.
+    with io.TextIOWrapper(file, source.encoding(start) or "utf-8", errors="replace") as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
             rest = line
             while rest and not rest.endswith("\n"):

@@ -21,7 +21,7 @@ RECORDS = [
 LINES = [json.dumps(record) for record in RECORDS]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_workloads_are_summarised_with_the_hopeless_first(encoding):
     log = tvm_log.read("\r\n".join(["# comment", *LINES, "", LINES[0][:50], "[1]"]).encode(encoding))
     assert [(w.tuner, w.name, w.trials, w.best_ms, w.best_line) for w in log.workloads] == [
@@ -31,6 +31,14 @@ def test_workloads_are_summarised_with_the_hopeless_first(encoding):
     ]
     assert [(f.kind, f.count) for f in log.workloads[0].failures] == [("host compile", 2), ("run timeout", 1)]
     assert (log.records, log.bad_count, [bad.line for bad in log.bad_lines]) == (7, 2, [10, 11])
+
+
+@pytest.mark.parametrize("damage", [bytes(1), bytes(100), bytes(4096), b"\x01\xff" * 300, b"\xe9"], ids=range(5))
+@pytest.mark.parametrize("before", [0, 1, 50])
+def test_a_binary_stretch_is_one_bad_line(damage, before):
+    record = f"{LINES[0]}\n".encode()
+    log = tvm_log.read(record * before + damage + b"\n" + record)
+    assert (log.records, log.bad_count) == (before + 1, 1)
 
 
 def test_a_named_operator_can_be_tuned_here():

@@ -26,6 +26,16 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r").encode(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 be": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-16 without a bom": CLEAN.encode("utf-16-le"),
+    "cp1252": CLEAN.replace('"x"', "“x”").replace(" = ", "\u00a0= ").encode("cp1252") + b"# \x81\x8d",
+    "gbk": (CLEAN + "# 矩阵乘法的计算").encode("gbk"),
+    "shift-jis": (CLEAN + "# 行列の積を表示する ソ").encode("shift-jis"),
+    "cut inside a character at 4,096 bytes": (CLEAN.ljust(4094) + "#矩阵").encode(),
+    "padded": CLEAN.encode() + bytes(4096),
+    "padded utf-16": CLEAN.encode("utf-16-le") + bytes(4096),
+    "ctrl-z": CLEAN.encode() + b"\x1a",
+    "starts like a bitmap": ("BM = 64\n" + CLEAN).encode(),
     "latin-1": (CLEAN + "# größe").encode("latin-1"),
     "tabs": CLEAN.replace("    ", "\t").encode(),
     "some tabs": CLEAN.replace("    ", "\t", 1).encode(),
@@ -55,6 +65,17 @@ def test_a_script_reads_the_same_however_it_was_saved(form, saved):
     reading = upload.read(saved(SAVED[form]), Options())
     assert reading.ready, reading.findings
     assert reading.workloads[0].outputs[0].body.digest == read(CLEAN).workloads[0].outputs[0].body.digest
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(["#", "# coding: cp1252\n"]), st.text(st.characters(categories=("L", "M", "N", "P", "S"))))
+def test_utf_8_is_never_read_as_something_else(start, text):
+    assert source.decode((start + text).encode()) == start + text
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_is_not_text(seed):
+    assert source.decode(random.Random(seed).randbytes(4096)) is None
 
 
 def test_syntax_errors_keep_their_lines():
