@@ -1,4 +1,4 @@
-"""--constant: inputs whose values are known at build time."""
+"""Inputs whose values are known at build time."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from compiler.findings import Code, Rejected, finding
+from compiler.findings import Action, Code, Fix, Rejected, finding
+from compiler.frontend.exhaustion import reraise_if_exhausted
 from compiler.frontend.reading import Reading
 from compiler.ir.tensor import Tensor
 
@@ -21,7 +22,9 @@ def bind(reading: Reading, files: Mapping[str, Path]) -> Reading:
         for name, path in files.items():
             if name not in inputs:
                 hint = f"Its inputs are: {', '.join(list(inputs)[:20])}."
-                raise Rejected(finding(Code.INVALID, f"--constant names {name}, which is not an input", hint))
+                message = f"values are given for {name}, which is not an input"
+                example = {"constant": f"{next(iter(inputs), 'NAME')}={path.name}"}
+                raise Rejected(finding(Code.INVALID, message, hint, fix=Fix("Name an input", example, Action.ASK)))
             if name not in arrays or arrays[name].shape != inputs[name].shape:
                 arrays[name] = _load(path, inputs[name])
             # Nothing else holds the tensor yet, and this spares rebuilding all that reads it.
@@ -40,6 +43,7 @@ def _load(path: Path, tensor: Tensor) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
+        reraise_if_exhausted(error)
         raise Rejected(
             finding(Code.INVALID, f"{path.name} cannot be read as a .npy file: {error}", hint, tensor.origin)
         ) from None

@@ -11,8 +11,19 @@ from functools import lru_cache
 from threading import Lock
 from typing import Any
 
-from compiler.findings import Code, Finding, Origin, Rejected, UsageError, errors, finding
-from compiler.frontend import source
+from compiler.findings import (
+    USE_OUR_SCHEDULES,
+    Action,
+    Code,
+    Finding,
+    Fix,
+    Origin,
+    Rejected,
+    UsageError,
+    errors,
+    finding,
+)
+from compiler.frontend import fixes, source
 from compiler.frontend.reading import Question, Reading, Signature
 from compiler.frontend.script import drivers
 from compiler.frontend.script.interpreter import Interpreter
@@ -124,18 +135,22 @@ class _Reader:
             return {}
         if strays := [name for name in self.options.dims if name not in self.session.dim_names]:
             hint = f"Its dimensions are: {', '.join(self.session.dim_names) or 'none; te.var declares one'}."
-            raise Rejected(finding(Code.INVALID, f"the file has no dimension {strays[0]}", hint, origin))
+            raise Rejected(
+                finding(Code.INVALID, f"the file has no dimension {strays[0]}", hint, origin, fix=fixes.CLEAR_DIMS)
+            )
         for name, shape in self.options.shapes.items():
             if name not in declared:
                 hint = f"Its inputs are: {', '.join(list(declared)[:20])}."
-                raise Rejected(finding(Code.INVALID, f"the workload has no input {name}", hint, origin))
+                raise Rejected(
+                    finding(Code.INVALID, f"the workload has no input {name}", hint, origin, fix=fixes.CLEAR_SHAPES)
+                )
             open_sizes = zip(declared[name], shape)
             sizes.update({old.name: new for old, new in open_sizes if isinstance(old, Dim) and old.name in offer.dims})
         for name, shape in self.options.shapes.items():
             if declared[name] != shape and not offer.dims:
                 hint = 'Only sizes declared with te.var("n") can be set; change the others in the file.'
-                message = f"--shape gives {name} the shape {shape}, but it is {declared[name]}"
-                raise Rejected(finding(Code.INVALID, message, hint, origin))
+                message = f"{name} is given the shape {shape}, but it is {declared[name]}"
+                raise Rejected(finding(Code.INVALID, message, hint, origin, fix=fixes.CLEAR_SHAPES))
         return sizes
 
     def _own(self, offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan | Template:
@@ -157,9 +172,10 @@ class _Reader:
         if not succeeded:
             return []
         if session.schedule_line is not None and not session.own:
-            hint = "To build and check that schedule, pass --schedule own."
+            hint = "It can be built and checked in place of Tuneyard's."
+            fix = Fix("Use the file's schedule", {"schedule": "own"})
             message = "the schedule written in the file is not used"
-            remarks.append(finding(Code.SKIPPED, message, hint, Origin(session.schedule_line), "note"))
+            remarks.append(finding(Code.SKIPPED, message, hint, Origin(session.schedule_line), "note", fix))
         if lines := sorted(session.skipped):
             message = f"driver code was skipped, on line{'s' * (len(lines) > 1)} {_ranges(lines)}"
             hint = "The script is read, not run; the computation does not depend on these lines."
@@ -169,14 +185,9 @@ class _Reader:
             try:
                 notes = parse_target(text)[1]
             except UsageError:
-                notes = [
-                    finding(
-                        Code.UNSUPPORTED,
-                        f"the script's target {text!r} is not known",
-                        "Choose a target.",
-                        severity="note",
-                    )
-                ]
+                message = f"the script's target {text!r} is not known"
+                fix = Fix("Choose a target", {"target": "cpu"}, Action.ASK)
+                notes = [finding(Code.IGNORED, message, "Choose a target.", severity="note", fix=fix)]
             remarks += [replace(note, line=line) for note in notes]
         return remarks
 
@@ -198,8 +209,8 @@ def _shown(size: int, unsized: Mapping[str, int]) -> int | str:
 def _asking(dims: Mapping[str, int], inputs: tuple[Signature, ...]) -> Reading:
     findings, questions = [], []
     for name, line in list(dims.items())[:MAX_FINDINGS]:
-        hint = f"Pass --dim {name}=SIZE, or several sizes as in --dim {name}=1,8."
-        findings.append(finding(Code.UNBOUND_DIMENSION, f"the dimension {name} has no size", hint, Origin(line)))
+        message, hint = f"the dimension {name} has no size", "Give it one size, or several as in 1,8."
+        findings.append(finding(Code.UNBOUND_DIMENSION, message, hint, Origin(line), fix=fixes.set_dim(name)))
         questions.append(Question("dim", name, ", ".join(x.name for x in inputs if name in (x.shape or ()))))
     return Reading("", findings=tuple(findings), questions=tuple(questions), inputs=inputs)
 
@@ -220,7 +231,7 @@ def _check(offer: Offer, outputs: list[Tensor], own: bool) -> None:
         raise Rejected(sorted({*missing, *offer.failures}, key=lambda found: (found.line or 0, found.message)))
     if not outputs:
         hint = "Return, or pass to tvm.build, the inputs together with a te.compute or topi result."
-        raise Rejected(finding(Code.UNSUPPORTED, f"{offer.name} computes nothing", hint, Origin(offer.line or 1)))
+        raise Rejected(finding(Code.INVALID, f"{offer.name} computes nothing", hint, Origin(offer.line or 1)))
 
 
 def _plan(offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan:
@@ -228,9 +239,9 @@ def _plan(offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan:
         cause = offer.schedule.cause if isinstance(offer.schedule, Unknown) else None
         if cause is not None and offer.schedule.kind == "failure":
             raise Rejected(cause)
-        hint = "Write one with te.create_schedule, or tune with --schedule auto."
+        hint = "Write one with te.create_schedule, or let Tuneyard schedule it."
         message = "the file has no te.create_schedule for this workload"
-        raise Rejected(finding(Code.UNSUPPORTED, message, hint, Origin(offer.line or 1)))
+        raise Rejected(finding(Code.INVALID, message, hint, Origin(offer.line or 1), fix=USE_OUR_SCHEDULES))
     plan = replace(offer.schedule, inputs=tuple(inputs), outputs=tuple(outputs))
     computed = {x for stage in plan.stages for x in stage.tensors}
     read = [n.tensor for stage in plan.stages for n in nodes(*stage.bodies) if isinstance(n, Read)]

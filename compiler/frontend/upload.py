@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from compiler.findings import Code, Origin, Rejected, finding
+from compiler.findings import Action, Code, Fix, Origin, Rejected, finding
 from compiler.frontend import constants, source
 from compiler.frontend.reading import Reading
 from compiler.options import Options
@@ -54,7 +54,8 @@ def _read_text(path: Path, options: Options) -> Reading:
         return _refusal("unknown", Code.SYNTAX, "the file is partly text and partly binary", hint)
     if re.search(r'^\{"(?:i|input)": ?\[', text, re.M):
         hint = "Open it on the site's TVM logs page, which lists its workloads and offers to tune them."
-        return _refusal("tvm-log", Code.UNSUPPORTED, "this is a TVM tuning log, not a workload", hint)
+        fix = Fix("Open it as a log", action=Action.OPEN_LOGS)
+        return _refusal("tvm-log", Code.UNSUPPORTED, "this is a TVM tuning log, not a workload", hint, fix)
     if re.match(r'\s*\{\s*"(?:cells|metadata|nbformat)"', text):
         hint = "Export it with `jupyter nbconvert --to script`, or paste its cells."
         return _refusal("unknown", Code.UNSUPPORTED, "this is a Jupyter notebook", hint)
@@ -62,15 +63,17 @@ def _read_text(path: Path, options: Options) -> Reading:
         hint = "Upload the Python that builds it with relay.var and relay.nn, or the model as ONNX."
         return _refusal("unknown", Code.UNSUPPORTED, "this is Relay's printed form, which is not read", hint)
     if re.match(r"\s*<(?:!doctype|html)", text, re.I):
-        return _refusal("unknown", Code.UNSUPPORTED, "this is a web page", "Download the raw file that the page shows.")
+        return _refusal("unknown", Code.SYNTAX, "this is a web page", "Download the raw file that the page shows.")
     if len(data) > source.MAX_BYTES:
         message = f"the script has {path.stat().st_size:,} bytes; the limit is {source.MAX_BYTES:,}"
-        return _refusal("definition", Code.LIMIT, message, "Leave data out of it; --constant supplies weights.")
+        return _refusal("definition", Code.LIMIT, message, "Leave data out of it, and declare weights as inputs.")
     if options.inputs or options.outputs:
-        hint = "Leave them out; --function NAME builds a script up to the tensor in that variable."
-        return _refusal("definition", Code.UNSUPPORTED, "--inputs and --outputs cut models, not scripts", hint)
+        hint = "To build a script up to one tensor, give that tensor's variable as the function."
+        cuts = {"inputs": options.inputs, "outputs": options.outputs}
+        fix = Fix("Read the whole script", {option: "" for option, names in cuts.items() if names})
+        return _refusal("definition", Code.IGNORED, "only a model can be cut, and this is a script", hint, fix)
     return autotvm.read(text, options) if autotvm.recognises(text) else definition.read(text, options)
 
 
-def _refusal(kind: str, code: Code, message: str, hint: str) -> Reading:
-    return Reading(kind, findings=(finding(code, message, hint, Origin(1)),))
+def _refusal(kind: str, code: Code, message: str, hint: str, fix: Fix | None = None) -> Reading:
+    return Reading(kind, findings=(finding(code, message, hint, Origin(1), fix=fix),))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from compiler.findings import Code, Finding, Severity, errors, finding
+from compiler.findings import Code, Finding, Fix, Severity, errors, finding
 from compiler.ir.buffer import Buffer
 from compiler.ir.loop import Program
 from compiler.ir.printer import Listing, format_program
@@ -64,8 +64,17 @@ class Reporter:
         labels = self.program.kernel.labels
         return labels[buffer.name][0] if buffer.name in labels else buffer.name
 
-    def at(self, subject: object, code: Code, message: str, hint: str, severity: Severity = "error") -> Finding:
+    def at(
+        self,
+        subject: object,
+        code: Code,
+        message: str,
+        advice: str,
+        severity: Severity = "error",
+        fix: Fix | None = None,
+    ) -> Finding:
         """`subject` is a statement, a launch or a buffer of the program."""
         line = self.listing.numbers.get(subject)
         origin = self.listing.lines[line - 1].origin if line else self.program.kernel.origin
-        return replace(finding(code, message, hint, origin, severity), ir_line=line, task=self.program.kernel.name)
+        found = finding(code, message, advice, origin, severity, fix)
+        return replace(found, ir_line=line, task=self.program.kernel.name)

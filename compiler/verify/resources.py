@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from compiler.findings import NOWHERE, Code, Origin, finding
+from compiler.findings import NOWHERE, USE_OUR_SCHEDULES, Code, Origin, finding
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.loop import BLOCK, GRID, For, Launch, Loop, walk
 from compiler.targets import Target
@@ -37,8 +37,8 @@ def host_access(accesses: Sequence[Access], report: Reporter) -> Check:
     faults = []
     if names:
         message = f"{', '.join(names)} would be touched by the host, outside any loop bound to a GPU block or thread."
-        hint = "Bind an axis of this stage to blockIdx.x or threadIdx.x, or let Tuneyard schedule it (--schedule auto)."
-        faults.append(report.at(loose[-1].site.statement, Code.HOST_ACCESS, message, hint))
+        hint = "Bind an axis of this stage to blockIdx.x or threadIdx.x, or let Tuneyard schedule it."
+        faults.append(report.at(loose[-1].site.statement, Code.HOST_ACCESS, message, hint, fix=USE_OUR_SCHEDULES))
     return outcome("host-access", faults, "Device memory is touched only by device threads.")
 
 

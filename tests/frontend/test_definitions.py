@@ -251,7 +251,7 @@ def test_dimensions_come_from_lists_and_from_shapes():
         ("y = te.compute((4,), lambda i, j: x[i])", "invalid", "one index for each"),
         ("y = te.compute((4,), lambda i: x[i, 0])", "invalid", "2 indices"),
         ("y = te.compute((4,), lambda i: x[k])", "invalid", "axis=k"),
-        ("y = te.compute((4,), lambda i: (i - 2) / 2)", "ambiguous", "//"),
+        ("y = te.compute((4,), lambda i: (i - 2) / 2)", "invalid", "//"),
         ("y = te.compute((4,), lambda i: x[i * 0.5])", "invalid", "index has type"),
         ("y = te.compute((5 / 2,), lambda i: x[i])", "invalid", "//"),
         ("y = te.compute((size,), lambda i: x[i])", "invalid", "size is not defined"),

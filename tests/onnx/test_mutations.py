@@ -72,7 +72,7 @@ def assert_result_or_finding(content, folder):
         assert findings
     for found in errors(findings):
         assert found.hint
-        assert found.code in ("syntax", "unsupported", "limit", "unbound-dimension"), found
+        assert found.code in ("syntax", "invalid", "unsupported", "limit", "unbound-dimension"), found
 
 
 @SEEDED

@@ -1,8 +1,5 @@
 """What a user learns before any tuning: dimensions, unsupported nodes and cuts."""
 
-import re
-import shlex
-
 import numpy as np
 import pytest
 
@@ -33,11 +30,6 @@ DETECTOR = model(
     }""",
     opset=13,
 )
-
-
-def proposal(found):
-    flag, names = shlex.split(re.search(r"with (--\w+ \S+)", found.hint)[1])
-    return {flag[2:]: names}
 
 
 def test_an_open_dimension_is_asked_for_by_name():
@@ -89,7 +81,7 @@ def test_every_unsupported_node_is_listed_even_while_a_dimension_is_open():
 
 
 def test_the_proposed_cut_of_a_detector_compiles():
-    cut = proposal(read(DETECTOR, dim="batch=1").findings[0])
+    cut = read(DETECTOR, dim="batch=1").findings[0].fix.options
     assert cut == {"outputs": "boxes,scores,other"}
     assert [(x.name, x.shape) for x in read(DETECTOR, dim="batch=1", **cut).outputs] == [
         ("boxes", (1, 8, 4)),
@@ -100,7 +92,7 @@ def test_the_proposed_cut_of_a_detector_compiles():
 
 def test_an_unsupported_first_node_is_cut_off_with_inputs():
     proto = model("(float[2, 3, 3] x) => (float[2] y) { d = Det(x) e = Exp(d) y = Neg(e) }")
-    cut = proposal(read(proto).findings[0])
+    cut = read(proto).findings[0].fix.options
     assert cut == {"inputs": "d"}
     assert read(proto, **cut).inputs == (Signature("d", "float32", (2,)),)
 
@@ -119,9 +111,9 @@ def test_nodes_out_of_order_are_sorted_and_dead_ones_dropped():
 @pytest.mark.parametrize(
     ("body", "opset", "code", "words"),
     [
-        ("y = Neg(a) a = Neg(y)", 18, "syntax", "its own output"),
-        ("y = Neg(nothing)", 18, "syntax", "nothing in the model defines"),
-        ("y = Neg(x) y = Abs(x)", 18, "syntax", "defined twice"),
+        ("y = Neg(a) a = Neg(y)", 18, "invalid", "its own output"),
+        ("y = Neg(nothing)", 18, "invalid", "nothing in the model defines"),
+        ("y = Neg(x) y = Abs(x)", 18, "invalid", "defined twice"),
         ("y = MatMul(x, x)", 18, "syntax", "float32[2, 3]"),
         ("y = Neg<axis=1>(x)", 18, "syntax", "axis"),
         ("s = Cast<to=7>(x) y = Reshape(x, s)", 18, "unsupported", "`shape` depends on the model's data"),

@@ -1,5 +1,6 @@
 """TensorFlow is an optional extra of several hundred megabytes, which CI installs."""
 
+import errno
 import importlib.util
 import json
 import shutil
@@ -102,3 +103,16 @@ def test_without_the_extra_a_graph_is_told_how_to_install_it(tmp_path, monkeypat
     with pytest.raises(Rejected) as raised:
         importer.read(tmp_path / "graph.pb", Options())
     assert "pip install tensorflow-cpu tf2onnx" in raised.value.findings[0].hint
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [("f; No space left on device", OSError), ("OOM when allocating", MemoryError), (None, OSError)],
+)
+def test_a_full_machine_is_not_the_graphs_fault(tf, message, kind, monkeypatch):
+    def fail(*_args):
+        raise tf.errors.ResourceExhaustedError(None, None, message) if message else OSError(errno.ENOSPC, "")
+
+    monkeypatch.setattr(importer.files.tensorflow, "_frozen", fail)
+    with pytest.raises(kind):
+        importer.files.tensorflow.from_frozen_graph(b"")

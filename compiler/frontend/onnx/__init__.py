@@ -10,6 +10,7 @@ from compiler.frontend.onnx import cut, dimensions, files
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model
+from compiler.frontend.onnx.proposal import propose
 from compiler.frontend.reading import Reading, Signature
 from compiler.ir.tensor import Workload
 from compiler.options import Options
@@ -33,7 +34,7 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
         # Sizes of 1 stand in for the missing ones, so that the user learns of unsupported nodes in the same answer.
         guess = {question.name: 1 for question in interface.questions} | dict(interface.variants()[0])
         found = import_graph(model, interface.placeholders(guess), constants).findings
-        refusals = _with_cut(model, [f for f in found if f.code == Code.UNSUPPORTED], options)
+        refusals = _with_cut(whole, model, [f for f in found if f.code == Code.UNSUPPORTED], options)
         return replace(summary, findings=(*interface.findings, *refusals), questions=interface.questions)
 
     names = tuple(value.name for value in model.graph.output)
@@ -42,7 +43,7 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
         inputs = interface.placeholders(sizes)
         imported = import_graph(model, inputs, constants)
         if errors(imported.findings):
-            return replace(summary, findings=tuple(_with_cut(model, imported.findings, options)))
+            return replace(summary, findings=tuple(_with_cut(whole, model, imported.findings, options)))
         workloads.append(Workload(model.name, tuple(inputs), tuple(imported.values[n] for n in names), names, sizes))
     outputs = tuple(_output(workloads, position, declared) for position, declared in enumerate(summary.outputs))
     return replace(summary, workloads=tuple(workloads), outputs=outputs)
@@ -58,15 +59,19 @@ def _summary(model: Model) -> Reading:
     )
 
 
-def _with_cut(model: Model, findings: Sequence[Finding], options: Options) -> list[Finding]:
-    """Give each `unsupported` finding the one cut that avoids them all."""
+def _with_cut(whole: Model, model: Model, findings: Sequence[Finding], options: Options) -> list[Finding]:
+    """Give each unsupported node's finding the one cut that avoids them all."""
     avoided = {found.node for found in findings if found.code == Code.UNSUPPORTED and found.node}
-    proposal = cut.propose(model, avoided, options.inputs) if avoided else None
-    if proposal:
-        hint = f"Cut the model with {proposal} and run the rest in your own code."
-    else:
-        hint = "Export the model without it; docs/operators.md lists what is supported."
-    return [replace(found, hint=found.hint or hint) for found in findings]
+    fix = propose(whole, model, avoided, options) if avoided else None
+
+    def advised(found: Finding) -> Finding:
+        if fix and found.code == Code.UNSUPPORTED and found.node:
+            return found.advised(found.advice or "Cut the model there, and run the rest in your own code.", fix)
+        return replace(
+            found, hint=found.hint or "Export the model without it; docs/operators.md lists what is supported."
+        )
+
+    return list(map(advised, findings))
 
 
 def _output(workloads: Sequence[Workload], position: int, declared: Signature) -> Signature:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from compiler.findings import Code, Rejected, finding
+from compiler.frontend.exhaustion import reraise_if_exhausted
 
 MAX_ENTRIES = 10_000
 MAX_BYTES = 16 << 30
@@ -28,12 +29,14 @@ class Bundle:
         """The content of a file that `model` names as its external data."""
         if not location or _escapes(location):
             message = f"The model keeps weights in {location[:200]!r}, which is outside the upload."
-            raise Rejected(finding(Code.SYNTAX, message, "Save the model with its weight files in its own folder."))
+            raise Rejected(finding(Code.INVALID, message, "Save the model with its weight files in its own folder."))
         name = posixpath.normpath(posixpath.join(posixpath.dirname(model), location.replace("\\", "/")))
         if name not in self.files:
             message = f"The model keeps weights in {location[:200]!r}, which the upload does not hold."
             raise Rejected(
-                finding(Code.SYNTAX, message, "Put the model and its weight files in one zip or folder, and give that.")
+                finding(
+                    Code.INVALID, message, "Put the model and its weight files in one zip or folder, and give that."
+                )
             )
         return self.files[name]()
 
@@ -72,7 +75,7 @@ def of_zip(path: Path, archive: zipfile.ZipFile) -> Bundle:
     for entry in entries:
         if _escapes(entry.filename) or stat.S_ISLNK(entry.external_attr >> 16):
             message = f"The zip's entry {entry.filename[:200]!r} is a link or points outside the upload."
-            raise Rejected(finding(Code.SYNTAX, message, ZIP_AGAIN))
+            raise Rejected(finding(Code.INVALID, message, ZIP_AGAIN))
         # zipfile bounds the output of no other method while it unpacks.
         if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             message = f"The zip's entry {entry.filename[:200]!r} is encrypted or packed by an unusual method."
@@ -88,7 +91,8 @@ def _reader(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Callable[[], by
         try:
             with archive.open(entry) as file:
                 return file.read(entry.file_size + 1)  # read() with no size would trust the stream, not the header
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, ValueError):
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, ValueError) as error:
+            reraise_if_exhausted(error)
             message = f"The zip's entry {entry.filename[:200]!r} is damaged."
             raise Rejected(finding(Code.SYNTAX, message, ZIP_AGAIN)) from None
 

@@ -1,13 +1,12 @@
-"""Cutting a model at named tensors, and proposing a cut that avoids some nodes."""
+"""Cutting a model at named tensors."""
 
 import difflib
-import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx
 from onnx import NodeProto, ValueInfoProto, helper
 
-from compiler.findings import Code, Origin, Rejected, finding
+from compiler.findings import Action, Code, Fix, Origin, Rejected, finding
 from compiler.frontend.onnx.model import Model, damaged, uses, with_graph
 from compiler.options import Options
 
@@ -48,20 +47,24 @@ def _producers(model: Model) -> dict[str, int]:
 
 
 def _require_names(options: Options, names: Sequence[str]) -> None:
-    present = set(names)
-    findings = [
-        finding(Code.SYNTAX, f"{flag} names {name!r}, but the model has no such tensor.", suggest(name, names))
-        for flag, asked in (("--inputs", options.inputs), ("--outputs", options.outputs))
-        for name in asked
-        if name not in present
-    ]
+    present, findings = set(names), []
+    for option, end, asked in (("inputs", "start", options.inputs), ("outputs", "end", options.outputs)):
+        close = {name: nearest(name, names) for name in asked if name not in present}
+        example = ",".join(next(iter(close.get(name, [name])), "") for name in asked).strip(",")
+        fix = Fix("Choose other tensors", {option: example}, Action.ASK)
+        for name, others in close.items():
+            message = f"The cut is to {end} at {name!r}, but the model has no such tensor."
+            findings.append(finding(Code.INVALID, message, suggest(others), fix=fix))
     if findings:
         raise Rejected(findings)
 
 
-def suggest(name: str, names: Sequence[str]) -> str:
-    close = difflib.get_close_matches(name, names[:5000], 3, 0.5) or names[:10]
-    return f"Did you mean one of these: {', '.join(map(repr, close))}?" if close else "Leave the option out."
+def nearest(name: str, names: Sequence[str]) -> Sequence[str]:
+    return difflib.get_close_matches(name, names[:5000], 3, 0.5) or names[:10]
+
+
+def suggest(names: Sequence[str]) -> str:
+    return f"Did you mean one of these: {', '.join(map(repr, names))}?" if names else "Leave it out."
 
 
 def _needed(
@@ -126,30 +129,3 @@ def live_tensors(model: Model) -> set[str]:
         if node.op_type not in ("Shape", "Size") and not live.isdisjoint(uses(node)):
             live.update(filter(None, node.output))
     return live
-
-
-def propose(model: Model, avoided: Collection[str], cut_at: Sequence[str]) -> str | None:
-    """The option that keeps the larger part of a sorted model: before all the `avoided` nodes, or after them."""
-    nodes = list(model.graph.node)
-    outputs = [value.name for value in model.graph.output]
-    blocked: set[str] = set()
-    head, frontier = [], []
-    for node in nodes:
-        if node.name in avoided or not blocked.isdisjoint(uses(node)):
-            blocked.update(node.output)
-            frontier += uses(node)
-        else:
-            head.append(node)
-    computed = {name for node in head for name in node.output} & live_tensors(model)
-    ends = [name for name in dict.fromkeys(frontier + outputs) if name in computed]
-
-    wanted, starts, tail = set(outputs), [], 0
-    for node in reversed(nodes):
-        if node.name in avoided:
-            starts += [name for name in node.output if name in wanted]
-        elif not wanted.isdisjoint(node.output):
-            wanted.update(uses(node))
-            tail += not blocked.isdisjoint(node.output)
-    if tail > len(head) and starts:
-        return f"--inputs {shlex.quote(','.join([*(name for name in cut_at if name in wanted), *reversed(starts)]))}"
-    return f"--outputs {shlex.quote(','.join(ends))}" if ends else None

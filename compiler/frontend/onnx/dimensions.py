@@ -1,15 +1,15 @@
 """Fixing the shapes of a model's inputs from --shape and --dim, and asking for what is still open."""
 
 import itertools
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnx import ValueInfoProto
 
-from compiler.findings import Code, Finding, finding
-from compiler.frontend.onnx.cut import suggest
-from compiler.frontend.onnx.model import Model, dtype_of, type_name
+from compiler.findings import Action, Code, Finding, Fix, finding
+from compiler.frontend import fixes
+from compiler.frontend.onnx.cut import nearest, suggest
+from compiler.frontend.onnx.model import Model, dtype_of, type_name, uses
 from compiler.frontend.reading import Question, Signature
 from compiler.ir.dtype import DType
 from compiler.ir.tensor import Tensor, placeholder
@@ -61,22 +61,25 @@ def interface(whole: Model, model: Model, options: Options) -> Interface:
     """`model` is the cut of `whole`; options may also name what the cut left out."""
     inputs = [_named(declared(value)) for value in model.graph.input]
     sizes = dict(options.dims)
-    findings = _unknown_names([*inputs, *(_named(declared(value)) for value in whole.graph.input)], options)
+    misfits = _unknown_names([*inputs, *(_named(declared(value)) for value in whole.graph.input)], options)
     for position, signature in enumerate(inputs):
         if (given := options.shapes.get(signature.name)) is not None:
-            findings += _take_sizes(signature, given, sizes)
+            misfits += _take_sizes(signature, given, sizes)
             if signature.shape is None:
                 inputs[position] = replace(signature, shape=given)
+    findings = []
     questions: dict[tuple[str, str], Question] = {}
     for signature in inputs:
-        if problem := _unusable(signature):
+        if problem := _unusable(signature, model):
             findings.append(problem)
         elif signature.shape is None:
             questions["shape", signature.name] = Question("shape", signature.name, f"{signature.dtype}, of any rank")
         for name in _dimensions([signature]):
             if name not in sizes:
                 questions.setdefault(("dim", name), Question("dim", name, describe(signature)))
-    findings += map(_asking, questions.values())
+    # While a dimension is open, an answer that does not fit leaves it to be asked for again.
+    misfits = [replace(found, code=Code.UNBOUND_DIMENSION) for found in misfits] if questions else misfits
+    findings = [*misfits, *findings, *map(_asking, questions.values())]
     used = {name: sizes[name] for name in _dimensions(inputs) if name in sizes}
     return Interface(tuple(inputs), used, tuple(questions.values()), tuple(findings))
 
@@ -98,43 +101,52 @@ def _dimensions(inputs: Sequence[Signature]) -> list[str]:
 
 def _unknown_names(inputs: Sequence[Signature], options: Options) -> list[Finding]:
     kinds = (
-        ("--shape", "input", options.shapes, list(dict.fromkeys(x.name for x in inputs))),
-        ("--dim", "open dimension", options.dims, _dimensions(inputs)),
+        ("shape", "input", options.shapes, list(dict.fromkeys(x.name for x in inputs)), fixes.CLEAR_SHAPES),
+        ("size", "open dimension", options.dims, _dimensions(inputs), fixes.CLEAR_DIMS),
     )
     return [
         finding(
-            Code.UNBOUND_DIMENSION, f"{flag} names {name!r}, but the model has no such {what}.", suggest(name, names)
+            Code.INVALID,
+            f"A {value} is given for {name!r}, but the model has no such {what}.",
+            suggest(nearest(name, names)),
+            fix=fix,
         )
-        for flag, what, given, names in kinds
+        for value, what, given, names, fix in kinds
         for name in given
         if name not in names
     ]
 
 
 def _take_sizes(signature: Signature, given: tuple[int, ...], sizes: dict[str, tuple[int, ...]]) -> list[Finding]:
-    """Fix the input's named dimensions, which other inputs may share, from its --shape."""
+    """Fix the input's named dimensions, which other inputs may share, from the shape given for it."""
     if signature.shape is None:
         return []
-    subject = f"--shape gives {signature.name!r} the shape {list(given)}"
+    subject = f"{signature.name!r} is given the shape {list(given)}"
     fixed = [(extent, size) for extent, size in zip(signature.shape, given) if isinstance(extent, int)]
     if len(given) != len(signature.shape) or any(extent != size for extent, size in fixed):
         hint = "Only open dimensions can be set; export the model with the others dynamic."
-        return [finding(Code.UNBOUND_DIMENSION, f"{subject}, but the model declares {describe(signature)}.", hint)]
+        example = "x".join(str(extent) if isinstance(extent, int) else "1" for extent in signature.shape)
+        message = f"{subject}, but the model declares {describe(signature)}."
+        return [finding(Code.INVALID, message, hint, fix=fixes.set_shape(signature.name, example))]
     return [
         finding(
-            Code.UNBOUND_DIMENSION,
+            Code.INVALID,
             f"{subject}, but its dimension {name!r} is already {','.join(map(str, sizes[name]))}.",
-            "Give each dimension one value, or set a list of sizes with --dim alone.",
+            "Give each dimension one value. For a list of sizes, set the dimension and leave the shape out.",
+            fix=fixes.CLEAR_SHAPES,
         )
         for name, size in zip(signature.shape, given)
         if isinstance(name, str) and sizes.setdefault(name, (size,)) != (size,)
     ]
 
 
-def _unusable(signature: Signature) -> Finding | None:
+def _unusable(signature: Signature, model: Model) -> Finding | None:
     if signature.dtype not in DType.__members__.values():
-        hint = "Export it as a tensor of float16, float32, float64, bool or integers, or cut past it with --inputs."
-        return finding(Code.UNSUPPORTED, f"The input {signature.name!r} is of the type {signature.dtype}.", hint)
+        hint = "Export it as a tensor of float16, float32, float64, bool or integers, or start the model after it."
+        past = [name for node in model.graph.node if signature.name in uses(node) for name in node.output if name]
+        fix = Fix("Start the model after it", {"inputs": ",".join(past)}, Action.ASK) if past else None
+        message = f"The input {signature.name!r} is of the type {signature.dtype}."
+        return finding(Code.UNSUPPORTED, message, hint, fix=fix)
     shape = signature.shape or ()
     if len(shape) > MAX_RANK or any(isinstance(extent, int) and extent > MAX_EXTENT for extent in shape):
         message = f"The input {signature.name!r} passes the limits of {MAX_RANK} dimensions, each up to {MAX_EXTENT:,}."
@@ -144,10 +156,9 @@ def _unusable(signature: Signature) -> Finding | None:
 
 def _asking(question: Question) -> Finding:
     if question.option == "shape":
-        hint = f"Give it, for example --shape {shlex.quote(question.name + '=1x3x224x224')}."
-        return finding(Code.UNBOUND_DIMENSION, f"The model declares no shape for the input {question.name!r}.", hint)
-    one, several = (shlex.quote(f"{question.name}={sizes}") for sizes in ("1", "1,8"))
-    message = f"The dimension {question.name!r} of {question.detail} has no size."
-    return finding(
-        Code.UNBOUND_DIMENSION, message, f"Give it with --dim {one}, or several at once with --dim {several}."
-    )
+        message, advice = f"The model declares no shape for the input {question.name!r}.", "Give its shape."
+        fix = fixes.set_shape(question.name, "1x3x224x224")
+    else:
+        message = f"The dimension {question.name!r} of {question.detail} has no size."
+        advice, fix = "Give it one size, or several as in 1,8.", fixes.set_dim(question.name)
+    return finding(Code.UNBOUND_DIMENSION, message, advice, fix=fix)

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from compiler.findings import Code, Rejected, finding
+from compiler.frontend.exhaustion import reraise_if_exhausted
 from compiler.frontend.onnx import bundle, tensorflow
 from compiler.frontend.onnx.bundle import Bundle
 from compiler.frontend.onnx.model import Model, unpack
@@ -52,7 +53,8 @@ def load(path: Path) -> Model:
             return _model(bundle.of_file(path), path.name)
         try:
             archive = zipfile.ZipFile(file)
-        except LOST_ZIP_ERRORS:
+        except LOST_ZIP_ERRORS as error:
+            reraise_if_exhausted(error)
             raise Rejected(finding(Code.SYNTAX, "The zip is truncated or damaged.", COPY_AGAIN)) from None
         return _find(bundle.of_zip(path, archive), path.stem, "The zip")
 
@@ -74,7 +76,7 @@ def _find(files: Bundle, stem: str, subject: str) -> Model:
     if any(path.suffix == ".h5" for path in paths):
         raise _foreign("The file", *FROM_KERAS)
     raise Rejected(
-        finding(Code.SYNTAX, f"{subject} holds no .onnx file, saved_model.pb or frozen graph.", bundle.ZIP_AGAIN)
+        finding(Code.INVALID, f"{subject} holds no .onnx file, saved_model.pb or frozen graph.", bundle.ZIP_AGAIN)
     )
 
 
@@ -116,8 +118,8 @@ def _parse(name: str, content: bytes) -> ModelProto:
 def _recognise(subject: str, content: bytes) -> None:
     for start, (what, hint) in SIGNATURES.items():
         if re.match(start, content[:256], re.DOTALL):
-            raise _foreign(subject, what, hint, Code.SYNTAX if start.startswith(b"version") else Code.UNSUPPORTED)
+            raise _foreign(subject, what, hint)
 
 
-def _foreign(subject: str, what: str, hint: str, code: Code = Code.UNSUPPORTED) -> Rejected:
-    return Rejected(finding(code, f"{subject} {what}.", hint))
+def _foreign(subject: str, what: str, hint: str) -> Rejected:
+    return Rejected(finding(Code.SYNTAX, f"{subject} {what}.", hint))

@@ -50,7 +50,7 @@ class Model:
 
 
 def damaged(message: str, origin: Origin = NOWHERE) -> Rejected:
-    return Rejected(finding(Code.SYNTAX, message, EXPORT_AGAIN, origin))
+    return Rejected(finding(Code.INVALID, message, EXPORT_AGAIN, origin))
 
 
 def type_name(element_type: int) -> str:
@@ -134,7 +134,7 @@ def _require_text(proto: ModelProto) -> None:
     for node in graph.node:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output]
     if any(isinstance(name, bytes) or "\0" in name for name in names):
-        raise damaged("The model is damaged: some of its names are not text.")
+        raise Rejected(finding(Code.SYNTAX, "The model is damaged: some of its names are not text.", EXPORT_AGAIN))
 
 
 def _is_constant(node: NodeProto) -> bool:
@@ -183,7 +183,7 @@ def _array(tensor: TensorProto, external: ExternalData) -> np.ndarray:
         start = length = -1
     if min(start, length, *tensor.dims) < 0 or start + length > len(content):
         message = f"The weight {tensor.name!r} lies outside {location!r}, which has {len(content):,} bytes."
-        raise Rejected(finding(Code.SYNTAX, message, "The file is cut short or is another model's; copy it again."))
+        raise Rejected(finding(Code.INVALID, message, "The file is cut short or is another model's; copy it again."))
     data = content[start : start + length]
     if dtype is None:
         return to_array(

@@ -4,6 +4,7 @@ TensorFlow's own loader runs parts of a SavedModel, so it is not used. The graph
 tf2onnx, which evaluates constant parts, only if it is made of pure operations that tf2onnx knows.
 """
 
+import errno
 import logging
 import os
 import tempfile
@@ -13,9 +14,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from compiler.findings import Code, Origin, Rejected, finding
+from compiler.frontend.exhaustion import reraise_if_exhausted
 from compiler.frontend.onnx.bundle import Bundle
 from compiler.frontend.onnx.model import TENSORFLOW
 
@@ -47,7 +50,7 @@ def from_frozen_graph(content: bytes) -> ModelProto:
 
 def from_saved_model(files: Bundle, folder: PurePosixPath) -> ModelProto:
     """The signature `serving_default`, or else the first."""
-    with _tensorflow("SavedModel") as tf, tempfile.TemporaryDirectory(prefix="tuneyard-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="tuneyard-") as scratch, _tensorflow("SavedModel") as tf:
         from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
         graphs = SavedModel.FromString(files.files[str(folder / "saved_model.pb")]()).meta_graphs
@@ -80,11 +83,18 @@ def _tensorflow(what: str) -> Iterator[Any]:
     tf.get_logger().setLevel(logging.CRITICAL)
     try:
         yield tf
-    except (Rejected, MemoryError):
+    except Rejected:
         raise
+    except tf.errors.ResourceExhaustedError as error:  # TensorFlow's one name for both a full disk and no memory
+        for number in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(number) in error.message:
+                raise OSError(number, os.strerror(number)) from error
+        raise MemoryError(error.message) from error
     except Exception as error:  # both libraries raise anything at all for a damaged graph
+        reraise_if_exhausted(error)
+        code = Code.SYNTAX if isinstance(error, DecodeError | tf.errors.DataLossError) else Code.INVALID
         message = f"The TensorFlow {what} cannot be converted: {str(error)[:500] or type(error).__name__}"
-        raise Rejected(finding(Code.SYNTAX, message, f"Check that the upload is whole. {BY_HAND}")) from None
+        raise Rejected(finding(code, message, f"Check that the upload is whole. {BY_HAND}")) from None
 
 
 def _variables(tf: Any, meta: Any, prefix: Path) -> dict[str, Callable[[], np.ndarray]]:

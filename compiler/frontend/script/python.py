@@ -49,7 +49,7 @@ def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: function(*map(_number, args))
 
 
-def _fold(op: str, start: Any) -> Callable[..., Any]:
+def _reduction(op: str, start: Any) -> Callable[..., Any]:
     return lambda values, start=start: reduce(partial(operators.binary, op), items(values), start)
 
 
@@ -107,7 +107,7 @@ BUILTINS.add("bool", truth)
 BUILTINS.add("str repr", operators.text)
 BUILTINS.add("abs", lambda value: abs(value) if isinstance(value, int | float) else call(te.TE["abs"], [value]))
 BUILTINS.add("pow", partial(operators.binary, "pow"))
-BUILTINS.add("sum", _fold("add", 0))
+BUILTINS.add("sum", _reduction("add", 0))
 BUILTINS.add("min", _extreme("min"))
 BUILTINS.add("max", _extreme("max"))
 BUILTINS.add("all", lambda values: all(map(truth, items(values))))
@@ -130,7 +130,7 @@ for _name in ("ceil", "floor", "trunc", "sqrt", "exp", "log", "log2", "log10", "
     NUMPY.add(_name, _on_numbers(getattr(math, _name)))
 for _module in (MATH, NUMPY):
     _module.update(pi=math.pi, e=math.e, inf=math.inf, nan=math.nan)
-    _module.add("prod", _fold("mul", 1))
+    _module.add("prod", _reduction("mul", 1))
 MATH.add("pow", _on_numbers(math.pow))
 
 
@@ -155,7 +155,7 @@ def _limits(name: Any) -> Record:
 class Array(Host):
     """Test data. Scripts often take their inputs' shapes from it."""
 
-    label = "NumPy array (data goes in as an input, or with --constant)"
+    label = "NumPy array (data goes in through te.placeholder)"
     exposed = frozenset({"shape", "dtype", "astype"})
 
     shape: tuple[int, ...]

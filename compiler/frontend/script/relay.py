@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from compiler.findings import Code, Origin
+from compiler.frontend import fixes
 from compiler.frontend.script import drivers, operators, scalars, te, topi, topi_nn
 from compiler.frontend.script.scalars import dtype_of, whole, wholes
 from compiler.frontend.script.session import current
@@ -36,8 +37,9 @@ class Unshaped(operators.Pending):
     def resolve(self, shape: tuple[int, ...] | None = None) -> Tensor:
         if self.tensor is None:
             if shape is None:
-                hint = f"Give relay.var a shape, or pass --shape {self.name}=1x128."
-                raise Failure(f"the variable {self.name} has no shape", hint, Code.UNBOUND_DIMENSION, self.line)
+                hint = "Write its shape in relay.var, or give it with the run."
+                fix = fixes.set_shape(self.name, "1x128")
+                raise Failure(f"the variable {self.name} has no shape", hint, Code.UNBOUND_DIMENSION, self.line, fix)
             with located(Origin(self.line)):
                 self.tensor = te.placeholder(shape, self.dtype, self.name)
         return self.tensor

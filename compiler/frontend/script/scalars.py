@@ -170,8 +170,8 @@ def binary(op: str, left: Any, right: Any) -> Expr:
 def _integer_division(a: Expr, b: Expr) -> str:
     hint = 'Write // or te.truncdiv for a whole result, or cast an operand with .astype("float32").'
     if a.dtype is not INDEX or a.lo < 0 or b.lo < 0:
-        raise Failure("/ between integers could floor, truncate or give a float", hint, Code.AMBIGUOUS)
-    current().warn(Code.AMBIGUOUS, "/ between indices is read as //, as old versions of TVM did", hint)
+        raise Failure("/ between integers could floor, truncate or give a float", hint)
+    current().warn(Code.INVALID, "/ between indices is read as //, as old versions of TVM did", hint)
     return "floordiv"
 
 
@@ -195,7 +195,9 @@ def whole(value: Any, what: str = "a size") -> int:
         return value
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    hint = "Use // rather than /." if isinstance(value, float) else 'Use a number, or te.var("n") and --dim n=SIZE.'
+    hint = (
+        "Use // rather than /." if isinstance(value, float) else 'Use a number, or te.var("n") for a size given later.'
+    )
     raise Failure(f"{what} must be a whole number, not {describe(value)}", hint)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from compiler.findings import Code
+from compiler.findings import USE_OUR_SCHEDULES, Code
 from compiler.frontend.script import operators, scalars, te
 from compiler.frontend.script.scalars import Axis
 from compiler.frontend.script.session import current
@@ -46,8 +46,12 @@ def _create_schedule(ops: Any) -> Any:
         raise unknown.needed()
     outputs = [output for op in leaves(ops) for output in _operation(op).outputs]
     schedule = Schedule(outputs, session.line)
-    for op in dict.fromkeys(te.operation(t) for t in topological(outputs) if t.body is not None):
-        schedule.add(op.outputs, len(schedule.order))
+    try:
+        for op in dict.fromkeys(te.operation(t) for t in topological(outputs) if t.body is not None):
+            schedule.add(op.outputs, len(schedule.order))
+    except Failure as failure:
+        failure.hard = True  # or it would pass for driver code, and the file for one with no schedule
+        raise
     session.schedules.append(schedule)
     return schedule
 
@@ -204,14 +208,13 @@ class Stage(Host):
 
     def pragma(self, *_args: Any, **_keywords: Any) -> None:
         message = "pragma, storage_align, double_buffer and prefetch are hints, and are not applied"
-        current().warn(
-            Code.UNSUPPORTED, message, "The result is the same without them; its speed may differ from TVM's."
-        )
+        current().warn(Code.IGNORED, message, "The result is the same without them; its speed may differ from TVM's.")
 
     storage_align = double_buffer = prefetch = pragma
 
     def tensorize(self, *_args: Any) -> None:
-        raise unsupported("tensorize", "Tune with --schedule auto, which uses tensor cores and vector units itself.")
+        hint = "Let Tuneyard schedule it, which uses tensor cores and vector units itself."
+        raise unsupported("tensorize", hint, USE_OUR_SCHEDULES)
 
 
 def _scope(name: Any) -> str:
@@ -274,14 +277,15 @@ class Schedule(Host):
 
     def add(self, outputs: tuple[Tensor, ...], position: int, scope: str = "") -> Stage:
         if len(self.order) >= MAX_STAGES:
-            raise too_large("the schedule has too many stages", MAX_STAGES, "Tune with --schedule auto.")
+            hint = "Let Tuneyard schedule it."
+            raise too_large("the schedule has too many stages", MAX_STAGES, hint, USE_OUR_SCHEDULES)
         current().spend(50)
         first, bodies = outputs[0], tuple(t.body for t in outputs if t.body is not None)
-        folds = _reductions(bodies)
-        if len({(fold.reducer, fold.args, fold.axes) for fold in folds}) > 1:
-            hint = "Give each reduction a te.compute of its own, or tune with --schedule auto."
-            raise unsupported(f"scheduling {first.name}, which holds several reductions,", hint)
-        inner, base = folds[0].axes if folds else (), te.operation(first).name
+        reductions = _reductions(bodies)
+        if len({(reduction.reducer, reduction.args, reduction.axes) for reduction in reductions}) > 1:
+            hint = "Give each reduction a te.compute of its own, or let Tuneyard schedule it."
+            raise unsupported(f"scheduling {first.name}, which holds several reductions,", hint, USE_OUR_SCHEDULES)
+        inner, base = reductions[0].axes if reductions else (), te.operation(first).name
         taken = {stage.data.name for stage in self.order}
         name = next(n for n in (base, *[f"{base}_{n}" for n in range(2, len(taken) + 2)]) if n not in taken)
         data = plan.Stage(
@@ -336,18 +340,18 @@ class Schedule(Host):
         data, kept = stage.data, stage.loop(axis)
         if kept not in stage.reducing:
             raise Failure(f"{kept.name} is not a reduction axis", "Give rfactor a part of a reduction axis.")
-        fold = _reductions(data.bodies)[0]
+        reduction = _reductions(data.bodies)[0]
         fresh = {var: tensor.axis(var.name, var.extent) for var in data.axes}
         rest = [loop for loop in data.loops if loop in stage.reducing and loop is not kept]
         values, inside = _roots(data, {loop: loop for loop in (kept, *rest)})
         at = {**fresh, **{var: values[var] for var in data.reduce_axes}}
         axes, place = list(fresh.values()), scalars.whole(factor_axis) % (len(fresh) + 1)
         axes.insert(place, kept)
-        partial = tensor.fold(fold.reducer, [substitute(source, at) for source in fold.args], rest, inside)
+        partial = tensor.fold(reduction.reducer, [substitute(source, at) for source in reduction.args], rest, inside)
         parts = self._define(axes, partial, f"{data.name}.rf", self.order.index(stage), "")
         again = tensor.axis(f"{kept.name}.v", kept.extent)
         indices = (*data.axes[:place], again, *data.axes[place:])
-        totals = tensor.fold(fold.reducer, [t[indices] for t in parts.data.tensors], [again])
+        totals = tensor.fold(reduction.reducer, [t[indices] for t in parts.data.tensors], [again])
         bodies = [transform(b, lambda n: totals[n.which] if isinstance(n, Reduce) else n) for b in data.bodies]
         self._rewrite(stage, bodies, (again,))
         parts.record("rfactor", data.name, kept, place)

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from compiler.findings import Code, Finding, Origin, Rejected, finding
+from compiler.findings import Action, Code, Finding, Fix, Origin, Rejected, finding
 from compiler.frontend.reading import Choice, Question
 from compiler.frontend.script import operators
 from compiler.frontend.script.functions import MISTAKES, Function, call, explain
@@ -16,6 +16,7 @@ from compiler.ir.plan import Plan
 from compiler.ir.tensor import Tensor, topological
 
 MAX_CHOICES = 200
+_NO_ARGUMENTS = Fix("Leave the arguments out", {"args": ""})
 
 
 class Unanswered(Rejected):
@@ -47,16 +48,14 @@ class Selector:
         elif len(offers) > 1:
             names = ", ".join(choice.name for choice in self.choices[:20])
             message = f"the file has {len(offers)} workloads: {names}"
-            found = finding(
-                Code.AMBIGUOUS, message, f"Pick one, as in --function {offers[0].name}.", Origin(offers[0].line)
-            )
+            found = finding(Code.AMBIGUOUS, message, "Pick one.", Origin(offers[0].line), fix=_pick(offers))
             raise Unanswered(Question("function", "", names), found)
         else:
             chosen = offers[0]
         if options.args is not None:
             if chosen.function is None:
-                hint = "Leave --args out, or pick a function with --function."
-                raise Rejected(finding(Code.INVALID, f"{chosen.name} takes no arguments", hint, Origin(chosen.line)))
+                message, hint = f"{chosen.name} takes no arguments", "Leave them out, or pick a function that does."
+                raise Rejected(finding(Code.INVALID, message, hint, Origin(chosen.line), fix=_NO_ARGUMENTS))
             chosen = replace(chosen, args=options.args, tensors=None)
         return self.realise(chosen)
 
@@ -74,9 +73,8 @@ class Selector:
         if isinstance(value, Tensor | Unknown):
             return Offer(name, None, tensors=[value], dims=self._unsized, failures=self._failures)
         names = ", ".join(choice.name for choice in self.choices[:20]) or "none"
-        found = finding(
-            Code.AMBIGUOUS, f"the file has no workload {name[:80]}", f"Its workloads are: {names}.", Origin(1)
-        )
+        message, hint = f"the file has no workload {name[:80]}", f"Its workloads are: {names}."
+        found = finding(Code.AMBIGUOUS, message, hint, Origin(1), fix=_pick(offers) if offers else None)
         raise Unanswered(Question("function", "", names), found)
 
     def _offers(self) -> list[Offer]:
@@ -142,8 +140,10 @@ class Selector:
         unknown = operators.first_unknown(offer.args)
         if (offer.args is None and function.required) or unknown is not None:
             why = "" if unknown is None else f", and {unknown.cause.message}"
-            hint = f"Give them with --args, in the order of {function.heading}."
-            found = finding(Code.AMBIGUOUS, f"{function.name} needs arguments{why}", hint, origin)
+            hint = f"Give them in the order of {function.heading}."
+            found = finding(
+                Code.AMBIGUOUS, f"{function.name} needs arguments{why}", hint, origin, fix=_give_arguments(function)
+            )
             raise Unanswered(Question("args", offer.name, function.heading), found)
         session.tensors, session.failures, session.named, session.listed = {}, [], [], []
         session.unsized, session.schedules, session.config = dict(self._unsized), [], config
@@ -154,6 +154,8 @@ class Selector:
         except (Failure, *MISTAKES) as error:
             failure = error if isinstance(error, Failure) else Failure(explain(error), "Give a tuple of arguments.")
             failure.line = failure.line or offer.line
+            if offer.args:
+                failure.fix = failure.fix or _give_arguments(function)
             raise Unanswered(Question("args", offer.name, function.heading), failure.finding) from None
         finally:
             session.schedule_line = session.schedule_line or earlier
@@ -170,6 +172,18 @@ class Selector:
     def instance(self, offer: Offer, config: Any) -> Offer:
         """A template's function, called again at another point."""
         return self.realise(self._call(offer, config)[-1])
+
+
+def _pick(offers: list[Offer]) -> Fix:
+    return Fix("Choose a workload", {"function": offers[0].name}, Action.ASK)
+
+
+def _give_arguments(function: Function) -> Fix:
+    names = function.required or list(function.signature.parameters)[:1]
+    example = ",".join("float32" if "dtype" in name else "32" for name in names)
+    if not example:
+        return _NO_ARGUMENTS
+    return Fix("Give the arguments", {"args": example}, Action.ASK)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

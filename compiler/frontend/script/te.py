@@ -52,8 +52,8 @@ class Operation(Host):
     @property
     def reduce_axis(self) -> list[Axis]:
         body = self.outputs[0].body
-        folds = [] if body is None else [node for node in nodes(body) if isinstance(node, Reduce)]
-        return [axis_of(var, True) for var in folds[-1].axes] if folds else []
+        reductions = [] if body is None else [node for node in nodes(body) if isinstance(node, Reduce)]
+        return [axis_of(var, True) for var in reductions[-1].axes] if reductions else []
 
     @property
     def input_tensors(self) -> list[Tensor]:
@@ -153,7 +153,7 @@ def _reduce_axis(dom: Any, name: Any = None, thread_tag: Any = "", span: Any = N
     return current().axes.setdefault(loop, Axis(loop, start.lo if isinstance(start, Const) else start, inside, True))
 
 
-def _fold(
+def _reduce(
     make: Callable[[list[DType]], Reducer], expr: Any, axis: Any, *more: Any, where: Any = None, init: Any = None
 ) -> Any:
     """A reducer's call: over axes, or of two or more values."""
@@ -197,7 +197,7 @@ def _standard(name: str, types: list[DType]) -> Reducer:
 
 
 for _name in ("sum", "max", "min"):
-    TE.add(_name, partial(_fold, partial(_standard, _name)))
+    TE.add(_name, partial(_reduce, partial(_standard, _name)))
 
 
 @TE.define("comm_reducer")
@@ -218,7 +218,7 @@ def _comm_reducer(fcombine: Any, fidentity: Any, name: Any = "reduce") -> Builti
         ordered_ties = any(isinstance(node, Op) and node.op == "select" for node in nodes(*combined))
         return Reducer("custom", left, right, combined, identity, commutative=not ordered_ties)
 
-    return Builtin(operators.text(name), partial(_fold, make), "builder")
+    return Builtin(operators.text(name), partial(_reduce, make), "builder")
 
 
 def _typed(result: Any, types: Sequence[DType]) -> tuple[Expr, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
-from compiler.findings import Code, Finding
+from compiler.findings import Code, Finding, Fix, Origin, finding
 from compiler.ir.expr import Expr
 from compiler.ir.tensor import Tensor
 
@@ -27,22 +27,24 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Failure(Exception):
     """A statement cannot be carried out. It is `hard` if the computation was being built at the time."""
 
-    def __init__(self, message: str, hint: str, code: Code = Code.INVALID, line: int | None = None) -> None:
+    def __init__(
+        self, message: str, advice: str, code: Code = Code.INVALID, line: int | None = None, fix: Fix | None = None
+    ) -> None:
         super().__init__(message)
-        self.message, self.hint, self.code, self.line = message[:600], hint, code, line
+        self.message, self.advice, self.code, self.line, self.fix = message[:600], advice, code, line, fix
         self.hard = False
 
     @property
     def finding(self) -> Finding:
-        return Finding(self.code, "error", self.message, self.hint, self.line)
+        return finding(self.code, self.message, self.advice, Origin(self.line), fix=self.fix)
 
 
-def unsupported(what: str, hint: str) -> Failure:
-    return Failure(f"{what} is not supported", hint, Code.UNSUPPORTED)
+def unsupported(what: str, advice: str, fix: Fix | None = None) -> Failure:
+    return Failure(f"{what} is not supported", advice, Code.UNSUPPORTED, fix=fix)
 
 
-def too_large(what: str, limit: int, hint: str = "Check the sizes on this line.") -> Failure:
-    return Failure(f"{what}; the limit is {limit:,}", hint, Code.LIMIT)
+def too_large(what: str, limit: int, advice: str = "Check the sizes on this line.", fix: Fix | None = None) -> Failure:
+    return Failure(f"{what}; the limit is {limit:,}", advice, Code.LIMIT, fix=fix)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Unknown:
 
     def needed(self, line: int | None = None) -> Failure:
         cause = self.cause
-        failure = Failure(cause.message, cause.hint, cause.code, cause.line or line)
+        failure = Failure(cause.message, cause.advice, cause.code, cause.line or line, cause.fix)
         failure.hard = self.kind == "operator"
         return failure
 

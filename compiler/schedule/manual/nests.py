@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from compiler.findings import Code, Origin, Rejected, finding
+from compiler.findings import USE_OUR_SCHEDULES, Code, Fix, Origin, Rejected, finding
 from compiler.graph.bounds import guard
 from compiler.ir import arith
 from compiler.ir.buffer import Scope
@@ -18,8 +18,8 @@ from compiler.targets import Target
 MOST_NODES = 20_000  # of one stage's body after inlining
 
 
-def refuse(code: Code, message: str, hint: str, line: int | None) -> Rejected:
-    return Rejected(finding(code, message, hint, Origin(line)))
+def refuse(code: Code, message: str, advice: str, line: int | None, fix: Fix | None = None) -> Rejected:
+    return Rejected(finding(code, message, advice, Origin(line), fix=fix))
 
 
 @dataclass(eq=False)
@@ -237,8 +237,9 @@ def _kind(nest: Nest, loop: Var, mark: Mark, extent: int, reduces: bool, target:
     if kind not in THREAD_TAGS:
         return kind
     if not target.is_gpu:
-        hint = "Choose a GPU target, use parallel and vectorize instead, or tune with --schedule auto."
-        raise refuse(Code.UNSUPPORTED, f"{loop.name} is bound to {kind}, but {target.name} is a CPU.", hint, mark.line)
+        hint = "Choose a GPU target, use parallel and vectorize instead, or let Tuneyard schedule it."
+        message = f"{loop.name} is bound to {kind}, but {target.name} is a CPU."
+        raise refuse(Code.UNSUPPORTED, message, hint, mark.line, USE_OUR_SCHEDULES)
     if any(level.kind == kind for level in nest.levels):
         hint = "Fuse the two axes and bind the result, or bind one to another index."
         raise refuse(Code.INVALID, f"Two axes of {name} are bound to {kind}.", hint, mark.line)
