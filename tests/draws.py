@@ -104,10 +104,10 @@ class Draw:
     def reduction(self, x=None):
         x = x or self.source(self.rng.sample(self.sizes(SMALL, SMALL, LONG), 3))
         axes = [axis("a", extent) for extent in x.shape]
-        folded = [a for a in axes if self.rng.random() < 0.5] or axes[-1:]
-        kept = [a for a in axes if a not in folded]
-        where = folded[0] <= kept[0] * 2 if kept and folded and self.rng.random() < 0.2 else arith.all_of()
-        return define(kept, reduce(self.rng.choice(["sum", "sum", "max", "min"]), x[axes], folded, where), "fold")
+        reduced = [a for a in axes if self.rng.random() < 0.5] or axes[-1:]
+        kept = [a for a in axes if a not in reduced]
+        where = reduced[0] <= kept[0] * 2 if kept and reduced and self.rng.random() < 0.2 else arith.all_of()
+        return define(kept, reduce(self.rng.choice(["sum", "sum", "max", "min"]), x[axes], reduced, where), "reduced")
 
     def rows(self, x=None):
         x = x or self.source(self.sizes(SMALL, [1, 5, 16], LONG))
@@ -132,7 +132,7 @@ class Draw:
         return each(lambda at, total: centred[at] / arith.apply("sqrt", total / k.extent + 1), spread)
 
     def pairs(self):
-        """The position of the first largest element, by a fold whose order matters."""
+        """The position of the first largest element, by a reduction whose order matters."""
         x = self.source(self.sizes(MEDIUM, LONG), INT32)
         i, k = axis("i", x.shape[0]), axis("k", x.shape[1])
         left, right = ((Var(f"{side}_at", dtype=INT32), Var(side, dtype=INT32)) for side in ("left", "right"))

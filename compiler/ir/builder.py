@@ -110,7 +110,7 @@ class Builder:
         self.add(Store(buffer, as_index(index), stored, origin))
 
     def assign(self, buffers: Sequence[Buffer], index: Expr | int, values: Sequence[Expr]) -> None:
-        """Store one value in each buffer, all evaluated before the first store, as a fold over tuples needs."""
+        """Store one value in each buffer, all evaluated before the first store, as a reduction over tuples needs."""
         for buffer, value in zip(buffers, [self.let("next", v) for v in values] if len(values) > 1 else values):
             self.store(buffer, index, value)
 

@@ -232,7 +232,7 @@ class Load(Expr):
 
 @dataclass(frozen=True)
 class Reducer:
-    """An associative fold over tuples: `combine` is written in the variables `left` (so far) and `right` (next).
+    """An associative reduction over tuples: `combine` is written in the variables `left` (so far) and `right` (next).
 
     Unless it is `commutative`, elements must be combined in the order of the axes.
     """
@@ -246,7 +246,7 @@ class Reducer:
 
 
 class Reduce(Expr):
-    """Element `which` of the fold of the tuple `args` over `axes`, in a definition. See `tensor.reduce`."""
+    """Element `which` of the reduction of the tuple `args` over `axes`, in a definition. See `tensor.reduce`."""
 
     __slots__ = ("axes", "reducer", "which")
     __match_args__ = ("reducer", "args", "axes", "which")

@@ -153,7 +153,7 @@ def _kernel_body(listing: Listing, kernel: Kernel, depth: int) -> None:
     depth = open_loops(kernel.axes, depth)
     for r in kernel.reductions:
         results, sources = ", ".join(var.name for var in r.results), ", ".join(map(format_expr, r.sources))
-        name = r.reducer.name if r.reducer.name.isidentifier() else "fold"
+        name = r.reducer.name if r.reducer.name.isidentifier() else "reduce"
         listing.add(depth, f"{results} = {name}({sources}{_over(r.axes)})", _origin_of(kernel, r.sources[-1]))
     for write in kernel.writes:
         text = f"{write.buffer.name}[{format_expr(write.index)}] = {format_expr(write.value)}"

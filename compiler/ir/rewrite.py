@@ -85,7 +85,7 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 def combine(reducer: Reducer, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
-    """One step of a fold."""
+    """One step of a reduction."""
     values = dict(zip(reducer.left + reducer.right, [*left, *right]))
     return tuple(substitute(result, values) for result in reducer.combine)
 

@@ -55,7 +55,7 @@ def joined():
 
 
 def last_positive(rows, length):
-    """A fold that is associative but not commutative."""
+    """A reduction that is associative but not commutative."""
     x, k = operand((rows, length)), tensor.axis("k", length)
     left, right = (tensor.Var(name, dtype=FLOAT32) for name in ("left", "right"))
     last = tensor.Reducer("last", (left,), (right,), (arith.select(right > 0, right, left),), (arith.lift(0.0),), False)

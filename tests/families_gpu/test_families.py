@@ -107,7 +107,7 @@ def test_constant_operands_are_packed_at_build_time():
     assert not set(packing.inputs) & {buffer for launch in program.launches for buffer in launch.buffers}
 
 
-def test_an_ordered_fold_before_a_row_of_writes_keeps_its_order(opencl):
+def test_an_ordered_reduction_before_a_row_of_writes_keeps_its_order(opencl):
     last = CASES["ordered"][1]()
     x = last.producers[0]
     kernel = kernel_of(tensor.compute(x.shape, lambda i, j: x[i, j] - last[i], "y"), MALI)

@@ -54,7 +54,7 @@ def total(x, kept):
 
 
 def last_positive(x):
-    """A fold whose order matters."""
+    """A reduction whose order matters."""
     left, right, k = Var("left", dtype=FLOAT32), Var("right", dtype=FLOAT32), axis("k", x.shape[0])
     last = Reducer("last", (left,), (right,), (arith.select(right > 0, right, left),), (arith.lift(0.0),), False)
     return define([], fold(last, [x[k]], [k])[0], "last")

@@ -15,7 +15,7 @@ from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.cpu import map as mapping
-from compiler.schedule.cpu.product import PACK_GROUP, Plan
+from compiler.schedule.cpu.product import PACK_GROUP, ProductTiling
 from compiler.schedule.cpu.tile import Tile
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
@@ -39,7 +39,7 @@ class _Side:
 
 def _pack(
     b: Builder,
-    plan: Plan,
+    tiling: ProductTiling,
     side: _Side,
     batch: Expr,
     panels: tuple[Expr, int],
@@ -47,7 +47,7 @@ def _pack(
     place: Callable[[Expr, Expr], Expr],
 ) -> None:
     """Packs one block, given as its number and size in panels and in steps. `place(panel, step)` says where to."""
-    product, total = plan.product, plan.product.sizes[3]
+    product, total = tiling.product, tiling.product.sizes[3]
     assert side.packed is not None
     over_panels = loops.block(b, "panel", *panels, side.panels)
     over_groups = loops.block(b, "group", steps[0], ceil_div(steps[1], PACK_GROUP), ceil_div(total, PACK_GROUP))
@@ -70,9 +70,9 @@ def _pack(
                     b.store(side.packed, place(panel, group * PACK_GROUP + within) + column, value)
 
 
-def _pack_launch(plan: Plan, side: _Side, target: Target) -> Launch:
+def _pack_launch(tiling: ProductTiling, side: _Side, target: Target) -> Launch:
     assert side.packed is not None
-    b, (batches, _, _, total) = Builder(), plan.product.sizes
+    b, (batches, _, _, total) = Builder(), tiling.product.sizes
     panels, steps = min(side.panels, 16), min(ceil_div(total, PACK_GROUP), 64) * PACK_GROUP
     grid = [batches, ceil_div(side.panels, panels), ceil_div(total, steps)]
     with loops.shared_out(b, grid, 4 * target.threads) as (batch, across, down):
@@ -80,78 +80,82 @@ def _pack_launch(plan: Plan, side: _Side, target: Target) -> Launch:
         def place(panel: Expr, step: Expr) -> Expr:
             return flatten([batch, panel, step], [batches, side.panels, total]) * side.width
 
-        _pack(b, plan, side, batch, (across, panels), (down, steps), place)
+        _pack(b, tiling, side, batch, (across, panels), (down, steps), place)
     return b.finish(side.packed.name.replace("packed", "pack"))
 
 
 class _Unit:
     """Emits one block of the output."""
 
-    def __init__(self, b: Builder, plan: Plan, sides: list[_Side], batch: Expr, down: Expr, across: Expr) -> None:
-        self.b, self.plan, self.product = b, plan, plan.product
+    def __init__(
+        self, b: Builder, tiling: ProductTiling, sides: list[_Side], batch: Expr, down: Expr, across: Expr
+    ) -> None:
+        self.b, self.tiling, self.product = b, tiling, tiling.product
         self.batch, self.down, self.across = batch, down, across
         self.left, self.right = sides
         self.dtype = self.product.sum.dtype
-        self.k_blocks = ceil_div(plan.digits[0][0], plan.depth)
-        self.sums = b.allocate("sums", self.dtype, plan.block_n * plan.block_m * plan.rows * plan.width, Scope.SHARED)
-        if plan.b == "task":
-            packed = b.allocate("panels", self.dtype, plan.block_n * plan.steps * plan.width, Scope.SHARED)
-            self.right = _Side(self.right.value, self.right.group, plan.width, packed)
+        self.k_blocks = ceil_div(tiling.digits[0][0], tiling.depth)
+        self.sums = b.allocate(
+            "sums", self.dtype, tiling.block_n * tiling.block_m * tiling.rows * tiling.width, Scope.SHARED
+        )
+        if tiling.b == "task":
+            packed = b.allocate("panels", self.dtype, tiling.block_n * tiling.steps * tiling.width, Scope.SHARED)
+            self.right = _Side(self.right.value, self.right.group, tiling.width, packed)
 
     def emit(self) -> None:
-        b, plan = self.b, self.plan
+        b, tiling = self.b, self.tiling
         _, m, n, _ = self.product.sizes
         with b.loop("depth", self.k_blocks) as depth:
-            if plan.b == "task":
+            if tiling.b == "task":
 
                 def place(panel: Expr, step: Expr) -> Expr:
                     return self._panel_place(self.right, depth, panel, step)
 
-                _pack(b, plan, self.right, self.batch, (self.across, plan.block_n), (depth, plan.steps), place)
+                _pack(b, tiling, self.right, self.batch, (self.across, tiling.block_n), (depth, tiling.steps), place)
             with (
-                loops.block(b, "tile_m", self.down, plan.block_m, plan.tiles[0]) as tile_m,
-                loops.block(b, "tile_n", self.across, plan.block_n, plan.tiles[1]) as tile_n,
+                loops.block(b, "tile_m", self.down, tiling.block_m, tiling.tiles[0]) as tile_m,
+                loops.block(b, "tile_n", self.across, tiling.block_n, tiling.tiles[1]) as tile_n,
             ):
-                for top, rows in loops.tiles(b, tile_m, plan.rows, m):
-                    for first, width in loops.tiles(b, tile_n, plan.width, n):
+                for top, rows in loops.tiles(b, tile_m, tiling.rows, m):
+                    for first, width in loops.tiles(b, tile_n, tiling.width, n):
                         tile = Tile(rows, width, self.product.lanes, self.product.multiply)
                         self._tile(tile, depth, (tile_m, tile_n), (top, first))
         if self.product.transposed:
             self._finish_transposed()
 
     def _panel_place(self, side: _Side, depth: Expr, panel: Expr, step: Expr) -> Expr:
-        plan, (batches, _, _, total) = self.plan, self.product.sizes
+        tiling, (batches, _, _, total) = self.tiling, self.product.sizes
         if side.packed is not None and side.packed.scope is Scope.SHARED:
-            return ((panel - self.across * plan.block_n) * plan.steps + step - depth * plan.steps) * side.width
+            return ((panel - self.across * tiling.block_n) * tiling.steps + step - depth * tiling.steps) * side.width
         return flatten([self.batch, panel, step], [batches, side.panels, total]) * side.width
 
     def _sum_place(self, tiles: tuple[Expr, Expr], row: Expr, column: Expr) -> Expr:
-        plan = self.plan
-        within = [tiles[1] - self.across * plan.block_n, tiles[0] - self.down * plan.block_m, row, column]
-        return flatten(within, [plan.block_n, plan.block_m, plan.rows, plan.width])
+        tiling = self.tiling
+        within = [tiles[1] - self.across * tiling.block_n, tiles[0] - self.down * tiling.block_m, row, column]
+        return flatten(within, [tiling.block_n, tiling.block_m, tiling.rows, tiling.width])
 
     @contextmanager
     def _steps(self, depth: Expr, tiles: tuple[Expr, Expr]) -> Iterator[list[Expr]]:
-        b, (extents, unrolled) = self.b, self.plan.digits
+        b, (extents, unrolled) = self.b, self.tiling.digits
         with ExitStack() as stack:
-            digits = [stack.enter_context(loops.block(b, "k", depth, self.plan.depth, extents[0]))]
+            digits = [stack.enter_context(loops.block(b, "k", depth, self.tiling.depth, extents[0]))]
             digits += [stack.enter_context(b.loop("k", extent)) for extent in extents[1:-unrolled]]
             self._prefetch_weights(depth, tiles, flatten(digits, extents[:-unrolled]))
-            if self.plan.prefetch and self.plan.unroll > 1:
+            if self.tiling.prefetch and self.tiling.unroll > 1:
                 self._prefetch_rows(tiles, [*digits, *[ZERO] * unrolled])
             yield digits + [stack.enter_context(b.loop("k", extent, Loop.UNROLL)) for extent in extents[-unrolled:]]
 
     def _prefetch_weights(self, depth: Expr, tiles: tuple[Expr, Expr], iteration: Expr) -> None:
         """A model's weights come from main memory. The tiles that use a piece of a panel share out the next piece."""
-        plan, packed, total = self.plan, self.right.packed, self.product.sizes[3]
-        if packed is None or not plan.fetches_weights:
+        tiling, packed, total = self.tiling, self.right.packed, self.product.sizes[3]
+        if packed is None or not tiling.fetches_weights:
             return
-        iterations = plan.steps // prod(plan.digits[0][-plan.digits[1] :])
-        turns, turn = plan.block_m, tiles[0] - self.down * plan.block_m
-        if plan.major == "n" and self.k_blocks == 1:
-            turns, turn = plan.tiles[0], tiles[0]
-        share = ceil_div(plan.steps * plan.width, iterations * turns)
-        step = arith.select(depth < self.k_blocks - 1, (depth + 1) * plan.steps, as_index(plan.block_n * total))
+        iterations = tiling.steps // prod(tiling.digits[0][-tiling.digits[1] :])
+        turns, turn = tiling.block_m, tiles[0] - self.down * tiling.block_m
+        if tiling.major == "n" and self.k_blocks == 1:
+            turns, turn = tiling.tiles[0], tiles[0]
+        share = ceil_div(tiling.steps * tiling.width, iterations * turns)
+        step = arith.select(depth < self.k_blocks - 1, (depth + 1) * tiling.steps, as_index(tiling.block_n * total))
         following = self._panel_place(self.right, depth, tiles[1], step)
         first = following + ((turn - depth) * iterations + iteration) * share
         for offset in range(0, share, costs.CACHE_LINE // self.dtype.bytes):
@@ -159,12 +163,12 @@ class _Unit:
 
     def _prefetch_rows(self, tiles: tuple[Expr, Expr], digits: list[Expr]) -> None:
         """The tiles along a block share out the rows that the next line of tiles will read."""
-        plan, rows = self.plan, self.left.value
+        tiling, rows = self.tiling, self.left.value
         if self.left.packed is None and isinstance(rows, Load) and stride(rows.index, self.product.k[-1]) == 1:
-            share = ceil_div(plan.rows, plan.block_n)
-            first = (tiles[0] + 1) * plan.rows + (tiles[1] - self.across * plan.block_n) * share
+            share = ceil_div(tiling.rows, tiling.block_n)
+            first = (tiles[0] + 1) * tiling.rows + (tiles[1] - self.across * tiling.block_n) * share
             for row in range(share):
-                point = {**self.product.sum.at(batch=self.batch, m=first + row), **plan.k_point(digits)}
+                point = {**self.product.sum.at(batch=self.batch, m=first + row), **tiling.k_point(digits)}
                 loops.prefetch(self.b, rows.buffer, substitute(rows.index, point))
 
     def _prefetch_epilogue(self, tile: Tile, corner: tuple[Expr, Expr]) -> None:
@@ -179,9 +183,9 @@ class _Unit:
                         loops.prefetch(self.b, access.buffer, substitute(access.index, point))
 
     def _tile(self, tile: Tile, depth: Expr, tiles: tuple[Expr, Expr], corner: tuple[Expr, Expr]) -> None:
-        b, plan = self.b, self.plan
+        b, tiling = self.b, self.tiling
         acc = b.allocate("acc", self.dtype, tile.size)
-        if plan.prefetch:
+        if tiling.prefetch:
             with b.when(depth >= self.k_blocks - 1):
                 self._prefetch_epilogue(tile, corner)
         with b.either(depth < 1) as sides:
@@ -189,12 +193,12 @@ class _Unit:
                 for row, column in tile.cells(b):
                     b.store(acc, tile.slot(row, column), 0 if fresh else self.sums[self._sum_place(tiles, row, column)])
         with self._steps(depth, tiles) as digits:
-            point = {**self.product.sum.at(batch=self.batch), **plan.k_point(digits)}
+            point = {**self.product.sum.at(batch=self.batch), **tiling.k_point(digits)}
 
             def reader(side: _Side, which: int) -> Callable[[Expr], Expr]:
                 if (packed := side.packed) is None:
                     return lambda within: substitute(side.value, {**point, **bind(side.group, corner[which] + within)})
-                start = self._panel_place(side, depth, tiles[which], flatten(digits, plan.digits[0]))
+                start = self._panel_place(side, depth, tiles[which], flatten(digits, tiling.digits[0]))
                 return lambda within: packed[start + within]
 
             tile.step(b, acc, reader(self.left, 0), reader(self.right, 1))
@@ -224,30 +228,30 @@ class _Unit:
 
     def _finish_transposed(self) -> None:
         """The epilogue with its lanes along `m`. Blocks start on whole vectors, so only the last has a ragged end."""
-        b, plan, lanes = self.b, self.plan, self.product.lanes
+        b, tiling, lanes = self.b, self.tiling, self.product.lanes
         _, m, n, _ = self.product.sizes
-        height, group = plan.block_m * plan.rows, min(PACK_GROUP, lanes)
+        height, group = tiling.block_m * tiling.rows, min(PACK_GROUP, lanes)
         with (
-            loops.block(b, "panel", self.across, plan.block_n, plan.tiles[1]) as panel,
-            loops.block(b, "group", panel, plan.width // group, ceil_div(n, group)) as columns,
+            loops.block(b, "panel", self.across, tiling.block_n, tiling.tiles[1]) as panel,
+            loops.block(b, "group", panel, tiling.width // group, ceil_div(n, group)) as columns,
             loops.block(b, "piece", self.down, ceil_div(height, lanes), ceil_div(m, lanes)) as piece,
         ):
-            start = (panel - self.across * plan.block_n) * height * plan.width - panel * plan.width
+            start = (panel - self.across * tiling.block_n) * height * tiling.width - panel * tiling.width
             for _, count in loops.tiles(b, columns, group, n):
                 for _, length in loops.tiles(b, piece, lanes, m):
                     for within, lane in Tile(count, length, lanes).cells(b):
                         row, column = piece * lanes + lane, columns * group + within
-                        self._write(row, column, self.sums[start + (row - self.down * height) * plan.width + column])
+                        self._write(row, column, self.sums[start + (row - self.down * height) * tiling.width + column])
 
 
-def lower(kernel: Kernel, target: Target, plan: Plan) -> Program:
-    product, c = plan.product, plan.product.sum
+def lower(kernel: Kernel, target: Target, tiling: ProductTiling) -> Program:
+    product, c = tiling.product, tiling.product.sum
     launches: list[Launch] = []
     copies: list[Kernel] = []
     sides = []
     for name, mode, side in (
-        ("a", plan.a, _Side(c.a.value, c.m, plan.rows)),
-        ("b", plan.b, _Side(c.b.value, c.n, plan.width)),
+        ("a", tiling.a, _Side(c.a.value, c.m, tiling.rows)),
+        ("b", tiling.b, _Side(c.b.value, c.n, tiling.width)),
     ):
         if mode == "staged":
             copy, value = product.staged(name)
@@ -263,13 +267,13 @@ def lower(kernel: Kernel, target: Target, plan: Plan) -> Program:
                 launches.append(
                     mapping.default_launch(copy, target, f"stage_{name}")
                     if staged
-                    else _pack_launch(plan, side, target)
+                    else _pack_launch(tiling, side, target)
                 )
     b = Builder()
-    blocks = [ceil_div(plan.tiles[0], plan.block_m), ceil_div(plan.tiles[1], plan.block_n)]
-    order = 1 if plan.major == "m" else -1
+    blocks = [ceil_div(tiling.tiles[0], tiling.block_m), ceil_div(tiling.tiles[1], tiling.block_n)]
+    order = 1 if tiling.major == "m" else -1
     with loops.shared_out(b, [product.sizes[0], *blocks[::order]], most_tasks(target)) as (batch, *position):
-        _Unit(b, plan, sides, batch, *position[::order]).emit()
+        _Unit(b, tiling, sides, batch, *position[::order]).emit()
     workspaces = tuple(copy.outputs[0] for copy in copies if not copy.outputs[0].constant)
     packings = tuple(copy for copy in copies if copy.outputs[0].constant)
     return Program(kernel, (*launches, b.finish("contract")), workspaces, packings)

@@ -13,7 +13,7 @@ from compiler.ir.loop import Program
 from compiler.ir.rewrite import loads
 from compiler.schedule.cpu import blocked, costs, tile, windows
 from compiler.schedule.cpu import map as mapping
-from compiler.schedule.cpu.product import Plan, Product, plan_of, product_of
+from compiler.schedule.cpu.product import Product, ProductTiling, product_of, tiling_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -149,63 +149,63 @@ def _rows_share_a_set(product: Product) -> bool:
     return any(step % 4096 == 0 for step in steps)
 
 
-def _far_bytes(plan: Plan, target: Target, a_bytes: float, b_bytes: float) -> float:
+def _far_bytes(tiling: ProductTiling, target: Target, a_bytes: float, b_bytes: float) -> float:
     """What one batch reads from beyond a core's own caches."""
-    down, across = ceil_div(plan.tiles[0], plan.block_m), ceil_div(plan.tiles[1], plan.block_n)
+    down, across = ceil_div(tiling.tiles[0], tiling.block_m), ceil_div(tiling.tiles[1], tiling.block_n)
     a_block, b_block = a_bytes / down, b_bytes / across
-    room = 0.48 * target.l2_bytes - 0.5 * b_block / plan.k_blocks * plan.fetches_weights
-    if b_block / plan.k_blocks > room:
-        return a_bytes * across + b_bytes * plan.tiles[0]
-    passing = b_block / plan.k_blocks
-    a_stays = a_bytes + passing <= room or (plan.major == "m" and a_block + passing <= room)
-    b_stays = b_bytes <= room or (plan.major == "n" and b_block <= room)
+    room = 0.48 * target.l2_bytes - 0.5 * b_block / tiling.k_blocks * tiling.fetches_weights
+    if b_block / tiling.k_blocks > room:
+        return a_bytes * across + b_bytes * tiling.tiles[0]
+    passing = b_block / tiling.k_blocks
+    a_stays = a_bytes + passing <= room or (tiling.major == "m" and a_block + passing <= room)
+    b_stays = b_bytes <= room or (tiling.major == "n" and b_block <= room)
     return a_bytes * (1 if a_stays else across) + b_bytes * (1 if b_stays else down)
 
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
-    plan = plan_of(kernel, target, knobs)
-    product, rows, vectors = plan.product, plan.rows, plan.vectors
+    tiling = tiling_of(kernel, target, knobs)
+    product, rows, vectors = tiling.product, tiling.rows, tiling.vectors
     batches, m, n, k = product.sizes
-    a_launch, _, a_extra, a_bytes = _reading(product, target, "a", plan.a)
-    b_launch, b_pack, b_extra, b_bytes = _reading(product, target, "b", plan.b)
-    if plan.k_blocks * _FEW_STEPS >= k:
-        b_extra = 0.2 * plan.prefetch
-    if plan.a == "direct" and rows > 4 and _rows_share_a_set(product):
+    a_launch, _, a_extra, a_bytes = _reading(product, target, "a", tiling.a)
+    b_launch, b_pack, b_extra, b_bytes = _reading(product, target, "b", tiling.b)
+    if tiling.k_blocks * _FEW_STEPS >= k:
+        b_extra = 0.2 * tiling.prefetch
+    if tiling.a == "direct" and rows > 4 and _rows_share_a_set(product):
         a_extra += 0.03
-    inner, tiles = _tile_work(product, rows, vectors, plan.unroll)
-    tiles_m, tiles_n = plan.tiles
-    down, across = ceil_div(tiles_m, plan.block_m), ceil_div(tiles_n, plan.block_n)
+    inner, tiles = _tile_work(product, rows, vectors, tiling.unroll)
+    tiles_m, tiles_n = tiling.tiles
+    down, across = ceil_div(tiles_m, tiling.block_m), ceil_div(tiles_n, tiling.block_n)
     size = product.sum.dtype.bytes
-    panel_bytes = plan.width * size * k / plan.k_blocks
-    near = 0.0 if panel_bytes * plan.block_n <= 0.6 * target.l1_bytes else plan.width * size
-    near += rows * size / (plan.block_n if panel_bytes <= 0.5 * target.l1_bytes else 1)
-    far = batches * _far_bytes(plan, target, a_bytes / batches, b_bytes / batches)
+    panel_bytes = tiling.width * size * k / tiling.k_blocks
+    near = 0.0 if panel_bytes * tiling.block_n <= 0.6 * target.l1_bytes else tiling.width * size
+    near += rows * size / (tiling.block_n if panel_bytes <= 0.5 * target.l1_bytes else 1)
+    far = batches * _far_bytes(tiling, target, a_bytes / batches, b_bytes / batches)
     feeding = 0.03 * near / costs.L2_RATE + 0.5 * max(near / costs.L2_RATE - 0.8 * tile.step_cycles(rows, vectors), 0)
-    stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + 0.02 * plan.prefetch * rows / plan.block_n)
-    stalls += (0.25 if plan.prefetch else 0.4) * far / costs.L3_RATE
+    stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + 0.02 * tiling.prefetch * rows / tiling.block_n)
+    stalls += (0.25 if tiling.prefetch else 0.4) * far / costs.L3_RATE
     # No block before a thread's first has prefetched its weights.
     stalls += (
-        0.5 * b_bytes / batches / across / plan.k_blocks * target.threads / costs.L3_RATE * product.constant_weights
+        0.5 * b_bytes / batches / across / tiling.k_blocks * target.threads / costs.L3_RATE * product.constant_weights
     )
     ends = tiles * (
-        plan.k_blocks * 15 + (plan.k_blocks - 1) * 3 * rows * vectors + rows * vectors * product.epilogue_cycles
+        tiling.k_blocks * 15 + (tiling.k_blocks - 1) * 3 * rows * vectors + rows * vectors * product.epilogue_cycles
     )
     # Rows of the output that are written in short pieces cost a miss for each piece.
-    ends += batches * m * across * (0 if product.transposed or across == 1 else 3 if plan.prefetch else 6)
+    ends += batches * m * across * (0 if product.transposed or across == 1 else 3 if tiling.prefetch else 6)
     if b_pack and stride(loads(product.sum.b.value)[0].index, product.sum.n[-1]) == 1:
-        b_pack += 20 / (plan.block_n * vectors) * (b_bytes > target.l2_bytes)  # a miss at the start of each short run
+        b_pack += 20 / (tiling.block_n * vectors) * (b_bytes > target.l2_bytes)  # a miss at the start of each short run
     packing = b_pack * batches * down * k * ceil_div(n, product.lanes)
     units = batches * down * across
-    uneven = down * plan.block_m / tiles_m * across * plan.block_n / tiles_n
+    uneven = down * tiling.block_m / tiles_m * across * tiling.block_n / tiles_n
     work = (inner + stalls + ends + packing + 50 * units) * (1 + (uneven - 1) * min(1, 2 * target.threads / units))
     compute = costs.launch_cycles(target, work, ceil_div(units, ceil_div(units, blocked.most_tasks(target))))
     cycles = costs.overlap(compute, costs.memory_cycles(target, kernel.traffic)) + a_launch + b_launch
     features = {"inner": inner, "near": near, "far": far, "ends": ends, "packing": packing + a_launch + b_launch}
-    return Estimate(cycles / costs.HERTZ, {**features, "units": units, "block": panel_bytes * plan.block_n})
+    return Estimate(cycles / costs.HERTZ, {**features, "units": units, "block": panel_bytes * tiling.block_n})
 
 
 def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
-    return blocked.lower(kernel, target, plan_of(kernel, target, knobs))
+    return blocked.lower(kernel, target, tiling_of(kernel, target, knobs))
 
 
 FAMILY = Family("contract", space, estimate, lower)

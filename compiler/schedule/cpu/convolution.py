@@ -144,7 +144,7 @@ def convolution_of(kernel: Kernel, target: Target) -> Convolution | None:
 
 
 @dataclass(frozen=True)
-class Plan:
+class WinogradTiling:
     """Blocks are counted in tiles. If `fused`, a unit transforms its own patches and applies every filter to them."""
 
     conv: Convolution

@@ -1,4 +1,4 @@
-"""The `map` family: lanes run along an output axis, and each folds its own reductions in order. It takes any kernel.
+"""The `map` family: lanes run along an output axis, and each runs its own reductions in order. It takes any kernel.
 
 A tile is `unroll` vectors along the `vector` axis, by `rows` steps along another. Unrolled rows let a window's taps
 share loads, and let the code generator turn strided loads into a transposition.
@@ -26,7 +26,7 @@ _MOST_TAPS = 9  # iterations of a reduction's inner axes that are unrolled
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _MapTiling:
     along: tuple[Var, ...]  # the vector axis is the product of these
     across: Var | None
     lanes: int
@@ -52,11 +52,11 @@ class _Plan:
         return {**extents, None: max(ceil_div(volume(self.along) // self.width, self.segment), 1)}
 
 
-def _plan(kernel: Kernel, target: Target, knobs: Knobs) -> _Plan:
+def _tiling(kernel: Kernel, target: Target, knobs: Knobs) -> _MapTiling:
     named = {axis.name: axis for axis in kernel.axes}
     along = tuple(named[name] for name in knobs["vector"].split("*") if name != "none")
     lanes = costs.kernel_lanes(kernel, target) if along else 1
-    return _Plan(along, named.get(knobs["across"]), lanes, knobs["unroll"], knobs["rows"])
+    return _MapTiling(along, named.get(knobs["across"]), lanes, knobs["unroll"], knobs["rows"])
 
 
 def _vector_choices(kernel: Kernel, lanes: int) -> Iterator[tuple[tuple[Var, ...], list[int]]]:
@@ -93,7 +93,7 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
             for unroll in unrolls:
                 if rows > 1 and unroll * rows > (target.vector_registers - 4 if kernel.reductions else 16):
                     continue
-                plan = _Plan(along, across, lanes if along else 1, unroll, rows)
+                tiling = _MapTiling(along, across, lanes if along else 1, unroll, rows)
                 vector = "*".join(axis.name for axis in along) or "none"
                 shape = {
                     "vector": vector,
@@ -101,24 +101,26 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
                     "across": across.name if across is not None else "none",
                     "rows": rows,
                 }
-                for tasks in costs.task_counts(target, max(prod(plan.grid(kernel).values()), 1)):
+                for tasks in costs.task_counts(target, max(prod(tiling.grid(kernel).values()), 1)):
                     for stream in (False, True)[: 1 + costs.worth_streaming(kernel, target)]:
                         yield {**shape, "tasks": tasks, "stream": stream}
 
 
 @lru_cache(maxsize=1024)
-def _tile_cycles(kernel: Kernel, plan: _Plan) -> tuple[float, float]:
+def _tile_cycles(kernel: Kernel, tiling: _MapTiling) -> tuple[float, float]:
     """For one vector of a tile, and the same counted once for each statement, as a measure of the code's size."""
-    along, lanes, cells = plan.along, plan.lanes, plan.unroll * plan.rows
-    span = plan.width if len(along) > 1 else 0
-    saved = 0.0 if plan.across is None else costs.transposing_saves(kernel.expressions, along[-1], plan.across, lanes)
-    saved = max(saved - 16 / plan.rows, saved / 4)  # with few rows, each cache line is fetched several times
+    along, lanes, cells = tiling.along, tiling.lanes, tiling.unroll * tiling.rows
+    span = tiling.width if len(along) > 1 else 0
+    saved = (
+        0.0 if tiling.across is None else costs.transposing_saves(kernel.expressions, along[-1], tiling.across, lanes)
+    )
+    saved = max(saved - 16 / tiling.rows, saved / 4)  # with few rows, each cache line is fetched several times
     cycles = size = 0.0
     for reduction in kernel.reductions:
         inside = dict.fromkeys(loops.bounds_tests(reduction.sources), TRUE)
         sources = [rewrite.replace(source, inside) for source in reduction.sources]
         step = costs.vector_cycles([*sources, *reduction.reducer.combine], (), along, lanes, span) + 0.1 * bool(inside)
-        shared = 0.2 * (1 - 1 / plan.rows) + 0.35 * (1 - 1 / plan.unroll)
+        shared = 0.2 * (1 - 1 / tiling.rows) + 0.35 * (1 - 1 / tiling.unroll)
         misses = 16 * len(loops.far_loads(reduction.sources, reduction.axes)) / cells
         cycles += volume(reduction.axes) * (max(step * (1 - shared) + 0.5 / cells, costs.LATENCY / cells) + misses)
         size += step * min(volume(reduction.axes), _MOST_TAPS)
@@ -129,17 +131,17 @@ def _tile_cycles(kernel: Kernel, plan: _Plan) -> tuple[float, float]:
 
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
-    plan = _plan(kernel, target, knobs)
-    each, size = _tile_cycles(kernel, plan)
-    extent, grid = volume(plan.along), plan.grid(kernel)
+    tiling = _tiling(kernel, target, knobs)
+    each, size = _tile_cycles(kernel, tiling)
+    extent, grid = volume(tiling.along), tiling.grid(kernel)
     lines = volume(kernel.axes) // max(extent, 1)
-    ragged = _tile_cycles(kernel, replace(plan, unroll=1))[0] * ceil_div(extent % plan.width, plan.lanes)
-    work = lines * (extent // plan.width * plan.unroll * each + 1.2 * ragged) + prod(grid.values()) * 3 * len(grid)
-    spilling = 0.08 * max(plan.unroll * plan.rows - target.vector_registers // 2, 0) if kernel.reductions else 0
+    ragged = _tile_cycles(kernel, replace(tiling, unroll=1))[0] * ceil_div(extent % tiling.width, tiling.lanes)
+    work = lines * (extent // tiling.width * tiling.unroll * each + 1.2 * ragged) + prod(grid.values()) * 3 * len(grid)
+    spilling = 0.08 * max(tiling.unroll * tiling.rows - target.vector_registers // 2, 0) if kernel.reductions else 0
     compute = costs.launch_cycles(target, work * (1 + size / 4000 + spilling), knobs["tasks"])
     memory = costs.memory_cycles(target, kernel.traffic) * (0.8 if knobs["stream"] else 1)
     memory *= target.threads / min(target.threads, knobs["tasks"])
-    features = {"work": work, "memory": memory, "code": size, "cells": plan.unroll * plan.rows}
+    features = {"work": work, "memory": memory, "code": size, "cells": tiling.unroll * tiling.rows}
     return Estimate(costs.overlap(compute, memory) / costs.HERTZ, features)
 
 
@@ -147,7 +149,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
 class _Tile:
     """`count` vectors of `lanes` from `start`, in each of `rows` rows. `point` places its first row."""
 
-    plan: _Plan
+    tiling: _MapTiling
     point: loops.Point
     rows: int
     start: Expr
@@ -155,15 +157,15 @@ class _Tile:
     lanes: int
 
     def at(self, row: Expr, column: Expr) -> loops.Point:
-        point = {**self.point, **bind(self.plan.along, self.start + column)}
-        if self.plan.across is not None:
-            point[self.plan.across] += row
+        point = {**self.point, **bind(self.tiling.along, self.start + column)}
+        if self.tiling.across is not None:
+            point[self.tiling.across] += row
         return point
 
     @contextmanager
     def cells(self, b: Builder) -> Iterator[tuple[Expr, loops.Point]]:
         """Yields each element's place in an accumulator, and its point."""
-        abreast = self.plan.across is None and len(self.plan.along) == 1
+        abreast = self.tiling.across is None and len(self.tiling.along) == 1
         with b.loop("row", self.rows, Loop.UNROLL) as row, loops.vectors(b, self.count, self.lanes, abreast) as column:
             yield row * (self.count * self.lanes) + column, self.at(row, column)
 
@@ -207,23 +209,23 @@ def _emit_stages(b: Builder, kernel: Kernel, tile: _Tile, known: dict[Expr, Expr
 
 
 def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
-    plan, b = _plan(kernel, target, knobs), Builder()
-    grid, extent = plan.grid(kernel), volume(plan.along)
-    whole, rest = divmod(extent, plan.width)
+    tiling, b = _tiling(kernel, target, knobs), Builder()
+    grid, extent = tiling.grid(kernel), volume(tiling.along)
+    whole, rest = divmod(extent, tiling.width)
     with loops.shared_out(b, list(grid.values()), knobs["tasks"]) as (*position, segment):
         if knobs["stream"]:
             b.intrinsic("stream_stores")
         point = {axis: at for axis, at in zip(grid, position) if axis is not None}
-        across = plan.across
+        across = tiling.across
         for first, rows in (
-            loops.tiles(b, point[across], plan.rows, across.extent) if across is not None else [(ZERO, 1)]
+            loops.tiles(b, point[across], tiling.rows, across.extent) if across is not None else [(ZERO, 1)]
         ):
             corner = {**point, across: first} if across is not None else point
-            with loops.block(b, "tile", segment, plan.segment, whole) as tile:
-                _emit_tile(b, kernel, _Tile(plan, corner, rows, tile * plan.width, plan.unroll, plan.lanes))
+            with loops.block(b, "tile", segment, tiling.segment, whole) as tile:
+                _emit_tile(b, kernel, _Tile(tiling, corner, rows, tile * tiling.width, tiling.unroll, tiling.lanes))
             with b.when(segment >= grid[None] - 1):
-                for start, count, lanes in loops.spans(rest, plan.lanes):
-                    _emit_tile(b, kernel, _Tile(plan, corner, rows, as_index(extent - rest + start), count, lanes))
+                for start, count, lanes in loops.spans(rest, tiling.lanes):
+                    _emit_tile(b, kernel, _Tile(tiling, corner, rows, as_index(extent - rest + start), count, lanes))
     return b.finish(name)
 
 

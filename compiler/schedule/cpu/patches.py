@@ -13,7 +13,7 @@ from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.cpu import costs, loops, transforms
 from compiler.schedule.cpu import map as mapping
-from compiler.schedule.cpu.convolution import Plan
+from compiler.schedule.cpu.convolution import WinogradTiling
 from compiler.schedule.cpu.tile import Tile, unroll_factor
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
@@ -40,18 +40,18 @@ def _store_all(b: Builder, buffer: Buffer, first: Expr, step: int, values: list[
         b.store(buffer, first + n * step, value)
 
 
-def _corner(plan: Plan, patch: Expr) -> tuple[Expr, Expr, Expr]:
-    image, down, across = unflatten(patch, [volume(plan.conv.images), *plan.conv.grid(plan.patch)])
-    return image, down * plan.patch, across * plan.patch
+def _corner(tiling: WinogradTiling, patch: Expr) -> tuple[Expr, Expr, Expr]:
+    image, down, across = unflatten(patch, [volume(tiling.conv.images), *tiling.conv.grid(tiling.patch)])
+    return image, down * tiling.patch, across * tiling.patch
 
 
-def _transform_patch(b: Builder, plan: Plan, patch: Expr, into: Buffer, slot: Expr) -> None:
+def _transform_patch(b: Builder, tiling: WinogradTiling, patch: Expr, into: Buffer, slot: Expr) -> None:
     """Down the columns and then along the rows, into [point][slot][channel]."""
-    conv, points, lanes = plan.conv, plan.points, plan.conv.lanes
+    conv, points, lanes = tiling.conv, tiling.points, tiling.conv.lanes
     vectors = ceil_div(min(conv.channels, _CHANNELS_AT_ONCE), lanes)
     size, plane = vectors * lanes, into.size // points**2
     half = b.allocate("half", FLOAT32, points**2 * size, Scope.SHARED)
-    image, top, left = _corner(plan, patch)
+    image, top, left = _corner(tiling, patch)
     with b.loop("chunk", ceil_div(conv.channels, size)) as chunk:
         with b.loop("column", points) as column:
             for channel in _along(b, chunk, vectors, conv.channels, lanes):
@@ -65,22 +65,22 @@ def _transform_patch(b: Builder, plan: Plan, patch: Expr, into: Buffer, slot: Ex
                 _store_all(b, into, first, plane, transforms.from_inputs(values))
 
 
-def _filters(plan: Plan, channel: Expr, output: Expr) -> list[Expr]:
+def _filters(tiling: WinogradTiling, channel: Expr, output: Expr) -> list[Expr]:
     """Filters past the last, which fill up a panel, are zero."""
     taps = [
-        [arith.select(output < plan.conv.filters, tap, 0) for tap in row] for row in plan.conv.taps(channel, output)
+        [arith.select(output < tiling.conv.filters, tap, 0) for tap in row] for row in tiling.conv.taps(channel, output)
     ]
-    return transforms.from_filter(taps, plan.points)
+    return transforms.from_filter(taps, tiling.points)
 
 
-def _packing(plan: Plan) -> Kernel:
+def _packing(tiling: WinogradTiling) -> Kernel:
     """Constant filters, transformed at build time into [panel][point][channel][width]."""
-    channels, area = plan.conv.channels, plan.points**2
-    axes = panel, channel, within = Var("panel", plan.panels), Var("channel", channels), Var("within", plan.width)
-    values = _filters(plan, channel, panel * plan.width + within)
+    channels, area = tiling.conv.channels, tiling.points**2
+    axes = panel, channel, within = Var("panel", tiling.panels), Var("channel", channels), Var("within", tiling.width)
+    values = _filters(tiling, channel, panel * tiling.width + within)
     packed = Buffer("packed_b", FLOAT32, volume(axes) * area, constant=True)
-    first = (panel * area * channels + channel) * plan.width + within
-    writes = tuple(Write(packed, first + n * channels * plan.width, value) for n, value in enumerate(values))
+    first = (panel * area * channels + channel) * tiling.width + within
+    writes = tuple(Write(packed, first + n * channels * tiling.width, value) for n, value in enumerate(values))
     sources = tuple(dict.fromkeys(load.buffer for load in loads(*values)))
     return Kernel(packed.name, sources, (packed,), axes, (), writes)
 
@@ -88,40 +88,40 @@ def _packing(plan: Plan) -> Kernel:
 class _Unit:
     """Emits the work on one block of patches."""
 
-    def __init__(self, b: Builder, plan: Plan, down: Expr, patches: Buffer, packed: Buffer | None) -> None:
-        self.b, self.plan, self.conv, self.down, self.patches = b, plan, plan.conv, down, patches
-        self.area, self.span = plan.points**2, plan.block_n * plan.width
-        self.sums = b.allocate("sums", FLOAT32, self.area * _plane(plan.height * self.span), Scope.SHARED)
-        own = self.area * _plane(self.conv.channels * plan.width)
+    def __init__(self, b: Builder, tiling: WinogradTiling, down: Expr, patches: Buffer, packed: Buffer | None) -> None:
+        self.b, self.tiling, self.conv, self.down, self.patches = b, tiling, tiling.conv, down, patches
+        self.area, self.span = tiling.points**2, tiling.block_n * tiling.width
+        self.sums = b.allocate("sums", FLOAT32, self.area * _plane(tiling.height * self.span), Scope.SHARED)
+        own = self.area * _plane(self.conv.channels * tiling.width)
         self.weights = packed or b.allocate("filters", FLOAT32, own, Scope.SHARED)
 
     def apply(self, across: Expr) -> None:
         """One block of filters."""
-        b, plan = self.b, self.plan
-        with loops.block(b, "panel", across, plan.block_n, plan.panels) as panel:
+        b, tiling = self.b, self.tiling
+        with loops.block(b, "panel", across, tiling.block_n, tiling.panels) as panel:
             if not self.weights.constant:
                 self._transform_filters(panel)
             with (
                 b.loop("point", self.area) as point,
-                loops.block(b, "tile", self.down, plan.block_m, ceil_div(plan.count, plan.rows)) as which,
+                loops.block(b, "tile", self.down, tiling.block_m, ceil_div(tiling.count, tiling.rows)) as which,
             ):
-                for _, rows in loops.tiles(b, which, plan.rows, plan.count):
-                    self._multiply(Tile(rows, plan.width, self.conv.lanes), point, which, panel, across)
-        with loops.block(b, "patch", self.down, plan.height, plan.count) as patch:
+                for _, rows in loops.tiles(b, which, tiling.rows, tiling.count):
+                    self._multiply(Tile(rows, tiling.width, self.conv.lanes), point, which, panel, across)
+        with loops.block(b, "patch", self.down, tiling.height, tiling.count) as patch:
             self._finish(patch, across)
 
     def _transform_filters(self, panel: Expr) -> None:
-        b, plan = self.b, self.plan
+        b, tiling = self.b, self.tiling
         with b.loop("channel", self.conv.channels) as channel:
-            for within in _along(b, ZERO, plan.vectors, plan.width, self.conv.lanes):
-                values = _filters(plan, channel, panel * plan.width + within)
-                _store_all(b, self.weights, channel * plan.width + within, self.weights.size // self.area, values)
+            for within in _along(b, ZERO, tiling.vectors, tiling.width, self.conv.lanes):
+                values = _filters(tiling, channel, panel * tiling.width + within)
+                _store_all(b, self.weights, channel * tiling.width + within, self.weights.size // self.area, values)
 
     def _multiply(self, tile: Tile, point: Expr, which: Expr, panel: Expr, across: Expr) -> None:
-        b, plan, channels = self.b, self.plan, self.conv.channels
-        turn = which - self.down * plan.block_m
-        left = point * (self.patches.size // self.area) + (turn if plan.fused else which) * plan.rows * channels
-        matrix = channels * plan.width
+        b, tiling, channels = self.b, self.tiling, self.conv.channels
+        turn = which - self.down * tiling.block_m
+        left = point * (self.patches.size // self.area) + (turn if tiling.fused else which) * tiling.rows * channels
+        matrix = channels * tiling.width
         right = (panel * self.area + point) * matrix if self.weights.constant else point * _plane(matrix)
         acc, factor = b.allocate("acc", FLOAT32, tile.size), unroll_factor(channels, 4)
         for row, column in tile.cells(b):
@@ -129,31 +129,31 @@ class _Unit:
         with b.loop("k", channels // factor) as outer:
             if self.weights.constant:
                 # Each tile fetches its share of the next point's weights.
-                share = ceil_div(factor * plan.width, plan.block_m)
+                share = ceil_div(factor * tiling.width, tiling.block_m)
                 for line in range(0, share, _LINE):
                     loops.prefetch(
                         b, self.weights, right + matrix + (turn * (channels // factor) + outer) * share + line
                     )
             with b.loop("k", factor, Loop.UNROLL) as inner:
                 k = outer * factor + inner
-                a, w = left + k, right + k * plan.width
+                a, w = left + k, right + k * tiling.width
                 tile.step(b, acc, lambda row: self.patches[a + row * channels], lambda column: self.weights[w + column])
-        first = point * (self.sums.size // self.area) + (panel - across * plan.block_n) * plan.width
+        first = point * (self.sums.size // self.area) + (panel - across * tiling.block_n) * tiling.width
         for row, column in tile.cells(b):
-            b.store(self.sums, first + (turn * plan.rows + row) * self.span + column, acc[tile.slot(row, column)])
+            b.store(self.sums, first + (turn * tiling.rows + row) * self.span + column, acc[tile.slot(row, column)])
 
     def _finish(self, patch: Expr, across: Expr) -> None:
-        b, plan, conv, span = self.b, self.plan, self.conv, self.span
-        points, plane, vectors = plan.points, self.sums.size // self.area, span // conv.lanes
-        half = b.allocate("half", FLOAT32, plan.patch * points * span, Scope.SHARED)
-        image, top, left = _corner(plan, patch)
+        b, tiling, conv, span = self.b, self.tiling, self.conv, self.span
+        points, plane, vectors = tiling.points, self.sums.size // self.area, span // conv.lanes
+        half = b.allocate("half", FLOAT32, tiling.patch * points * span, Scope.SHARED)
+        image, top, left = _corner(tiling, patch)
         with b.loop("column", points) as column:
             for output in _along(b, across, vectors, conv.filters, conv.lanes):
                 within = output - across * span
-                first = column * plane + (patch - self.down * plan.height) * span + within
+                first = column * plane + (patch - self.down * tiling.height) * span + within
                 values = transforms.to_outputs([self.sums[first + row * points * plane] for row in range(points)])
                 _store_all(b, half, column * span + within, points * span, values)
-        with b.loop("row", plan.patch, stop=conv.y.position.extent - top) as row:
+        with b.loop("row", tiling.patch, stop=conv.y.position.extent - top) as row:
             for output in _along(b, across, vectors, conv.filters, conv.lanes):
                 first = row * points * span + output - across * span
                 values = transforms.to_outputs([half[first + column * span] for column in range(points)])
@@ -171,35 +171,35 @@ class _Unit:
             emit_write(self.b, write, {**point, kernel.reductions[0].results[0]: total})
 
 
-def _products(plan: Plan, target: Target, patches: Buffer | None, packed: Buffer | None) -> Launch:
-    b, (down, across) = Builder(), plan.blocks
+def _products(tiling: WinogradTiling, target: Target, patches: Buffer | None, packed: Buffer | None) -> Launch:
+    b, (down, across) = Builder(), tiling.blocks
     if patches is not None:
         with loops.shared_out(b, [down, across], 32 * target.threads) as (block, filters):
-            _Unit(b, plan, block, patches, packed).apply(filters)
+            _Unit(b, tiling, block, patches, packed).apply(filters)
         return b.finish("winograd")
-    own = b.allocate("patches", FLOAT32, plan.points**2 * _plane(plan.height * plan.conv.channels), Scope.SHARED)
+    own = b.allocate("patches", FLOAT32, tiling.points**2 * _plane(tiling.height * tiling.conv.channels), Scope.SHARED)
     with loops.shared_out(b, [down], 32 * target.threads) as (block,):
-        with loops.block(b, "patch", block, plan.height, plan.count) as patch:
-            _transform_patch(b, plan, patch, own, patch - block * plan.height)
+        with loops.block(b, "patch", block, tiling.height, tiling.count) as patch:
+            _transform_patch(b, tiling, patch, own, patch - block * tiling.height)
         with b.loop("across", across) as filters:
-            _Unit(b, plan, block, own, packed).apply(filters)
+            _Unit(b, tiling, block, own, packed).apply(filters)
     return b.finish("winograd")
 
 
-def lower(kernel: Kernel, target: Target, plan: Plan) -> Program:
-    conv = plan.conv
+def lower(kernel: Kernel, target: Target, tiling: WinogradTiling) -> Program:
+    conv = tiling.conv
     staged = [copy for copy in (conv.staged_image, conv.staged_weights) if copy is not None]
     launches = [mapping.default_launch(copy, target, copy.name.replace("staged", "stage")) for copy in staged]
     workspaces = [copy.outputs[0] for copy in staged]
-    packings = (_packing(plan),) if conv.sum.b.constant else ()
+    packings = (_packing(tiling),) if conv.sum.b.constant else ()
     patches = None
-    if not plan.fused:
-        b, patches = Builder(), Buffer("patches", FLOAT32, plan.points**2 * _plane(plan.count * conv.channels))
-        with loops.shared_out(b, [plan.count], 4 * target.threads) as (patch,):
-            _transform_patch(b, plan, patch, patches, patch)
+    if not tiling.fused:
+        b, patches = Builder(), Buffer("patches", FLOAT32, tiling.points**2 * _plane(tiling.count * conv.channels))
+        with loops.shared_out(b, [tiling.count], 4 * target.threads) as (patch,):
+            _transform_patch(b, tiling, patch, patches, patch)
         launches.append(b.finish("transform"))
         workspaces.append(patches)
-    launches.append(_products(plan, target, patches, packings[0].outputs[0] if packings else None))
+    launches.append(_products(tiling, target, patches, packings[0].outputs[0] if packings else None))
     if conv.finishing is not None and conv.staged_sums is not None:
         launches.append(mapping.default_launch(conv.finishing, target, "finish"))
         workspaces.append(conv.staged_sums)

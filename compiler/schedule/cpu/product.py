@@ -1,4 +1,4 @@
-"""The plan of a blocked matrix product: which tiles, which blocks, and where each operand is read from."""
+"""The tiling of a blocked matrix product: which tiles, which blocks, and where each operand is read from."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -81,7 +81,7 @@ def product_of(kernel: Kernel, target: Target, swap: bool) -> Product | None:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProductTiling:
     """Blocks are counted in tiles. A unit of work is one block of the output, through all of `k`."""
 
     product: Product
@@ -143,7 +143,7 @@ class Plan:
         return dict(zip(axes, [*digits[: len(axes) - 1], last]))
 
 
-def plan_of(kernel: Kernel, target: Target, knobs: Knobs) -> Plan:
+def tiling_of(kernel: Kernel, target: Target, knobs: Knobs) -> ProductTiling:
     product = product_of(kernel, target, knobs["swap"])
     assert product is not None
-    return Plan(product, **{name: value for name, value in knobs.items() if name != "swap"})
+    return ProductTiling(product, **{name: value for name, value in knobs.items() if name != "swap"})

@@ -21,7 +21,7 @@ _LEAST_PART = 512  # elements of the reduction in each part
 
 @lru_cache(maxsize=256)
 def _split(kernel: Kernel, parts: int) -> tuple[Kernel, Kernel]:
-    """A kernel that folds equal parts into workspaces, and one that folds those and what is left over, and writes."""
+    """A kernel that reduces equal parts into workspaces, and one that reduces those and the remainder, and writes."""
     (reduction,) = kernel.reductions
     outer, *inner = reduction.axes
     length, rest = divmod(outer.extent, parts)

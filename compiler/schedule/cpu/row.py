@@ -22,7 +22,7 @@ _WORTH_KEEPING = 1.5  # cycles a vector
 
 
 def takes(kernel: Kernel) -> bool:
-    """Lanes fold elements out of order, which only a commutative reducer allows."""
+    """Lanes combine elements out of order, which only a commutative reducer allows."""
     stages = kernel.reductions
     return bool(stages and volume(kernel.axes)) and all(
         r.reducer.commutative and r.axes and volume(r.axes) for r in stages
@@ -80,7 +80,7 @@ def _stages(kernel: Kernel, knobs: Knobs) -> tuple[Kernel, tuple[Kept, ...]]:
     return _keeping(kernel) if knobs.get("keep") else (kernel, ((),) * len(kernel.reductions))
 
 
-def _fold_axis(reduction: Reduction, lanes: int) -> tuple[Var, float]:
+def _lane_axis(reduction: Reduction, lanes: int) -> tuple[Var, float]:
     return _vector_axis(reduction.axes, (*reduction.sources, *reduction.reducer.combine), (), lanes)
 
 
@@ -104,7 +104,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     lanes, unroll, rows = costs.kernel_lanes(kernel, target), knobs["unroll"], knobs.get("rows", 1)
     each = 10.0 / rows
     for reduction, stores in zip(staged.reductions, kept):
-        axis, step = _fold_axis(reduction, lanes)
+        axis, step = _lane_axis(reduction, lanes)
         chains = rows * max(min(unroll, axis.extent // lanes), 1)
         step = step * (0.8 + 0.2 / rows) * (1 + step * chains / 2000) + len(stores) + 0.5 / chains
         count = volume(reduction.axes) // axis.extent * (ceil_div(axis.extent, lanes) + bool(axis.extent % lanes))
@@ -133,11 +133,11 @@ def _sweep(b: Builder, axes: Sequence[Var], axis: Var, lanes: int, unroll: int) 
                 yield start + slot, {**outer, axis: whole * width + start + slot}
 
 
-def _fold(
+def _reduce(
     b: Builder, reduction: Reduction, kept: Kept, rows: list[loops.Point], lanes: int, unroll: int, ahead: list[Load]
 ) -> None:
     """Adds the reduction's results to each row's point."""
-    axis, reducer = _fold_axis(reduction, lanes)[0], reduction.reducer
+    axis, reducer = _lane_axis(reduction, lanes)[0], reduction.reducer
     while lanes * unroll > axis.extent:
         lanes, unroll = (lanes, unroll // 2) if unroll > 1 else (lanes // 2, 1)
     totals = [[b.allocate("acc", var.dtype, lanes * unroll) for var in reduction.results] for _ in rows]
@@ -166,7 +166,7 @@ def _fold(
 
 def _next_row(kernel: Kernel, reduction: Reduction, lanes: int) -> list[Load]:
     """The next row's elements of the inputs that rows do not share, in the axes of `reduction`."""
-    last, axis = kernel.axes[-1], _fold_axis(reduction, lanes)[0]
+    last, axis = kernel.axes[-1], _lane_axis(reduction, lanes)[0]
     own = {*kernel.axes, *reduction.axes}
     streams = [load for load in rewrite.loads(*kernel.expressions) if load.buffer.scope is Scope.GLOBAL]
     streams = [load for load in streams if load.vars <= own and stride(load.index, axis) == 1]
@@ -177,7 +177,7 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
     staged, kept = _stages(kernel, knobs)
     b, lanes, together = Builder(), costs.kernel_lanes(kernel, target), knobs.get("rows", 1)
     # The costliest stage leaves memory idle, so it is the one that fetches the next row.
-    busiest = max(staged.reductions, key=lambda reduction: _fold_axis(reduction, lanes)[1])
+    busiest = max(staged.reductions, key=lambda reduction: _lane_axis(reduction, lanes)[1])
     last = kernel.axes[-1] if kernel.axes else Var("row", 1)
     grid = [*[axis.extent for axis in kernel.axes[:-1]], ceil_div(last.extent, together)]
     with loops.shared_out(b, grid, knobs["tasks"]) as position:
@@ -187,7 +187,7 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
             rows = [{**dict(zip(kernel.axes, position)), last: first + n} for n in range(count)]
             for reduction, stores in zip(staged.reductions, kept):
                 ahead = _next_row(staged, reduction, lanes) if knobs.get("prefetch") and reduction is busiest else []
-                _fold(b, reduction, stores, rows, lanes, knobs["unroll"], ahead)
+                _reduce(b, reduction, stores, rows, lanes, knobs["unroll"], ahead)
             for row in rows:
                 _write(b, staged.writes, row, lanes)
     done = b.finish(name)

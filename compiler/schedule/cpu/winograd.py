@@ -12,7 +12,7 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.schedule.cpu import costs, patches, tile
 from compiler.schedule.cpu import map as mapping
-from compiler.schedule.cpu.convolution import Plan, convolution_of
+from compiler.schedule.cpu.convolution import WinogradTiling, convolution_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -30,45 +30,47 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
             for block_m, block_n, fused in combinations(sorted(heights), sorted(widths), (False, True)):
                 shape = {"patch": patch, "rows": rows, "vectors": vectors}
                 knobs: Knobs = {**shape, "block_m": block_m, "block_n": block_n, "fused": fused}
-                plan = Plan(conv, **knobs)
-                if plan.scratch_bytes <= 2 * target.l2_bytes or (block_m == block_n == 1 and not fused):
+                tiling = WinogradTiling(conv, **knobs)
+                if tiling.scratch_bytes <= 2 * target.l2_bytes or (block_m == block_n == 1 and not fused):
                     yield knobs
 
 
-def _plan(kernel: Kernel, target: Target, knobs: Knobs) -> Plan:
+def _tiling(kernel: Kernel, target: Target, knobs: Knobs) -> WinogradTiling:
     conv = convolution_of(kernel, target)
     assert conv is not None
-    return Plan(conv, **knobs)
+    return WinogradTiling(conv, **knobs)
 
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
-    plan = _plan(kernel, target, knobs)
-    conv, area, count = plan.conv, plan.points**2, plan.count
-    down, across = plan.blocks
-    sweep = tile.sweep_cycles(count, plan.panels * plan.width, plan.rows, plan.vectors, conv.lanes, 4)
-    inner = area * (conv.channels * sweep + ceil_div(count, plan.rows) * plan.panels * (12 + plan.rows * plan.vectors))
+    tiling = _tiling(kernel, target, knobs)
+    conv, area, count = tiling.conv, tiling.points**2, tiling.count
+    down, across = tiling.blocks
+    sweep = tile.sweep_cycles(count, tiling.panels * tiling.width, tiling.rows, tiling.vectors, conv.lanes, 4)
+    inner = area * (
+        conv.channels * sweep + ceil_div(count, tiling.rows) * tiling.panels * (12 + tiling.rows * tiling.vectors)
+    )
     inputs = area * count * ceil_div(conv.channels, conv.lanes) * 4.0
-    outputs = count * plan.panels * (area * 2.5 * plan.vectors + plan.patch**2 * 12 / plan.block_n)
+    outputs = count * tiling.panels * (area * 2.5 * tiling.vectors + tiling.patch**2 * 12 / tiling.block_n)
     weight_bytes, patch_bytes = 4 * area * conv.channels * conv.filters, 4 * area * conv.channels * count
     room = 0.7 * target.l2_bytes
-    far = weight_bytes * (down if weight_bytes + plan.scratch_bytes > room else 1) * conv.sum.b.constant
-    far += 0 if plan.fused else patch_bytes * (across if patch_bytes / down + plan.scratch_bytes > room else 1)
-    far += area * 4 * count * conv.filters * 3 * (plan.scratch_bytes > room)
+    far = weight_bytes * (down if weight_bytes + tiling.scratch_bytes > room else 1) * conv.sum.b.constant
+    far += 0 if tiling.fused else patch_bytes * (across if patch_bytes / down + tiling.scratch_bytes > room else 1)
+    far += area * 4 * count * conv.filters * 3 * (tiling.scratch_bytes > room)
     weights = 0 if conv.sum.b.constant else down * weight_bytes / target.vector_bytes * 2.5
-    work = inner + outputs + weights + 0.4 * far / costs.L3_RATE + inputs * plan.fused
-    units = down * (1 if plan.fused else across)
-    uneven = down * plan.block_m * plan.rows / count
+    work = inner + outputs + weights + 0.4 * far / costs.L3_RATE + inputs * tiling.fused
+    units = down * (1 if tiling.fused else across)
+    uneven = down * tiling.block_m * tiling.rows / count
     cycles = costs.launch_cycles(target, work * (1 + (uneven - 1) * min(1, target.threads / units)), units)
     cycles = costs.overlap(cycles, costs.cold_cycles(target, weight_bytes * conv.sum.b.constant))
-    if not plan.fused:
+    if not tiling.fused:
         cycles += costs.launch_cycles(target, inputs + 0.5 * patch_bytes / costs.L3_RATE, 4 * target.threads)
     cycles += sum(mapping.best(copy, target)[1] for copy in conv.copies)
     features = {"inner": inner, "far": far, "ends": outputs, "packing": inputs + weights, "units": units}
-    return Estimate(cycles / costs.HERTZ, {**features, "block": plan.scratch_bytes})
+    return Estimate(cycles / costs.HERTZ, {**features, "block": tiling.scratch_bytes})
 
 
 def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
-    return patches.lower(kernel, target, _plan(kernel, target, knobs))
+    return patches.lower(kernel, target, _tiling(kernel, target, knobs))
 
 
 FAMILY = Family("winograd", space, estimate, lower)

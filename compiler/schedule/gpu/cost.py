@@ -80,8 +80,8 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One reduction or write of a kernel."""
+class LoopNest:
+    """The work of one reduction or write of a kernel, at one point of the kernel's axes."""
 
     axes: tuple[Var, ...]
     count: int
@@ -90,22 +90,22 @@ class Stage:
 
 
 @lru_cache(maxsize=256)
-def stages_of(kernel: Kernel) -> tuple[Stage, ...]:
+def loop_nests(kernel: Kernel) -> tuple[LoopNest, ...]:
     def access(buffer: Buffer, index: Expr) -> Access:
         return Access(buffer.dtype.bytes, {var: step_of(index, var) for var in index.vars if var.dtype is INDEX})
 
-    def stage(axes: tuple[Var, ...], values: Sequence[Expr], stored: Sequence[Load] = ()) -> Stage:
+    def nest(axes: tuple[Var, ...], values: Sequence[Expr], stored: Sequence[Load] = ()) -> LoopNest:
         touched = tuple(access(load.buffer, load.index) for load in [*loads(*values), *stored])
-        return Stage(axes, volume(axes), instructions(*values) + 1, touched)
+        return LoopNest(axes, volume(axes), instructions(*values) + 1, touched)
 
-    folds = [stage(reduction.axes, reduction.sources) for reduction in kernel.reductions]
-    return (*folds, *[stage(write.axes, [write.value], [write.buffer[write.index]]) for write in kernel.writes])
+    reductions = [nest(reduction.axes, reduction.sources) for reduction in kernel.reductions]
+    return (*reductions, *[nest(write.axes, [write.value], [write.buffer[write.index]]) for write in kernel.writes])
 
 
-def element_cost(stage: Stage, across: Sequence[Var], vector: int) -> tuple[float, float]:
+def element_cost(nest: LoopNest, across: Sequence[Var], vector: int) -> tuple[float, float]:
     """Instructions and cache bytes for one element, when a warp spreads over `across`, the first in vectors."""
-    issued, moved = float(stage.instructions), 0.0
-    for access in stage.accesses:
+    issued, moved = float(nest.instructions), 0.0
+    for access in nest.accesses:
         steps = [access.steps.get(axis, 0) for axis in across] or [FAR]
         issued += 2 / vector if steps[0] <= 1 else 2
         nearest = min([step for step in steps if step], default=0)

@@ -15,7 +15,7 @@ from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import substitute
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost
-from compiler.schedule.gpu.folding import fold_in, start_totals
+from compiler.schedule.gpu.accumulation import accumulate, start_totals
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
@@ -25,8 +25,8 @@ _UNROLLED = 2048  # instructions that the unrolled part of a reduction may take
 @lru_cache(maxsize=256)
 def _crossing_axis(kernel: Kernel) -> Var | None:
     """An outer axis along which some input is contiguous while it is scattered along the innermost: a transpose."""
-    for stage in cost.stages_of(kernel):
-        for access in stage.accesses:
+    for nest in cost.loop_nests(kernel):
+        for access in nest.accesses:
             if kernel.axes and access.steps.get(kernel.axes[-1], 0) * access.bytes >= cost.SECTOR:
                 for axis in kernel.axes[:-1]:
                     if access.steps.get(axis) == 1 and axis.extent % 2 == 0:
@@ -36,13 +36,13 @@ def _crossing_axis(kernel: Kernel) -> Var | None:
 
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     """`vector` neighbours and `unroll` such vectors go to a thread; `patch` threads lie along the crossing axis."""
-    stages = cost.stages_of(kernel)
-    narrowest = min((access.bytes for stage in stages for access in stage.accesses), default=4)
+    nests = cost.loop_nests(kernel)
+    narrowest = min((access.bytes for nest in nests for access in nest.accesses), default=4)
     inner = kernel.axes[-1].extent if kernel.axes else 1
     vectors = [width for width in (1, 2, 4, 8, 16) if inner % width == 0 and width * narrowest <= 16]
     crossing = _crossing_axis(kernel)
     patches = [1] if crossing is None else sorted({gcd(crossing.extent, size) for size in (1, 8, 16)})
-    simple = not kernel.reductions and not any(stage.axes for stage in stages)
+    simple = not kernel.reductions and not any(nest.axes for nest in nests)
     for threads in cost.block_sizes(target, (64, 128, 256, 512)):
         for vector in vectors:
             for unroll in (1, 2, 4) if simple else (1,):
@@ -51,10 +51,10 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
                         yield {"threads": threads, "vector": vector, "unroll": unroll, "patch": patch}
 
 
-def _depth(stage: cost.Stage, vector: int) -> int:
+def _depth(nest: cost.LoopNest, vector: int) -> int:
     """How many of a reduction's innermost axes are unrolled."""
-    extents = [axis.extent for axis in stage.axes]
-    most = min(_UNROLLED // (vector * (stage.instructions + len(stage.accesses))), 64)
+    extents = [axis.extent for axis in nest.axes]
+    most = min(_UNROLLED // (vector * (nest.instructions + len(nest.accesses))), 64)
     return next(n for n in range(len(extents), -1, -1) if not n or prod(extents[-n:]) <= most)
 
 
@@ -63,11 +63,11 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     crossing = _crossing_axis(kernel)
     across = [*kernel.axes[-1:], *([crossing] if crossing is not None and knobs["patch"] > 1 else [])]
     issued, moved, chain = 10.0 + 4 * len(kernel.axes) * unroll, 0.0, cost.LATENCY
-    for stage in cost.stages_of(kernel):
-        each, size = cost.element_cost(stage, across, vector)
-        issued += each * stage.count * vector * unroll
-        moved += size * stage.count * vector * unroll
-        chain += cost.LATENCY * stage.count * 0.044 if stage.axes else 0
+    for nest in cost.loop_nests(kernel):
+        each, size = cost.element_cost(nest, across, vector)
+        issued += each * nest.count * vector * unroll
+        moved += size * nest.count * vector * unroll
+        chain += cost.LATENCY * nest.count * 0.044 if nest.axes else 0
     blocks = max(ceil_div(volume(kernel.axes), threads * vector * unroll), 1)
     return cost.streaming(
         target, kernel.traffic, blocks=blocks, threads=threads, issued=issued, moved=moved, chain=chain
@@ -143,13 +143,13 @@ def _compute(builder: Builder, kernel: Kernel, first: Mapping[Var, Expr], vector
         kinds = [Loop.SERIAL] * (len(axes) - unrolled) + [Loop.UNROLL] * unrolled
         return {axis: stack.enter_context(builder.loop("r", axis.extent, kind)) for axis, kind in zip(axes, kinds)}
 
-    for reduction, stage in zip(kernel.reductions, cost.stages_of(kernel)):
+    for reduction, nest in zip(kernel.reductions, cost.loop_nests(kernel)):
         totals = start_totals(builder, reduction.reducer, vector)
         with ExitStack() as stack:
-            inner = open_loops(stack, reduction.axes, _depth(stage, vector))
+            inner = open_loops(stack, reduction.axes, _depth(nest, vector))
             with builder.loop("lane", vector, Loop.VECTOR) as lane:
                 values = [substitute(source, point(lane) | inner) for source in reduction.sources]
-                fold_in(builder, reduction.reducer, totals, lane, values)
+                accumulate(builder, reduction.reducer, totals, lane, values)
         results.update(zip(reduction.results, totals))
     for axes in dict.fromkeys(write.axes for write in kernel.writes):
         with ExitStack() as stack:

@@ -11,19 +11,19 @@ from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import substitute
 from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import cost, folding
-from compiler.schedule.gpu.folding import Team
+from compiler.schedule.gpu import accumulation, cost
+from compiler.schedule.gpu.accumulation import Team
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
 _BATCH = 4  # vectors that a thread loads before it waits for any
 
 
-def vector_widths(stages: Sequence[cost.Stage]) -> list[int]:
-    """The widths that divide every stage's innermost axis and fill at most 16 bytes."""
-    inner = [stage for stage in stages if stage.axes]
-    narrowest = min((access.bytes for stage in inner for access in stage.accesses), default=4)
-    common = gcd(*[stage.axes[-1].extent for stage in inner])
+def vector_widths(nests: Sequence[cost.LoopNest]) -> list[int]:
+    """The widths that divide every nest's innermost axis and fill at most 16 bytes."""
+    inner = [nest for nest in nests if nest.axes]
+    narrowest = min((access.bytes for nest in inner for access in nest.accesses), default=4)
+    common = gcd(*[nest.axes[-1].extent for nest in inner])
     return [width for width in (1, 2, 4, 8) if common % width == 0 and width * narrowest <= 16]
 
 
@@ -34,7 +34,7 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     if length < 4 or not outputs:
         return
     can_split = len(kernel.reductions) == 1 and not any(write.axes for write in kernel.writes)
-    layouts = [(False, width) for width in vector_widths(cost.stages_of(kernel))] + [(True, 1)] * (outputs >= 8)
+    layouts = [(False, width) for width in vector_widths(cost.loop_nests(kernel))] + [(True, 1)] * (outputs >= 8)
     for threads in cost.block_sizes(target, (64, 128, 256, 512, 1024)):
         for across, vector in layouts:
             for lanes in (1 << bits for bits in range(1, threads.bit_length())):
@@ -50,21 +50,21 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     threads, lanes, vector, split = knobs["threads"], knobs["lanes"], knobs["vector"], knobs["split"]
     blocks = ceil_div(volume(kernel.axes), threads // lanes) * split
-    if blocks > target.max_grid[0] or folding.shared_bytes(kernel, threads) > target.shared_bytes:
+    if blocks > target.max_grid[0] or accumulation.shared_bytes(kernel, threads) > target.shared_bytes:
         return cost.IMPOSSIBLE
     ordered = not all(reduction.reducer.commutative for reduction in kernel.reductions)
     issued, moved, chain = 20.0, 0.0, 0.0
-    for stage in cost.stages_of(kernel):
-        steps = ceil_div(stage.count, lanes * vector * split)
-        spread = kernel.axes if knobs["across"] or not stage.axes else stage.axes
-        each, size = cost.element_cost(stage, spread[-1:], vector)
-        if stage.accesses and stage.axes and not knobs["across"]:
+    for nest in cost.loop_nests(kernel):
+        steps = ceil_div(nest.count, lanes * vector * split)
+        spread = kernel.axes if knobs["across"] or not nest.axes else nest.axes
+        each, size = cost.element_cost(nest, spread[-1:], vector)
+        if nest.accesses and nest.axes and not knobs["across"]:
             together = vector if ordered else vector * lanes
-            size *= max(cost.SECTOR / (together * stage.accesses[0].bytes), 1)
-        elif stage.accesses and stage.axes:
-            size *= max(128 / (threads // lanes * stage.accesses[0].bytes), 1)  # the cache serves one line a cycle
-        issued += steps * (vector * each + 4 * len(stage.axes))
-        moved += steps * vector * size if stage.axes else size / lanes
+            size *= max(cost.SECTOR / (together * nest.accesses[0].bytes), 1)
+        elif nest.accesses and nest.axes:
+            size *= max(128 / (threads // lanes * nest.accesses[0].bytes), 1)  # the cache serves one line a cycle
+        issued += steps * (vector * each + 4 * len(nest.axes))
+        moved += steps * vector * size if nest.axes else size / lanes
         chain += 0.62 * cost.LATENCY * ceil_div(steps, _BATCH)
     sharing, waiting = sharing_cost(target, lanes, knobs["across"])
     issued += len(kernel.reductions) * sharing
@@ -76,9 +76,9 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
 
 
 def sharing_cost(target: Target, lanes: int, across: bool = False) -> tuple[float, float]:
-    """Instructions and seconds of waiting for `folding.share_totals`."""
-    if target.warp_size == folding.WARP and not across:
-        return 3 * lanes.bit_length() + lanes / 16, cost.BARRIER * (2 + (lanes > folding.WARP))
+    """Instructions and seconds of waiting for `accumulation.share_totals`."""
+    if target.warp_size == accumulation.WARP and not across:
+        return 3 * lanes.bit_length() + lanes / 16, cost.BARRIER * (2 + (lanes > accumulation.WARP))
     return 4 * lanes**0.5 + 10, cost.BARRIER * (2 + 2 * (lanes > 16))
 
 
@@ -90,7 +90,7 @@ def finishing_seconds(target: Target, split: int, output_bytes: int) -> float:
 def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     if knobs["split"] == 1:
         return Program(kernel, (_launch("reduce", kernel, target, knobs),))
-    split = folding.split_reduction(kernel, knobs["split"])
+    split = accumulation.split_reduction(kernel, knobs["split"])
     threads = cost.block_sizes(target, (128,))[0]
     lanes = min(knobs["split"], threads if volume(kernel.axes) < 8 else max(threads // 32, 1))
     finish = {"threads": threads, "lanes": lanes, "across": volume(kernel.axes) >= 8, "vector": 1, "split": 1}
@@ -98,7 +98,7 @@ def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     return Program(kernel, launches, split.workspaces)
 
 
-def _launch(name: str, kernel: Kernel, target: Target, knobs: Knobs, split: folding.Split | None = None) -> Launch:
+def _launch(name: str, kernel: Kernel, target: Target, knobs: Knobs, split: accumulation.Split | None = None) -> Launch:
     threads, lanes, vector = knobs["threads"], knobs["lanes"], knobs["vector"]
     groups, outputs, builder = threads // lanes, volume(kernel.axes), Builder()
     with (
@@ -130,7 +130,7 @@ def _reduce(
     reducer, vector = reduction.reducer, vector if reduction.axes else 1
     chunks = volume(reduction.axes) // vector
     steps = ceil_div(chunks, team.lanes * parts)
-    totals = folding.start_totals(builder, reducer)
+    totals = accumulation.start_totals(builder, reducer)
 
     def visit(step: Expr) -> None:
         if reducer.commutative:
@@ -143,7 +143,7 @@ def _reduce(
             return [substitute(source, here) for source in reduction.sources]
 
         with builder.when(chunk < chunks):
-            folding.fold_vector(builder, reducer, totals, vector, sources)
+            accumulation.accumulate_vector(builder, reducer, totals, vector, sources)
 
     # Steps that every lane takes come in batches with no condition, so that their loads overlap.
     batches = (chunks // (team.lanes * parts) if reducer.commutative else steps) // _BATCH
@@ -151,7 +151,7 @@ def _reduce(
         visit(batch * _BATCH + item)
     with builder.loop("item", steps - batches * _BATCH, Loop.UNROLL) as item:
         visit(batches * _BATCH + item)
-    folding.share_totals(builder, target, team, reducer, totals)
+    accumulation.share_totals(builder, target, team, reducer, totals)
     return {result: total[0] for result, total in zip(reduction.results, totals)}
 
 

@@ -14,7 +14,7 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program
 from compiler.ir.rewrite import loads, nodes, replace, substitute
 from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import cost, folding
+from compiler.schedule.gpu import accumulation, cost
 from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.reduce import sharing_cost, vector_widths
 from compiler.schedule.stages import ceil_div, emit_write
@@ -71,7 +71,7 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
         return
     length = volume(row.axes)
     for threads in cost.block_sizes(target, (32, 64, 128, 256, 512, 1024)):
-        for vector in vector_widths(cost.stages_of(kernel)):
+        for vector in vector_widths(cost.loop_nests(kernel)):
             for lanes in (1 << bits for bits in range(threads.bit_length())):
                 held = ceil_div(length, lanes * vector) * vector
                 idle = lanes * vector >= 2 * length or (threads > 32 and threads >= 2 * lanes * volume(kernel.axes))
@@ -85,11 +85,11 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     held = ceil_div(volume(row.axes), lanes * vector) * vector
     blocks = ceil_div(volume(kernel.axes), threads // lanes)
     private = held * sum(value.dtype.bytes for values in row.kept for value in values)
-    too_large = folding.shared_bytes(kernel, threads) > target.shared_bytes or private > target.local_bytes // 2
+    too_large = accumulation.shared_bytes(kernel, threads) > target.shared_bytes or private > target.local_bytes // 2
     if blocks > target.max_grid[0] or too_large:
         return cost.IMPOSSIBLE
     sharing, waiting = sharing_cost(target, lanes)
-    first = cost.stages_of(kernel)[0]
+    first = cost.loop_nests(kernel)[0]
     scatter = cost.element_cost(first, row.axes[-1:], vector)[1] / max(sum(a.bytes for a in first.accesses), 1)
     return cost.streaming(
         target,
@@ -111,22 +111,24 @@ def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
         builder.loop("block", ceil_div(rows, groups), Loop.BLOCK_X) as block,
         builder.loop("thread", threads, Loop.THREAD_X) as thread,
     ):
-        team = folding.Team(thread, groups, lanes)
+        team = accumulation.Team(thread, groups, lanes)
         number = block * groups + team.group
         # Teams past the last row repeat it, so that they reach every barrier; they store nothing.
-        stages = _Stages(builder, kernel, row, team, knobs["vector"], arith.minimum(number, rows - 1))
-        stages.fetch_constants(target)
+        emitter = _RowEmitter(builder, kernel, row, team, knobs["vector"], arith.minimum(number, rows - 1))
+        emitter.fetch_constants(target)
         for at in range(len(kernel.reductions)):
-            stages.reduce(target, at)
+            emitter.reduce(target, at)
         with builder.when(number < rows):
-            stages.write()
+            emitter.write()
     return Program(kernel, (builder.finish("row"),))
 
 
-class _Stages:
+class _RowEmitter:
     """Writes one team's work on one row."""
 
-    def __init__(self, builder: Builder, kernel: Kernel, row: _Row, team: folding.Team, vector: int, at: Expr) -> None:
+    def __init__(
+        self, builder: Builder, kernel: Kernel, row: _Row, team: accumulation.Team, vector: int, at: Expr
+    ) -> None:
         self.builder, self.kernel, self.row, self.team, self.vector = builder, kernel, row, team, vector
         self.point = dict(bind(kernel.axes, at))
         self.chunks = volume(row.axes) // vector
@@ -169,16 +171,16 @@ class _Stages:
     def reduce(self, target: Target, number: int) -> None:
         builder, reduction = self.builder, self.kernel.reductions[number]
         self._keep(self.row.kept[number])
-        totals = folding.start_totals(builder, reduction.reducer)
+        totals = accumulation.start_totals(builder, reduction.reducer)
         with builder.loop("item", self.items, Loop.UNROLL) as item, builder.when(self._inside(item)):
-            folding.fold_vector(
+            accumulation.accumulate_vector(
                 builder,
                 reduction.reducer,
                 totals,
                 self.vector,
                 lambda lane: [self._at(source, item, lane) for source in reduction.sources],
             )
-        folding.share_totals(builder, target, self.team, reduction.reducer, totals)
+        accumulation.share_totals(builder, target, self.team, reduction.reducer, totals)
         self.point |= {result: total[0] for result, total in zip(reduction.results, totals)}
 
     def write(self) -> None:

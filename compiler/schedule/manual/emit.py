@@ -96,7 +96,7 @@ class _Launch:
         )
 
     def build(self, name: str) -> Launch:
-        body = _Stage(self, self.root, repeats=False).statements()
+        body = _NestEmitter(self, self.root, repeats=False).statements()
         for level in reversed(self.hoisted):
             body = _around(level.var, Loop(level.kind), level.line, body)
         self.builder.add(*body)
@@ -125,13 +125,13 @@ class _Launch:
             if any(isinstance(n, Read) and n.tensor in fresh for other in inner for n in nodes(*other.bodies)):
                 body.append(Barrier())
                 fresh.clear()
-            body += _Stage(self, nest, repeats).statements()
+            body += _NestEmitter(self, nest, repeats).statements()
             fresh.update(nest.stage.tensors if nest.scope is Scope.SHARED else ())
         return [*body, Barrier()] if fresh else body
 
 
-class _Stage:
-    """`repeats` says whether a loop runs the stage more than once."""
+class _NestEmitter:
+    """Writes the loops and stores of one nest. `repeats` says whether a loop around it runs it more than once."""
 
     def __init__(self, launch: _Launch, nest: Nest, repeats: bool) -> None:
         self.launch, self.nest, self.repeats = launch, nest, repeats
@@ -139,7 +139,7 @@ class _Stage:
         self.targets = [launch.buffers[tensor] for tensor in nest.stage.tensors]
         self.offset = launch.offset(nest.stage.tensors[0], [nest.values[axis] for axis in nest.stage.axes])
         self.values = [widen(launch.with_loads(body)) for body in nest.bodies]
-        self.fold = next((node for node in nodes(*self.values) if isinstance(node, Reduce)), None)
+        self.reduction = next((node for node in nodes(*self.values) if isinstance(node, Reduce)), None)
         self.virtual = nest.copies + [level.var for level in nest.levels if level.kind == "vthread"]
         self.across = [level for level in nest.levels if level.reduces and level.is_thread and level.var.extent > 1]
         self.open = [level for level in nest.levels if self._opens(level)]
@@ -161,11 +161,11 @@ class _Stage:
 
     def statements(self) -> Statements:
         levels = self.nest.levels
-        if self.fold is None:
+        if self.reduction is None:
             return self._loops(levels, self._write(self.values))
         first = next((n for n, level in enumerate(levels) if level.reduces), len(levels))
         first = min(first, levels.index(self.vector)) if self.vector else first
-        return self._loops(levels[:first], self._reduction(self.fold, levels[first:]), innermost=False)
+        return self._loops(levels[:first], self._reduction(self.reduction, levels[first:]), innermost=False)
 
     def _loops(
         self, levels: Sequence[Level], body: Statements, innermost: bool = True, hosts: bool = True
@@ -200,7 +200,7 @@ class _Stage:
         return Loop.UNROLL if level.kind == "unroll" and copies <= _MOST_COPIES else Loop.SERIAL
 
     def _assign(self, buffers: Sequence[Buffer], offset: Expr, values: Sequence[Expr]) -> Statements:
-        """All values are evaluated before the first store, as a fold over tuples needs."""
+        """All values are evaluated before the first store, as a reduction over tuples needs."""
         lets = [Let(Var(self.launch.names.fresh("next"), dtype=v.dtype), v) for v in values] if values[1:] else []
         named = [let.var for let in lets] or values
         return [*lets, *[Store(b, offset, arith.cast(v, b.dtype), self.origin) for b, v in zip(buffers, named)]]
@@ -222,10 +222,12 @@ class _Stage:
         firsts = [] if self.nest.scope is Scope.LOCAL else [arith.equal(level.var, 0) for level in idle]
         return _when([*self.nest.inside, self._predicate(), *firsts], self._assign(self.targets, self.offset, values))
 
-    def _reduction(self, fold: Reduce, levels: Sequence[Level]) -> Statements:
+    def _reduction(self, reduction: Reduce, levels: Sequence[Level]) -> Statements:
         spatial = [level for level in levels if not level.reduces]
         private = [level.var for level in spatial if level in self.open] + self.virtual
-        results = [Reduce(fold.reducer, fold.args, fold.axes, which) for which in range(len(fold.args))]
+        results = [
+            Reduce(reduction.reducer, reduction.args, reduction.axes, which) for which in range(len(reduction.args))
+        ]
         is_plain = results == self.values and [b.dtype for b in self.targets] == [r.dtype for r in results]
         racing = any(level.reduces and level.is_block for level in levels)
         # TVM sums in the tensor itself. Registers are needed only to cross threads, or for a wider type.
@@ -237,8 +239,8 @@ class _Stage:
             name = f"{self.nest.stage.name}.sum"
             totals = [self.launch.allocate(name, r.dtype, index.volume(private), Scope.LOCAL) for r in results]
             at = index.flatten(private, [var.extent for var in private])
-        start = _when(guards if in_place else [], self._assign(totals, at, fold.reducer.identity))
-        step = self._assign(totals, at, combine(fold.reducer, [total[at] for total in totals], fold.args))
+        start = _when(guards if in_place else [], self._assign(totals, at, reduction.reducer.identity))
+        step = self._assign(totals, at, combine(reduction.reducer, [total[at] for total in totals], reduction.args))
         body = self._loops(spatial, start, hosts=False) + self._loops(levels, _when([*guards, *self.nest.summed], step))
         if in_place:
             return body
@@ -247,11 +249,11 @@ class _Stage:
             return self._write([replace(value, dict(zip(results, sums))) for value in self.values])
 
         partial = [total[at] for total in totals]
-        end = self._across_threads(fold, partial, finish) if self.across else finish(partial)
+        end = self._across_threads(reduction, partial, finish) if self.across else finish(partial)
         return body + self._loops(spatial, end, hosts=False)
 
     def _across_threads(
-        self, fold: Reduce, partial: Sequence[Expr], finish: Callable[[Sequence[Expr]], Statements]
+        self, reduction: Reduce, partial: Sequence[Expr], finish: Callable[[Sequence[Expr]], Statements]
     ) -> Statements:
         """A tree in shared memory, after which every thread can read the total."""
         tags = {level.kind for level in self.across}
@@ -264,6 +266,6 @@ class _Stage:
         mine = first + lane
         body = [Barrier(), *self._assign(posts, mine, partial), Barrier()]
         for gap in (1 << power for power in reversed(range((width - 1).bit_length()))):
-            merged = combine(fold.reducer, [post[mine] for post in posts], [post[mine + gap] for post in posts])
+            merged = combine(reduction.reducer, [post[mine] for post in posts], [post[mine + gap] for post in posts])
             body += [*_when([lane < min(gap, width - gap)], self._assign(posts, mine, merged)), Barrier()]
         return body + finish([post[first] for post in posts])

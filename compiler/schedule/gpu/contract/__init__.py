@@ -6,12 +6,12 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost, map
+from compiler.schedule.gpu.accumulation import split_reduction
 from compiler.schedule.gpu.contract import hopper, pipeline
 from compiler.schedule.gpu.contract.estimate import estimate
 from compiler.schedule.gpu.contract.matrix import Problem, analyse, packed
 from compiler.schedule.gpu.contract.space import tilings
 from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k, operand_type
-from compiler.schedule.gpu.folding import split_reduction
 from compiler.targets import Target
 
 

@@ -14,12 +14,12 @@ from compiler.ir.dtype import FLOAT16, FLOAT32, DType
 from compiler.ir.expr import TRUE, ZERO, Expr
 from compiler.ir.loop import Launch, Loop, Region
 from compiler.schedule.gpu import cost
+from compiler.schedule.gpu.accumulation import Split
 from compiler.schedule.gpu.contract.boxes import DEPTH, LINE, STRIP, Boxes, boxes, output_boxes
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.gpu.contract.output import Epilogue, Tile, locate
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling
-from compiler.schedule.gpu.folding import Split
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 

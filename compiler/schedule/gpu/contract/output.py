@@ -14,9 +14,9 @@ from compiler.ir.loop import Loop
 from compiler.ir.prove import is_static
 from compiler.ir.rewrite import guarded, replace, substitute
 from compiler.schedule.gpu.access import always_safe, at_flat
+from compiler.schedule.gpu.accumulation import Split
 from compiler.schedule.gpu.contract.matrix import Problem
 from compiler.schedule.gpu.contract.tiling import Tiling, fetches_early
-from compiler.schedule.gpu.folding import Split
 from compiler.schedule.stages import ceil_div
 
 

@@ -10,12 +10,12 @@ from compiler.ir.expr import ZERO, Expr
 from compiler.ir.index import as_index, unflatten
 from compiler.ir.loop import Launch, Loop
 from compiler.schedule.gpu import cost
+from compiler.schedule.gpu.accumulation import Split
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.gpu.contract.multiply import Fma, Mma
 from compiler.schedule.gpu.contract.output import Epilogue, Tile, locate
 from compiler.schedule.gpu.contract.tiling import Tiling, feeds, footprint, staging_pitch
-from compiler.schedule.gpu.folding import Split
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 

@@ -17,7 +17,7 @@ WARP = 32
 
 
 def start_totals(builder: Builder, reducer: Reducer, count: int = 1) -> list[Buffer]:
-    """Registers for `count` independent folds, holding the identity."""
+    """Registers for `count` independent reductions, holding the identity."""
     totals = [builder.allocate("total", identity.dtype, count) for identity in reducer.identity]
     with builder.loop("lane", count, Loop.UNROLL) as lane:
         for total, identity in zip(totals, reducer.identity):
@@ -25,20 +25,20 @@ def start_totals(builder: Builder, reducer: Reducer, count: int = 1) -> list[Buf
     return totals
 
 
-def fold_in(builder: Builder, reducer: Reducer, totals: Sequence[Buffer], at: Expr, values: Sequence[Expr]) -> None:
+def accumulate(builder: Builder, reducer: Reducer, totals: Sequence[Buffer], at: Expr, values: Sequence[Expr]) -> None:
     builder.assign(totals, at, combine(reducer, [total[at] for total in totals], values))
 
 
-def fold_vector(
+def accumulate_vector(
     builder: Builder, reducer: Reducer, totals: Sequence[Buffer], width: int, values: Callable[[Expr], Sequence[Expr]]
 ) -> None:
-    """Fold `width` neighbours into one total, in order. They are computed first, so that their loads can be wide."""
+    """Combine `width` neighbours into one total, in order. They are computed first, so that loads can be wide."""
     held = [builder.allocate("term", total.dtype, width) for total in totals]
     with builder.loop("lane", width, Loop.VECTOR) as lane:
         for buffer, value in zip(held, values(lane)):
             builder.store(buffer, lane, value)
     with builder.loop("lane", width, Loop.UNROLL) as lane:
-        fold_in(builder, reducer, totals, ZERO, [buffer[lane] for buffer in held])
+        accumulate(builder, reducer, totals, ZERO, [buffer[lane] for buffer in held])
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Team:
 
 
 def share_totals(builder: Builder, target: Target, team: Team, reducer: Reducer, totals: Sequence[Buffer]) -> None:
-    """Leave every member with the fold of its team's totals, in the order of the lanes. All threads must come here."""
+    """Leave every member with its team's totals combined in the order of the lanes. All threads must come here."""
     if target.warp_size == WARP and target.kind == "cuda" and not team.across and team.groups * team.lanes >= WARP:
         _shuffle(builder, team, reducer, totals)
         if team.lanes > WARP:
@@ -90,7 +90,7 @@ def _shuffle(builder: Builder, team: Team, reducer: Reducer, totals: Sequence[Bu
 
 
 def _exchange(builder: Builder, team: Team, reducer: Reducer, totals: Sequence[Buffer], every: int, count: int) -> None:
-    """One lane in `every` posts its total; then each lane folds the run of `count` posts that its own lies in."""
+    """One lane in `every` posts its total; then each lane combines the run of `count` posts that its own lies in."""
     posts = team.lanes // every
     boards = [builder.allocate("posted", total.dtype, team.groups * posts, Scope.SHARED) for total in totals]
 
@@ -105,7 +105,7 @@ def _exchange(builder: Builder, team: Team, reducer: Reducer, totals: Sequence[B
     for board, total in zip(boards, totals):
         builder.store(total, 0, board[place(first)])
     with builder.loop("post", count - 1, Loop.UNROLL) as post:
-        fold_in(builder, reducer, totals, ZERO, [board[place(first + post + 1)] for board in boards])
+        accumulate(builder, reducer, totals, ZERO, [board[place(first + post + 1)] for board in boards])
 
 
 def shared_bytes(kernel: Kernel, threads: int) -> int:
