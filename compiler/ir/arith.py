@@ -156,12 +156,15 @@ def cast(value: Value, dtype: DType) -> Expr:
 def holds(dtype: DType, value: Expr) -> bool:
     """Whether a cast to `dtype` certainly leaves `value` as it is."""
     if value.dtype.is_float or dtype.is_float:
-        return value.dtype.is_float and dtype.is_float and dtype.bytes >= value.dtype.bytes
+        wide_enough = (
+            dtype.exponent_bits >= value.dtype.exponent_bits and dtype.fraction_bits >= value.dtype.fraction_bits
+        )
+        return value.dtype.is_float and dtype.is_float and wide_enough
     return dtype.limits[0] <= value.lo and value.hi <= dtype.limits[1]
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
-    if value.dtype.bytes != dtype.bytes or {value.dtype, dtype} & {INDEX, BOOL}:
+    if value.dtype.bits != dtype.bits or {value.dtype, dtype} & {INDEX, BOOL}:
         raise TypeError(f"{value.dtype} cannot be reinterpreted as {dtype}")
     return value if value.dtype is dtype else Op("bitcast", (value,), dtype)
 

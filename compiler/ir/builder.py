@@ -9,6 +9,7 @@ from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.dtype import INDEX, DType
 from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Value, Var
 from compiler.ir.index import as_index
+from compiler.ir.intrinsics import Signature
 from compiler.ir.loop import (
     Barrier,
     For,
@@ -117,8 +118,8 @@ class Builder:
     def barrier(self) -> None:
         self.add(Barrier())
 
-    def intrinsic(self, name: str, regions: Sequence[Region] = (), args: Sequence[Value] = ()) -> None:
-        self.add(Intrinsic(name, tuple(regions), tuple(arith.lift(arg) for arg in args)))
+    def intrinsic(self, signature: Signature, regions: Sequence[Region] = (), args: Sequence[Value] = ()) -> None:
+        self.add(Intrinsic(signature, tuple(regions), tuple(arith.lift(arg) for arg in args)))
 
     def finish(self, name: str, tensor_maps: Sequence[TensorMap] = (), min_blocks: int = 1) -> Launch:
         (statements,) = self._bodies

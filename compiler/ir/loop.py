@@ -14,8 +14,10 @@ from typing import TypeAlias
 
 from compiler.findings import NOWHERE, Origin
 from compiler.ir.buffer import Buffer, Scope
-from compiler.ir.expr import TRUE, Expr, Var
+from compiler.ir.expr import TRUE, Const, Expr, Var
+from compiler.ir.intrinsics import Operand, Signature
 from compiler.ir.kernel import Kernel
+from compiler.ir.tensor_cores import MatrixInstruction
 
 
 class Loop(StrEnum):
@@ -81,17 +83,60 @@ class Region:
     buffer: Buffer
     offset: Expr
     count: int
-    writes: bool = False
     when: Expr = TRUE
 
 
 @dataclass(frozen=True, eq=False)
 class Intrinsic:
-    """An instruction that the code generator knows by name. It declares all that it touches."""
+    """A call of one of the rows of `ir.intrinsics`. Raises TypeError unless its regions and arguments fit the row."""
 
-    name: str
+    signature: Signature
     regions: tuple[Region, ...] = ()
     args: tuple[Expr, ...] = ()
+
+    def __post_init__(self) -> None:
+        operands, arguments = self.signature.operands, self.signature.arguments
+        if not sum(not operand.optional for operand in operands) <= len(self.regions) <= len(operands):
+            raise TypeError(
+                f"{self.name} takes the regions {[each.name for each in operands]}, not {len(self.regions)}"
+            )
+        if not len(arguments) <= len(self.args) <= sum(argument.most for argument in arguments):
+            raise TypeError(
+                f"{self.name} takes the arguments {[each.name for each in arguments]}, not {len(self.args)}"
+            )
+        for operand, region in self.operands:
+            if region.buffer.scope not in operand.scopes:
+                raise TypeError(f"{self.name} cannot take {operand.name!r} in {region.buffer.scope} memory")
+            if region.when is not TRUE and not operand.conditional:
+                raise TypeError(f"{self.name} would ignore a condition on {operand.name!r}")
+        for argument, value in zip(arguments, self.args):
+            if argument.constant and not isinstance(value, Const):
+                raise TypeError(f"{self.name} needs a constant for {argument.name!r}")
+        if (matrix := self.signature.matrix) is not None:
+            self._check_fragments(matrix)
+
+    def _check_fragments(self, matrix: MatrixInstruction) -> None:
+        sums, a, b = self.regions
+        unit = matrix.sums(matrix.n)
+        if matrix.kind == "mma":
+            fits = (sums.count, a.count, b.count) == (unit, matrix.a_registers, matrix.b_registers)
+        else:
+            fits = sums.count % unit == 0 and a.buffer.dtype is b.buffer.dtype is matrix.operand
+        if not fits or sums.buffer.dtype is not matrix.accumulator:
+            raise TypeError(f"{self.name} was given fragments of the wrong size or type")
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    @property
+    def operands(self) -> Iterator[tuple[Operand, Region]]:
+        """Each region, with what the call does to it."""
+        return zip(self.signature.operands, self.regions)
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [region.buffer for operand, region in self.operands if operand.writes]
 
 
 Statement: TypeAlias = For | If | Let | Store | Barrier | Intrinsic
@@ -161,8 +206,8 @@ class Launch:
     @cached_property
     def written(self) -> frozenset[Buffer]:
         statements = list(walk(self.body))
-        regions = [region for s in statements if isinstance(s, Intrinsic) for region in s.regions if region.writes]
-        return frozenset([s.buffer for s in statements if isinstance(s, Store)] + [r.buffer for r in regions])
+        stored = [s.buffer for s in statements if isinstance(s, Store)]
+        return frozenset(stored + [buffer for s in statements if isinstance(s, Intrinsic) for buffer in s.written])
 
 
 @dataclass(frozen=True, eq=False)

@@ -212,10 +212,10 @@ def _format_statement(statement: Statement) -> str:
             return f"{buffer.name}[{format_expr(index)}] = {format_expr(value)}"
         case Barrier():
             return "barrier()"
-        case Intrinsic(name, regions, args):
+        case Intrinsic(signature, regions, args):
             spans = [
                 f"{r.buffer.name}[{format_expr(r.offset)} :+ {r.count}]"
                 + ("" if r.when is TRUE else f" if {format_expr(r.when)} else None")
                 for r in regions
             ]
-            return f"{name}({', '.join([*spans, *map(format_expr, args)])})"
+            return f"{signature.name}({', '.join([*spans, *map(format_expr, args)])})"

@@ -50,8 +50,7 @@ def accesses(site: Site) -> Iterator[Access]:
     match site.statement:
         case Store(buffer, index):
             yield Access(site, buffer, index, site.facts, writes=True)
-        case Intrinsic(_, regions):
-            for region in regions:
-                yield Access(
-                    site, region.buffer, region.offset, (*site.facts, region.when), region.writes, region.count
-                )
+        case Intrinsic() as call:
+            for operand, region in call.operands:
+                facts = (*site.facts, region.when)
+                yield Access(site, region.buffer, region.offset, facts, operand.writes, region.count)

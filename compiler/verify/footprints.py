@@ -41,8 +41,8 @@ class Workers:
                     found = self.varies_with(index, value, *site.facts)
                     found = found if buffer.scope is Scope.LOCAL else found.difference(self.threads)
                     self._taint[buffer] = self._taint.get(buffer, frozenset()) | found
-                case Intrinsic(_, regions):
-                    self._taint.update({r.buffer: frozenset(self.blocks + self.threads) for r in regions if r.writes})
+                case Intrinsic() as call:
+                    self._taint.update(dict.fromkeys(call.written, frozenset(self.blocks + self.threads)))
         return before != self._taint
 
     def varies_with(self, *roots: Expr) -> frozenset[Expr]:

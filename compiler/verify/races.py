@@ -124,7 +124,7 @@ class _Finder:
             collision = _Phases(self, found, exact=True).first_clash()
             if collision is None or not all(exact for _, exact in found.values()):
                 self.doubts.append(f"the accesses to {name} were followed for one block only")
-            elif any(isinstance(s.statement, Intrinsic) and not s.statement.regions for s in self.scene.sites):
+            elif any(isinstance(s.statement, Intrinsic) and s.statement.signature.sync for s in self.scene.sites):
                 self.doubts.append(f"{name} is ordered by instructions other than barriers")
             else:
                 self._record(*collision)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from compiler.findings import Origin
+from compiler.ir import intrinsics
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32
@@ -41,7 +42,7 @@ def reverse(
         with b.loop("t", threads, Loop.THREAD_X) as t:
             b.store(tile, t, source[(block * 3 + row) * threads + t + shift])
             if copy_from is not None:
-                b.intrinsic("prefetch", [Region(source, t // 4 * 4 + copy_from, 4)])
+                b.intrinsic(intrinsics.PREFETCH, [Region(source, t // 4 * 4 + copy_from, 4)])
             with b.when(t < barrier_below) if barrier_below else nullcontext():
                 if barriers[0]:
                     b.barrier()

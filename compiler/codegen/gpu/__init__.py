@@ -5,7 +5,7 @@ from compiler.codegen.gpu.intrinsics import TENSOR_MAP, tensor_map_name, write_i
 from compiler.codegen.gpu.vectors import WIDEST, split_vector
 from compiler.codegen.gpu.writer import Writer
 from compiler.codegen.source import Source
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.loop import BLOCK, GRID, Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Program, Store, walk
 from compiler.ir.printer import format_program
@@ -17,7 +17,7 @@ def emit(program: Program, target: Target, prefix: str = "") -> Source:
     numbers = format_program(program).numbers
     kernels: list[tuple[str, int | None]] = []
     for launch in program.launches:
-        kernels += [("", None), *_LaunchPrinter(launch, dialect, numbers).print(prefix + launch.name, target.sm >= 90)]
+        kernels += [("", None), *_LaunchPrinter(launch, target, dialect, numbers).print(prefix + launch.name)]
     helpers = [(line, None) for text in dialect.definitions.values() for line in ["", *text.split("\n")]]
     lines = [*helpers, *kernels][1:]
     ir_lines = {at: number for at, (_, number) in enumerate(lines, 1) if number is not None}
@@ -25,15 +25,16 @@ def emit(program: Program, target: Target, prefix: str = "") -> Source:
 
 
 class _LaunchPrinter:
-    def __init__(self, launch: Launch, dialect: Dialect, numbers: dict[object, int]) -> None:
-        self.launch, self.dialect, self.numbers = launch, dialect, numbers
+    def __init__(self, launch: Launch, target: Target, dialect: Dialect, numbers: dict[object, int]) -> None:
+        self.launch, self.target, self.dialect, self.numbers = launch, target, dialect, numbers
         stored = {statement.buffer for statement in walk(launch.body) if isinstance(statement, Store)}
         self.writer = Writer(dialect, lambda buffer: buffer.scope is not Scope.GLOBAL or buffer in stored)
         self.extents = dict(zip(GRID + BLOCK, launch.grid + launch.block))
 
-    def print(self, symbol: str, overlaps: bool) -> list[tuple[str, int | None]]:
-        """A kernel that `overlaps` may start before the one ahead of it has ended, and waits for that itself."""
+    def print(self, symbol: str) -> list[tuple[str, int | None]]:
         launch, writer = self.launch, self.writer
+        # Such a kernel may start before the one ahead of it has ended, and waits for that itself.
+        overlaps = intrinsics.AWAIT_INPUTS.runs_on(self.target)
         writer.ir_line = self.numbers.get(launch)
         parameters = [self._parameter(buffer, overlaps) for buffer in launch.buffers]
         for number in range(len(launch.tensor_maps)):
@@ -51,8 +52,8 @@ class _LaunchPrinter:
                 # So it is not restricted, and its address escapes here, lest the compiler infer as much.
                 for name in map(writer.name, filter(self._is_produced, launch.buffers)):
                     writer.line(f'asm volatile("" :: "l"({name}) : "memory");')
-            if overlaps and not any(isinstance(s, Intrinsic) and s.name == "await_inputs" for s in walk(launch.body)):
-                write_intrinsic(writer, Intrinsic("await_inputs"))
+            if overlaps and not any(map(_awaits_inputs, walk(launch.body))):
+                write_intrinsic(writer, Intrinsic(intrinsics.AWAIT_INPUTS))
             for buffer in launch.allocations:
                 writer.ir_line = self.numbers.get(buffer)
                 self._allocate(buffer)
@@ -102,7 +103,9 @@ class _LaunchPrinter:
                     writer.line(f"{writer.name(buffer)}[{place}] = {writer.value(value)};")
                 case Barrier():
                     writer.line(self.dialect.barrier)
-                case Intrinsic():
+                case Intrinsic(signature):
+                    if not signature.runs_on(self.target):
+                        raise ValueError(f"{self.target.name} has no intrinsic {signature.name!r}")
                     write_intrinsic(writer, statement)
 
     def _loop(self, loop: For, alone: bool) -> None:
@@ -133,6 +136,10 @@ class _LaunchPrinter:
                 declaration = f"{self.dialect.type(loop.var.dtype)} {name}"
             with writer.block(f"for ({declaration} = 0; {name} < {stop}; {name}++)"):
                 self._body(loop.body)
+
+
+def _awaits_inputs(statement: object) -> bool:
+    return isinstance(statement, Intrinsic) and statement.signature.sync is intrinsics.Sync.WAIT_LAUNCH
 
 
 def _is_heavy(statement: object) -> bool:

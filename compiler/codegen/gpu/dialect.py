@@ -4,7 +4,8 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from compiler.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, DType
+from compiler.codegen.gpu.spellings import FLOATS, NARROW_FLOATS, TYPES
+from compiler.ir.dtype import BOOL, INDEX, INT32, INT64, DType
 from compiler.ir.expr import Const
 from compiler.ir.loop import BLOCK, GRID, Loop
 
@@ -33,15 +34,11 @@ class Dialect:
         return f"ty_{name}"
 
     def type(self, dtype: DType) -> str:
-        """A float16 is kept as its bits, since neither language has the type without a header or an extension."""
-        if dtype is FLOAT64 and not self.cuda:
-            self.definitions.setdefault("fp64", "#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
-        if dtype in (FLOAT32, FLOAT64):
-            return "float" if dtype is FLOAT32 else "double"
-        name = {1: "char", 2: "short", 4: "int", 8: "long long" if self.cuda else "long"}[dtype.bytes]
-        if dtype.is_integer and dtype.is_signed:
-            return "signed char" if name == "char" and self.cuda else name
-        return f"unsigned {name}" if self.cuda else f"u{name}"
+        if self.cuda:
+            return TYPES[dtype].cuda
+        if dtype in FLOATS and (extension := FLOATS[dtype].opencl_extension):
+            self.definitions.setdefault(extension, f"#pragma OPENCL EXTENSION {extension} : enable")
+        return TYPES[dtype].opencl
 
     def unsigned(self, dtype: DType) -> str:
         """The type in which arithmetic on `dtype` wraps without being undefined."""
@@ -61,45 +58,41 @@ class Dialect:
             return self.integer(value, INT32 if abs(value) < 2**31 else INT64)
         if dtype.is_integer:
             return self.integer(value, dtype)
-        number = dtype.numpy.type(value)
-        if dtype is FLOAT16:
-            return f"{int(number.view('uint16')):#06x}"
+        if dtype.is_narrow_float:
+            return f"0x{dtype.bit_pattern(value):0{dtype.bits // 4}x}"
         if not math.isfinite(value):
-            bits = DType.UINT32 if dtype is FLOAT32 else DType.UINT64
-            return self.bitcast(f"{int(number.view(bits.numpy)):#x}", bits, dtype)
+            return self.bitcast(f"{dtype.bit_pattern(value):#x}", FLOATS[dtype].bits, dtype)
         self.type(dtype)
-        text = f"{number!s}f" if dtype is FLOAT32 else repr(float(value))
+        text = f"{dtype.numpy.type(value)!s}{FLOATS[dtype].suffix}"
         return f"({text})" if text.startswith("-") else text
 
     def bitcast(self, text: str, source: DType, dtype: DType) -> str:
         before, after = self.type(source), self.type(dtype)
-        if {source, dtype}.isdisjoint({FLOAT32, FLOAT64}):
+        if source not in FLOATS and dtype not in FLOATS:
             return f"(({after}){text})"
         if not self.cuda:
             return f"as_{after}(({before}){text})"
-        bits = "int" if dtype.bytes == 4 else "longlong"
+        bits = FLOATS[dtype if dtype in FLOATS else source].cuda_bits
         return f"__{bits}_as_{after}({text})" if dtype.is_float else f"(({after})__{before}_as_{bits}({text}))"
 
-    def widen_half(self, text: str) -> str:
-        statements = ['float value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));', "return value;"]
-        if not self.cuda:
-            statements = ["return vload_half(0, (const half *)&bits);"]
-        return f"{self.define('from_half', 'float', f'{self.type(FLOAT16)} bits', *statements)}({text})"
+    def widen(self, text: str, source: DType) -> str:
+        """From a narrow float to its working type."""
+        narrow, wide, result = NARROW_FLOATS[source], FLOATS[source.working], self.type(source.working)
+        convert = f'asm("cvt.{wide.ptx}.{narrow.ptx} %0, %1;" : "={wide.constraint}"(value) : "h"(bits));'
+        statements = [f"{result} value; {convert}", "return value;"] if self.cuda else [narrow.opencl_widen]
+        name = self.define(f"from_{narrow.name}", result, f"{self.type(source)} bits", *statements)
+        return f"{name}({text})"
 
-    def round_to_half(self, text: str, source: DType) -> str:
-        """From float32 or float64, rounding once."""
-        width, constraint = ("f32", "f") if source is FLOAT32 else ("f64", "d")
-        convert = f'asm("cvt.rn.f16.{width} %0, %1;" : "=h"(bits) : "{constraint}"(value));'
-        if not self.cuda:
-            convert = "vstore_half_rte(value, 0, (half *)&bits);"
-        half = self.type(FLOAT16)
-        name = self.define(
-            f"{width}_to_half", half, f"{self.type(source)} value", f"{half} bits;", convert, "return bits;"
-        )
+    def narrow(self, text: str, source: DType, dtype: DType) -> str:
+        """From float32 or float64 to a narrow float, rounding once."""
+        narrow, wide, result = NARROW_FLOATS[dtype], FLOATS[source], self.type(dtype)
+        convert = f'asm("cvt.rn.{narrow.ptx}.{wide.ptx} %0, %1;" : "=h"(bits) : "{wide.constraint}"(value));'
+        statements = [f"{result} bits;", convert if self.cuda else narrow.opencl_narrow, "return bits;"]
+        name = self.define(f"{wide.ptx}_to_{narrow.name}", result, f"{self.type(source)} value", *statements)
         return f"{name}({text})"
 
     def float_function(self, op: str, dtype: DType) -> str:
-        return _FLOAT_FUNCTIONS.get(op, op) + ("f" if self.cuda and dtype is FLOAT32 else "")
+        return _FLOAT_FUNCTIONS.get(op, op) + (FLOATS[dtype].suffix if self.cuda else "")
 
     def division(self, op: str, dtype: DType) -> str:
         """A function for one of the four integer divisions, with any operands."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from compiler.codegen.gpu.dialect import Dialect
 from compiler.ir.arith import COMPARISONS
-from compiler.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, DType
+from compiler.ir.dtype import BOOL, INDEX, INT32, INT64, DType
 from compiler.ir.expr import Expr, Linear, Op
 
 LOOSE, SUM, PRODUCT, TIGHT = range(4)
@@ -55,10 +55,10 @@ def operation(dialect: Dialect, node: Op, args: Sequence[Text]) -> Text:
             return Text(dialect.bitcast(args[0].within(), source, node.dtype))
     if source is INDEX:
         return _on_indices(dialect, node, args)
-    if source is FLOAT16:
-        wide = [_convert(dialect, arg, FLOAT16, FLOAT32) for arg in args]
-        result = _on_floats(dialect, node.op, FLOAT32, wide)
-        return result if node.dtype is BOOL else _convert(dialect, result, FLOAT32, FLOAT16)
+    if source.is_narrow_float:
+        wide = [_convert(dialect, arg, source, source.working) for arg in args]
+        result = _on_floats(dialect, node.op, source.working, wide)
+        return result if node.dtype is BOOL else _convert(dialect, result, source.working, source)
     if source is BOOL:
         return _on_conditions(node.op, args)
     return (_on_floats if source.is_float else _on_integers)(dialect, node.op, source, args)
@@ -83,11 +83,11 @@ def _call(function: str, args: Sequence[Text]) -> Text:
 def _convert(dialect: Dialect, value: Text, source: DType, dtype: DType) -> Text:
     if source is dtype:
         return value
-    if source is FLOAT16:
-        return _convert(dialect, Text(dialect.widen_half(value.code)), FLOAT32, dtype)
-    if dtype is FLOAT16:
-        exact = FLOAT64 if source is FLOAT64 else FLOAT32
-        return Text(dialect.round_to_half(_convert(dialect, value, source, exact).code, exact))
+    if source.is_narrow_float:
+        return _convert(dialect, Text(dialect.widen(value.code, source)), source.working, dtype)
+    if dtype.is_narrow_float:
+        exact = source if source.is_float else dtype.working
+        return Text(dialect.narrow(_convert(dialect, value, source, exact).code, exact, dtype))
     if dtype is BOOL:
         return Text(f"{value.within(SUM)} != 0", LOOSE)
     if source.is_float and dtype.is_integer and dtype not in (INT32, INT64, DType.UINT64):
@@ -126,7 +126,7 @@ def _on_integers(dialect: Dialect, op: str, dtype: DType, args: Sequence[Text]) 
         case "not":
             result = f"~{first}"
         case "shl" | "shr":
-            count = Text(f"{args[1].within()} & {8 * dtype.bytes - 1}", LOOSE)
+            count = Text(f"{args[1].within()} & {dtype.bits - 1}", LOOSE)
             result = _infix(op, wrapping[0] if op == "shl" else args[0], count).code
         case _:
             result = _infix(op, *wrapping).code

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import gcd
 
-from compiler.ir import arith, rewrite
+from compiler.ir import arith, intrinsics, rewrite
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.expr import ZERO, Expr, Load, Var
 from compiler.ir.index import alignment, as_index, stride
@@ -52,10 +52,10 @@ def _width(buffer: Buffer, index: Expr, lane: Var) -> int:
 
 def _copies(buffer: Buffer, index: Expr, source: Buffer, start: Expr, lane: Var, width: int) -> Body:
     def region(of: Buffer, at: Expr, first: int) -> Region:
-        return Region(of, rewrite.substitute(at, {lane: as_index(first)}), width, writes=of is buffer)
+        return Region(of, rewrite.substitute(at, {lane: as_index(first)}), width)
 
     firsts = range(0, lane.extent, width)
-    return tuple(Intrinsic("copy", (region(buffer, index, n), region(source, start, n))) for n in firsts)
+    return tuple(Intrinsic(intrinsics.COPY, (region(buffer, index, n), region(source, start, n))) for n in firsts)
 
 
 def _through_registers(loop: For, serial: int, numbers: dict[object, int]) -> tuple[tuple[Buffer, ...], Body]:

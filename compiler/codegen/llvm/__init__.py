@@ -1,10 +1,4 @@
-"""Prints the loop IR as LLVM IR, with explicit vectors. Local buffers need LLVM's SROA pass to become registers.
-
-Two intrinsics are known, both hints that change no result:
-
-- `prefetch(region, level)` fetches the region's first cache line into the cache of that level.
-- `stream_stores()` makes the launch's later stores to global buffers bypass the caches.
-"""
+"""Prints the loop IR as LLVM IR, with explicit vectors. Local buffers need LLVM's SROA pass to become registers."""
 
 from compiler.codegen.llvm.function import Line
 from compiler.codegen.llvm.launch import LaunchPrinter

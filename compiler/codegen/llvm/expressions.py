@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from compiler.codegen.llvm import operations
 from compiler.codegen.llvm.function import Function, Value, constant, element_type
 from compiler.codegen.llvm.indices import FOLDS, Index, lanewise, materialise, weighted_sum
 from compiler.codegen.llvm.memory import Memory
 from compiler.ir import dots
-from compiler.ir.dtype import BOOL, FLOAT16, INDEX, INT64
+from compiler.ir.dtype import BOOL, INDEX, INT64
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Var
 from compiler.ir.index import stride
 from compiler.targets import Target
@@ -46,7 +44,7 @@ class Evaluator:
 
     def value(self, node: Expr, guard: Guard | None) -> Value:
         if isinstance(node, Const):
-            bits = int(np.float16(node.value).view(np.uint16)) if node.dtype is FLOAT16 else node.value
+            bits = node.dtype.bit_pattern(node.value) if node.dtype.is_narrow_float else node.value
             return constant(element_type(node.dtype), bits)
         if node.dtype is INDEX:
             return self._whole(node, self.index(node, guard))

@@ -13,10 +13,12 @@ from compiler.ir.dtype import BOOL, FLOAT32, FLOAT64, DType
 
 Line = tuple[str, int]  # text, and the line of the loop IR that it comes from, or 0
 
+_NATIVE_TYPES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
+
 
 def element_type(dtype: DType) -> str:
-    """float16 travels as its bits, since not every target has instructions for it."""
-    return {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}.get(dtype) or f"i{dtype.bytes * 8}"
+    """A narrow float travels as its bits, since not every target has instructions for it."""
+    return _NATIVE_TYPES.get(dtype) or f"i{dtype.bits}"
 
 
 def vector_type(element: str, lanes: int) -> str:

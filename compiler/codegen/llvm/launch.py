@@ -7,6 +7,7 @@ from compiler.codegen.llvm.function import Function, Line, Value, constant
 from compiler.codegen.llvm.indices import Index, materialise
 from compiler.codegen.llvm.memory import MOST_LANES, Memory, stored_type
 from compiler.codegen.llvm.operations import logic
+from compiler.ir import intrinsics
 from compiler.ir.buffer import Scope
 from compiler.ir.loop import Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Statement, Store, walk
 from compiler.targets import Target
@@ -68,12 +69,12 @@ class LaunchPrinter:
             case Store(buffer, index, value):
                 stored = evaluator.value(value, mask)
                 self.memory.store(buffer, evaluator.index(index, mask), stored, mask.condition if mask else None)
-            case Intrinsic("prefetch", (region,), (level,)):
+            case Intrinsic(intrinsics.PREFETCH_TO_LEVEL, (region,), (level,)):
                 self.memory.prefetch(region.buffer, evaluator.index(region.offset, mask), level.lo)
-            case Intrinsic("stream_stores"):
+            case Intrinsic(intrinsics.STREAM_STORES):
                 self.memory.streaming = True
-            case Intrinsic(name):
-                raise ValueError(f"a CPU has no intrinsic {name!r}")
+            case Intrinsic(signature):
+                raise ValueError(f"a CPU has no intrinsic {signature.name!r}")
             case Barrier():
                 raise ValueError("a CPU's tasks cannot meet at a barrier")
 

@@ -1,11 +1,10 @@
 """The operations of `ir.arith` on values that are already evaluated."""
 
-import math
-
 from compiler.codegen.llvm import maths
 from compiler.codegen.llvm.function import Function, Value, constant, element_type
+from compiler.codegen.llvm.narrow_floats import CONVERSIONS
 from compiler.ir.arith import COMPARISONS
-from compiler.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from compiler.ir.dtype import BOOL, FLOAT64, DType
 from compiler.targets import Target
 
 # Subtraction never fuses: in `x * s - max(x * s)` the product must round as it did for the maximum.
@@ -30,9 +29,10 @@ _FLOAT_INTRINSICS = {
 
 def operate(f: Function, target: Target, op: str, dtype: DType, args: list[Value]) -> Value:
     """`op` on operands of type `dtype`."""
-    if dtype is FLOAT16:
-        result = _on_floats(f, op, [_from_half(f, target, arg) for arg in args])
-        return result if op in COMPARISONS else _to_half(f, target, result)
+    if dtype.is_narrow_float:
+        widen, narrow = CONVERSIONS[dtype]
+        result = _on_floats(f, op, [widen(f, target, arg) for arg in args])
+        return result if op in COMPARISONS else narrow(f, target, result)
     if dtype is BOOL and op in ("and", "or", "not"):
         return logic(f, op, *args)
     return _on_floats(f, op, args) if dtype.is_float else on_integers(f, op, dtype.is_signed, *args)
@@ -137,17 +137,17 @@ def add_dot_of_bytes(f: Function, target: Target, *operands: Value) -> Value:
 
 
 def cast(f: Function, target: Target, value: Value, source: DType, dtype: DType) -> Value:
-    if source is FLOAT16:
-        return cast(f, target, _from_half(f, target, value), FLOAT32, dtype)
-    if dtype is FLOAT16:
-        single = _round_to_odd(f, value) if source is FLOAT64 else cast(f, target, value, source, FLOAT32)
-        return _to_half(f, target, single)
+    if source.is_narrow_float:
+        return cast(f, target, CONVERSIONS[source].widen(f, target, value), source.working, dtype)
+    if dtype.is_narrow_float:
+        single = _round_to_odd(f, value) if source is FLOAT64 else cast(f, target, value, source, dtype.working)
+        return CONVERSIONS[dtype].narrow(f, target, single)
     element = element_type(dtype)
     if dtype is BOOL:
         return f.binary("fcmp une" if source.is_float else "icmp ne", value, 0)
     if dtype.is_float:
         if source.is_float:
-            return f.convert("fpext" if dtype is FLOAT64 else "fptrunc", value, element)
+            return f.convert("fpext" if dtype.bits > source.bits else "fptrunc", value, element)
         return f.convert("sitofp" if source.is_signed else "uitofp", value, element)
     if source.is_float:
         wide = "i32" if dtype.limits[1] < 2**31 else "i64"
@@ -158,41 +158,8 @@ def cast(f: Function, target: Target, value: Value, source: DType, dtype: DType)
     return f.resize(value, element, source.is_signed)
 
 
-def _converts_half(target: Target) -> bool:
-    """Elsewhere LLVM would call a support library that the artifact is not linked with."""
-    return "f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
-
-
-def _from_half(f: Function, target: Target, bits: Value) -> Value:
-    if _converts_half(target):
-        return f.convert("fpext", f.convert("bitcast", bits, "half"), "float")
-    wide = f.resize(bits, "i32", signed=False)
-    size = f.binary("and", wide, 0x7FFF)
-    moved = f.binary("shl", size, 13)
-    tiny = f.convert("bitcast", f.binary("fmul", f.convert("sitofp", size, "float"), 2.0**-24), "i32")
-    result = f.select(f.binary("icmp slt", size, 0x0400), tiny, f.binary("add", moved, (127 - 15) << 23))
-    result = f.select(f.binary("icmp slt", size, 0x7C00), result, f.binary("or", moved, 0x7F800000))
-    return f.convert("bitcast", f.binary("or", result, f.binary("shl", f.binary("xor", wide, size), 16)), "float")
-
-
-def _to_half(f: Function, target: Target, value: Value) -> Value:
-    if _converts_half(target):
-        return f.convert("bitcast", f.convert("fptrunc", value, "half"), "i16")
-    size = f.intrinsic("fabs", value)
-    bits = f.convert("bitcast", size, "i32")
-    odd = f.binary("and", f.binary("lshr", bits, 13), 1)
-    normal = f.binary("lshr", f.binary("add", f.binary("add", bits, 0x0FFF - ((127 - 15) << 23)), odd), 13)
-    # The last place of 0.5 is 2 ** -24, a subnormal half's step, so this sum does the rounding.
-    tiny = f.binary("and", f.convert("bitcast", f.binary("fadd", size, 0.5), "i32"), 0x07FF)
-    result = f.select(f.binary("fcmp olt", size, 2.0**-14), tiny, normal)
-    result = f.select(f.binary("fcmp olt", size, 2.0**16), result, 0x7C00)
-    result = f.select(f.binary("fcmp ole", size, math.inf), result, 0x7E00)
-    sign = f.binary("and", f.binary("lshr", f.convert("bitcast", value, "i32"), 16), 0x8000)
-    return f.resize(f.binary("or", result, sign), "i16", signed=False)
-
-
 def _round_to_odd(f: Function, double: Value) -> Value:
-    """As a float32 that rounds to float16 as the original would have."""
+    """As a float32 that rounds to a narrow float as the original would have."""
     single = f.convert("fptrunc", double, "float")
     before, after = f.intrinsic("fabs", double), f.intrinsic("fabs", f.convert("fpext", single, "double"))
     bits = f.convert("bitcast", single, "i32")

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from math import gcd, prod
 
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import INDEX
@@ -101,7 +101,9 @@ def throughout(test: Expr, point: Point, inner: Collection[Var]) -> Expr:
 
 
 def prefetch(b: Builder, buffer: Buffer, index: Expr, level: int = 2) -> None:
-    b.intrinsic("prefetch", [Region(buffer, index, 1, when=(index >= 0) & (index < buffer.size))], [level])
+    b.intrinsic(
+        intrinsics.PREFETCH_TO_LEVEL, [Region(buffer, index, 1, when=(index >= 0) & (index < buffer.size))], [level]
+    )
 
 
 @lru_cache(maxsize=256)

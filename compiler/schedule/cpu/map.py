@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
-from compiler.ir import arith, rewrite
+from compiler.ir import arith, intrinsics, rewrite
 from compiler.ir.builder import Builder
 from compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import as_index, bind, stride, volume
@@ -214,7 +214,7 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
     whole, rest = divmod(extent, tiling.width)
     with loops.shared_out(b, list(grid.values()), knobs["tasks"]) as (*position, segment):
         if knobs["stream"]:
-            b.intrinsic("stream_stores")
+            b.intrinsic(intrinsics.STREAM_STORES)
         point = {axis: at for axis, at in zip(grid, position) if axis is not None}
         across = tiling.across
         for first, rows in (

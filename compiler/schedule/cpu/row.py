@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from compiler.ir import rewrite
+from compiler.ir import intrinsics, rewrite
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import BOOL, INDEX
@@ -182,7 +182,7 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
     grid = [*[axis.extent for axis in kernel.axes[:-1]], ceil_div(last.extent, together)]
     with loops.shared_out(b, grid, knobs["tasks"]) as position:
         if knobs.get("stream"):
-            b.intrinsic("stream_stores")
+            b.intrinsic(intrinsics.STREAM_STORES)
         for first, count in loops.tiles(b, position[-1], together, last.extent):
             rows = [{**dict(zip(kernel.axes, position)), last: first + n} for n in range(count)]
             for reduction, stores in zip(staged.reductions, kept):

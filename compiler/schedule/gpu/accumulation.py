@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.expr import ZERO, Expr, Reducer, Var
@@ -11,9 +11,8 @@ from compiler.ir.index import flatten, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Loop, Region
 from compiler.ir.rewrite import combine, substitute
+from compiler.ir.tensor_cores import WARP
 from compiler.targets import Target
-
-WARP = 32
 
 
 def start_totals(builder: Builder, reducer: Reducer, count: int = 1) -> list[Buffer]:
@@ -64,7 +63,8 @@ class Team:
 
 def share_totals(builder: Builder, target: Target, team: Team, reducer: Reducer, totals: Sequence[Buffer]) -> None:
     """Leave every member with its team's totals combined in the order of the lanes. All threads must come here."""
-    if target.warp_size == WARP and target.kind == "cuda" and not team.across and team.groups * team.lanes >= WARP:
+    shuffles = target.warp_size == WARP and intrinsics.SHUFFLE_XOR.runs_on(target)
+    if shuffles and not team.across and team.groups * team.lanes >= WARP:
         _shuffle(builder, team, reducer, totals)
         if team.lanes > WARP:
             _exchange(builder, team, reducer, totals, every=WARP, count=team.lanes // WARP)
@@ -80,7 +80,7 @@ def _shuffle(builder: Builder, team: Team, reducer: Reducer, totals: Sequence[Bu
     others = [builder.allocate("other", total.dtype, 1) for total in totals]
     for bit in range(min(team.lanes, WARP).bit_length() - 1):
         for other, total in zip(others, totals):
-            builder.intrinsic("shuffle_xor", [Region(other, ZERO, 1, writes=True), Region(total, ZERO, 1)], [1 << bit])
+            builder.intrinsic(intrinsics.SHUFFLE_XOR, [Region(other, ZERO, 1), Region(total, ZERO, 1)], [1 << bit])
         left: list[Expr] = [total[0] for total in totals]
         right: list[Expr] = [other[0] for other in others]
         if not (reducer.commutative and len(totals) == 1):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
 
+from compiler.ir import intrinsics
 from compiler.ir.arith import MATHS
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import INDEX
@@ -53,7 +54,8 @@ def spreading_bytes(target: Target, blocks: int) -> int:
     """
     share = ceil_div(blocks, target.cores)
     wanted = target.shared_bytes_per_core // (share + 1) // 1024 * 1024
-    return min(wanted, target.shared_bytes) if target.sm >= 90 and share <= 6 and 2 * blocks > target.cores else 0
+    overlaps = intrinsics.AWAIT_INPUTS.runs_on(target)
+    return min(wanted, target.shared_bytes) if overlaps and share <= 6 and 2 * blocks > target.cores else 0
 
 
 def most_threads(target: Target) -> int:

@@ -10,6 +10,7 @@ from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import substitute
+from compiler.ir.tensor_cores import WARP
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import accumulation, cost
 from compiler.schedule.gpu.accumulation import Team
@@ -77,8 +78,8 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
 
 def sharing_cost(target: Target, lanes: int, across: bool = False) -> tuple[float, float]:
     """Instructions and seconds of waiting for `accumulation.share_totals`."""
-    if target.warp_size == accumulation.WARP and not across:
-        return 3 * lanes.bit_length() + lanes / 16, cost.BARRIER * (2 + (lanes > accumulation.WARP))
+    if target.warp_size == WARP and not across:
+        return 3 * lanes.bit_length() + lanes / 16, cost.BARRIER * (2 + (lanes > WARP))
     return 4 * lanes**0.5 + 10, cost.BARRIER * (2 + 2 * (lanes > 16))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import INDEX
@@ -153,8 +153,8 @@ class _RowEmitter:
         ]
         if len(wanted) * self.items * self.vector <= _MOST_HELD // 4:
             self._keep(wanted)
-        if target.sm >= 90:
-            self.builder.intrinsic("await_inputs")
+        if intrinsics.AWAIT_INPUTS.runs_on(target):
+            self.builder.intrinsic(intrinsics.AWAIT_INPUTS)
 
     def _keep(self, values: Sequence[Expr]) -> None:
         builder = self.builder

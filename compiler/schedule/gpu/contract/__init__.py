@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from compiler.ir import intrinsics
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.schedule.family import Estimate, Family, Knobs
@@ -11,7 +12,7 @@ from compiler.schedule.gpu.contract import hopper, pipeline
 from compiler.schedule.gpu.contract.estimate import estimate
 from compiler.schedule.gpu.contract.matrix import Problem, analyse, packed
 from compiler.schedule.gpu.contract.space import tilings
-from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k, operand_type
+from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k
 from compiler.targets import Target
 
 
@@ -21,7 +22,7 @@ def _space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
             knobs = tiling._asdict()
             if tiling.instruction != "wgmma":
                 del knobs["gathered"], knobs["resident"], knobs["tensor_store"]
-            if tiling.instruction != "fma" or target.sm < 80:
+            if tiling.instruction != "fma" or not intrinsics.COPY_ASYNC.runs_on(target):
                 del knobs["asynchronous"]
             yield knobs
 
@@ -38,7 +39,7 @@ def _estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
 
 def _lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     problem, tiling = _problem(kernel), Tiling(**knobs)
-    dtype, depth = operand_type(problem, tiling.instruction), tiling.steps(problem) * tiling.split * tiling.block_k
+    dtype, depth = tiling.operand_type(problem, target), tiling.steps(problem) * tiling.split * tiling.block_k
     matrices, packings, copies = [], list[Kernel](), list[Kernel]()
     for name, matrix, rows, side in zip("ab", (problem.a, problem.b), problem.sizes[1:], tiling[1:3]):
         if matrix.constant or name in tiling.repacked:

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from compiler.ir.dtype import FLOAT16, FLOAT32
+from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import TRUE, Expr, Var
 from compiler.ir.index import parts, stride
 from compiler.ir.loop import TensorMap
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 
 LINE = 128  # bytes; the engine swizzles lines of this length, in groups of eight
-DEPTH = 64  # float16 elements in a line
 STRIP = 16  # rows of the output that one warp holds
 
 
@@ -55,6 +54,6 @@ def output_boxes(problem: Problem) -> Boxes | None:
     matrix = Matrix(found.batch, found.m, found.n, write.buffer[write.index])
     # The engine writes whole units of 16 bytes, which must not reach into the next row.
     whole = problem.out_vector * write.buffer.dtype.bytes == 16
-    if others or write.buffer.dtype not in (FLOAT16, FLOAT32) or not whole:
+    if others or write.buffer.dtype.working is not FLOAT32 or not whole:
         return None
     return boxes(matrix, STRIP, LINE // write.buffer.dtype.bytes)

@@ -4,15 +4,12 @@ from compiler.ir.expr import TRUE
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract import hopper
-from compiler.schedule.gpu.contract.boxes import DEPTH, LINE
+from compiler.schedule.gpu.contract.boxes import LINE
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling, feeds, footprint
 from compiler.schedule.gpu.reduce import finishing_seconds
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
-
-# How many times faster than float32 arithmetic tensor cores multiply float16 with mma.sync, by compute capability.
-_TENSOR_SPEEDUP = {75: 6.0, 80: 15.0, 87: 8.0, 90: 9.0, 100: 9.0, 103: 9.0}
 
 
 def estimate(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
@@ -68,9 +65,12 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
         issued += threads * (28.0 + depth * edges * 0.25) + multiplying * rate * (1 + 0.08 * (a.k_major + b.k_major))
         cycles += threads / 32 * depth * edges * 0.5
     else:
-        speedup = _TENSOR_SPEEDUP.get(target.sm, 4.0) * 2 / a.dtype.bytes
-        multiplying = area * tiling.block_k / (rate * speedup)
-        issued += threads * (20.0 + depth * edges / (128 if problem.halves else 8)) + area * tiling.block_k * 0.03
+        instruction = tiling.matrix_instruction(problem, target)
+        multiplying = area * tiling.block_k / (rate * instruction.speedup_on(target))
+        # Operands that must be rounded take an instruction for each register, where others need only `ldmatrix`.
+        issued += (
+            threads * (20.0 + depth * edges / (8 if instruction.precision else 128)) + area * tiling.block_k * 0.03
+        )
         cycles += threads / 32 * depth * edges * a.dtype.bytes / 128
 
     per_core = ceil_div(tiling.tiles(problem), target.cores)
@@ -111,12 +111,13 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
 def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     rate, steps = cost.instruction_rate(target), tiling.steps(problem)
     area, per_core = tiling.block_m * tiling.block_n, ceil_div(tiling.tiles(problem), target.cores)
+    instruction = tiling.matrix_instruction(problem, target)
     # An instruction narrower than 128 columns spends more time reading a than multiplying, and one group alone
     # leaves gaps between its own.
     columns = max(tiling.block_n, 32.0 + tiling.block_n * 0.75) * (
-        1.15 if tiling.block_m * tiling.resident == 64 else 1
+        1.15 if tiling.block_m * tiling.resident == instruction.m else 1
     )
-    multiplying = tiling.block_m * columns * DEPTH / (12.0 * rate)
+    multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
     fetching = (tiling.block_m + tiling.block_n) * LINE / (1.4 * cost.cache_rate(target))
     if tiling.gathered:
         fetching *= 1.2

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.expr import TRUE, ZERO, Expr
@@ -24,9 +24,9 @@ class Ring:
     feed: Feed
     start: int
 
-    def region(self, slot: Expr, row: Expr, k: Expr, count: int, writes: bool = False) -> Region:
+    def region(self, slot: Expr, row: Expr, k: Expr, count: int) -> Region:
         ratio = self.pool.dtype.bytes // self.feed.dtype.bytes
-        return Region(self.pool, self.index(slot, row, k) // ratio, count // ratio, writes)
+        return Region(self.pool, self.index(slot, row, k) // ratio, count // ratio)
 
     def index(self, slot: Expr, row: Expr, k: Expr) -> Expr:
         return slot * self.feed.size + self.feed.offset(row, k) + self.start
@@ -78,7 +78,7 @@ class Loader:
             first, inside = self._element(step, item, ZERO, reach)
             if self.feed.direct:
                 source = Region(self.matrix.main.buffer, first.args[0], width, when=inside)
-                builder.intrinsic("copy_async", [self.ring.region(slot, *self._place(item), width, True), source])
+                builder.intrinsic(intrinsics.COPY_ASYNC, [self.ring.region(slot, *self._place(item), width), source])
             elif width > self.matrix.vector:
                 with builder.loop("lane", width, Loop.UNROLL) as lane:
                     value, wanted = self._element(step, item, lane, reach)
@@ -98,7 +98,7 @@ class Loader:
             row, k = self._place(item)
             if feed.dtype is not ring.pool.dtype:
                 source = Region(self.held, item * feed.width, feed.width)
-                builder.intrinsic("copy", [ring.region(slot, row, k, feed.width, True), source])
+                builder.intrinsic(intrinsics.COPY, [ring.region(slot, row, k, feed.width), source])
                 return
             with builder.loop("lane", feed.width, Loop.VECTOR) as lane:
                 index = ring.index(slot, row, k + lane) if feed.along_k else ring.index(slot, row + lane, k)
@@ -116,7 +116,7 @@ def warm_tile(
     sides = zip(matrices, (tiling.block_m, tiling.block_n), (tile.row, tile.column), reversed(tile.own))
     for matrix, rows, first, other in sides:
         buffer = matrix.main.buffer
-        if target.sm < 90 or not matrix.constant or buffer.bytes > target.l2_bytes // 4:
+        if not intrinsics.AWAIT_INPUTS.runs_on(target) or not matrix.constant or buffer.bytes > target.l2_bytes // 4:
             continue
         line = 128 // buffer.dtype.bytes
         lines, across = (rows, ceil_div(depth, line)) if matrix.along_k else (depth, ceil_div(rows, line))
@@ -125,4 +125,4 @@ def warm_tile(
             row, k = (number // across, number % across * line)[:: 1 if matrix.along_k else -1]
             index = matrix.at(matrix.main.index, tile.batch, first + row, tile.first_step * tiling.block_k + k)
             with builder.when(number < lines * across):
-                builder.intrinsic("prefetch", [Region(buffer, index, 1)])
+                builder.intrinsic(intrinsics.PREFETCH, [Region(buffer, index, 1)])

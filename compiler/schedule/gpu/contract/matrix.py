@@ -6,15 +6,17 @@ from functools import cached_property, lru_cache
 from math import prod
 
 from compiler.ir import arith
-from compiler.ir.dtype import FLOAT16, DType
+from compiler.ir.dtype import BOOL, DType
 from compiler.ir.expr import TRUE, Expr, Load, Var
 from compiler.ir.index import bind, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, substitute
+from compiler.ir.tensor_cores import MatrixInstruction, find_instruction
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import FAR, at_flat, step_of, vector_width
 from compiler.schedule.stages import packing
+from compiler.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,16 +89,18 @@ class Problem:
     epilogue: int  # instructions for each output
     extras: int  # and loads
 
-    @property
-    def halves(self) -> bool:
-        return self.a.stored.dtype is FLOAT16 and self.b.stored.dtype is FLOAT16
+    def matrix_instruction(self, kind: str, target: Target) -> MatrixInstruction | None:
+        """The one of this kind that takes the operands as they are stored, or else widened to the sums' type."""
+        stored, dtype = self.a.stored.dtype, self.contraction.dtype
+        as_stored = find_instruction(kind, stored, dtype, target) if self.b.stored.dtype is stored else None
+        return as_stored or find_instruction(kind, dtype, dtype, target)
 
 
 @lru_cache(maxsize=256)
 def analyse(kernel: Kernel) -> Problem | None:
     """None unless tiles would reuse both operands."""
     found = recognise(kernel)
-    if found is None or min(found.sizes[1:]) < 2 or not found.sizes[0] or found.dtype.numpy.kind == "b":
+    if found is None or min(found.sizes[1:]) < 2 or not found.sizes[0] or found.dtype is BOOL:
         return None
     if not loads(found.a.stored) or not loads(found.b.stored):
         return None

@@ -1,14 +1,15 @@
 """The main loops that multiply two shared tiles into registers: with plain arithmetic, or with `mma.sync`."""
 
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT16, DType
+from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
 from compiler.ir.index import unflatten
 from compiler.ir.loop import Loop, Region
+from compiler.ir.tensor_cores import MatrixInstruction
 from compiler.schedule.gpu.contract.loaders import Ring
-from compiler.schedule.gpu.contract.tiling import Tiling
+from compiler.schedule.gpu.contract.tiling import Tiling, fragment_depth
 from compiler.targets import Target
 
 
@@ -86,19 +87,21 @@ class Mma:
 
     run = 2
 
-    def __init__(self, builder: Builder, target: Target, tiling: Tiling, thread: Expr, a: Ring, b: Ring) -> None:
-        self.builder, self.tiling, self.rings = builder, tiling, (a, b)
-        warps = [tiling.slices, tiling.block_m // tiling.tile_m, tiling.block_n // tiling.tile_n, 32]
+    def __init__(
+        self, builder: Builder, instruction: MatrixInstruction, tiling: Tiling, thread: Expr, a: Ring, b: Ring
+    ) -> None:
+        self.builder, self.instruction, self.tiling, self.rings = builder, instruction, tiling, (a, b)
+        warps = [tiling.slices, tiling.block_m // tiling.tile_m, tiling.block_n // tiling.tile_n, instruction.threads]
         self.slice, y, x, self.lane = unflatten(thread, warps)
         self.firsts = y * tiling.tile_m, x * tiling.tile_n
-        self.counts = tiling.tile_m // 16, tiling.tile_n // 16
-        self.halves = a.feed.dtype is FLOAT16
-        self.depth = 16 if self.halves else 8
-        self.pieces = 2 if target.sm < 80 else 1  # Turing's instruction is half as deep
-        self.sums = _zeros(builder, a.pool.dtype, tiling.tile_m * tiling.tile_n // 32)
+        self.counts = tiling.tile_m // 16, tiling.tile_n // 16  # of fragments
+        self.grid = tiling.tile_m // instruction.m, tiling.tile_n // instruction.n  # of instructions
+        self.depth = fragment_depth(instruction)
+        self.sums = _zeros(builder, instruction.accumulator, self.grid[0] * instruction.sums(tiling.tile_n))
 
     def _read(self, side: int, held: Buffer, slot: Expr, k: Expr) -> None:
         builder, ring, lane = self.builder, self.rings[side], self.lane
+        can_transpose = self.instruction.operand.bits == 16
         with builder.loop("fragment", self.counts[side], Loop.UNROLL) as fragment:
 
             def corner(quarter: Expr) -> tuple[Expr, Expr]:
@@ -106,38 +109,42 @@ class Mma:
                 return self.firsts[side] + fragment * 16 + down * 8, k + deeper * (self.depth // 2)
 
             row, at = corner(lane // 8)
-            registers = Region(held, fragment * 4, 4, writes=True)
+            registers = Region(held, fragment * 4, 4)
             if ring.feed.k_major:
-                builder.intrinsic("ldmatrix", [registers, ring.region(slot, row + lane % 8, at, self.depth // 2)])
-            elif self.halves:
-                builder.intrinsic("ldmatrix_trans", [registers, ring.region(slot, row, at + lane % 8, 8)])
-            if self.halves:
-                return
+                builder.intrinsic(
+                    intrinsics.LDMATRIX, [registers, ring.region(slot, row + lane % 8, at, self.depth // 2)]
+                )
+            elif can_transpose:
+                builder.intrinsic(intrinsics.LDMATRIX_TRANS, [registers, ring.region(slot, row, at + lane % 8, 8)])
             with builder.loop("quarter", 4, Loop.UNROLL) as quarter:
-                if not ring.feed.k_major:
+                if not ring.feed.k_major and not can_transpose:
                     row, at = corner(quarter)
                     value = ring.pool[ring.index(slot, row + lane // 4, at + lane % 4)]
                     builder.store(held, fragment * 4 + quarter, arith.bitcast(value, held.dtype))
-                builder.intrinsic("round_tf32", [Region(held, fragment * 4 + quarter, 1, writes=True)])
+                if self.instruction.precision == "tf32":
+                    builder.intrinsic(intrinsics.ROUND_TF32, [Region(held, fragment * 4 + quarter, 1)])
 
     def multiply(self, slot: Expr) -> None:
         builder, depth = self.builder, self.tiling.block_k // self.tiling.slices
+        instruction, (down, across) = self.instruction, self.grid
+        sums = instruction.sums(instruction.n)
         a, b = (builder.allocate(f"{name}_part", DType.UINT32, 4 * count) for name, count in zip("ab", self.counts))
         with builder.loop("k", depth // self.depth, Loop.UNROLL) as k:
             for side, held in enumerate((a, b)):
                 self._read(side, held, slot, self.slice * depth + k * self.depth)
             with (
-                builder.loop("piece", self.pieces, Loop.UNROLL) as piece,
-                builder.loop("i", self.counts[0], Loop.UNROLL) as i,
-                builder.loop("j", 2 * self.counts[1], Loop.UNROLL) as j,
+                builder.loop("piece", self.depth // instruction.k, Loop.UNROLL) as piece,
+                builder.loop("i", down, Loop.UNROLL) as i,
+                builder.loop("j", across, Loop.UNROLL) as j,
             ):
                 regions = [
-                    Region(self.sums, (i * 2 * self.counts[1] + j) * 4, 4, writes=True),
-                    Region(a, i * 4 + piece * 2, 4 // self.pieces),
-                    Region(b, j * 2 + piece, 2 // self.pieces),
+                    Region(self.sums, (i * across + j) * sums, sums),
+                    Region(a, i * 4 + piece * instruction.a_registers, instruction.a_registers),
+                    Region(b, j * 2 + piece * instruction.b_registers, instruction.b_registers),
                 ]
-                builder.intrinsic("mma_f16" if self.halves else "mma_tf32", regions)
+                builder.intrinsic(intrinsics.multiply(instruction), regions)
 
     def place(self, item: Expr) -> tuple[Expr, Expr]:
-        i, j, lower = unflatten(item, [self.counts[0], 2 * self.counts[1], 2])
-        return self.firsts[0] + i * 16 + lower * 8 + self.lane // 4, self.firsts[1] + j * 8 + self.lane % 4 * 2
+        i, j, lower = unflatten(item, [*self.grid, 2])
+        row, column = self.firsts[0] + i * self.instruction.m, self.firsts[1] + j * self.instruction.n
+        return row + lower * 8 + self.lane // 4, column + self.lane % 4 * 2

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.expr import ZERO, Expr
@@ -38,13 +38,17 @@ def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matri
             Loader(builder, matrix, ring, thread, tile.batch, first)
             for matrix, ring, first in zip((a, b), rings, (tile.row, tile.column))
         ]
-        core = (Fma if tiling.instruction == "fma" else Mma)(builder, target, tiling, thread, *rings)
+        core: Fma | Mma
+        if tiling.instruction == "fma":
+            core = Fma(builder, target, tiling, thread, *rings)
+        else:
+            core = Mma(builder, tiling.matrix_instruction(problem, target), tiling, thread, *rings)
         pipeline = _Pipeline(builder, tiling, tile, loaders)
         pipeline.start_constants()
         if steps >= tiling.stages and tiling.instruction == "mma":  # plain arithmetic hides the wait by itself
             warm_tile(builder, target, tiling, tile, (a, b), thread)
-        if target.sm >= 90:
-            builder.intrinsic("await_inputs")
+        if intrinsics.AWAIT_INPUTS.runs_on(target):
+            builder.intrinsic(intrinsics.AWAIT_INPUTS)
         pipeline.fill()
         if needs.staged:
             staging = _Staging(builder, tiling, tile, pool, thread)
@@ -81,7 +85,7 @@ class _Pipeline:
 
     def _commit(self) -> None:
         if self.asynchronous:
-            self.builder.intrinsic("copy_commit")
+            self.builder.intrinsic(intrinsics.COPY_COMMIT)
 
     def start_constants(self) -> None:
         for turn in range(min(self.ahead, self.steps)):
@@ -100,7 +104,7 @@ class _Pipeline:
         builder = self.builder
         with builder.loop("turn", self.steps) as turn:
             if self.asynchronous:
-                builder.intrinsic("copy_wait", args=[self.ahead - 1])
+                builder.intrinsic(intrinsics.COPY_WAIT, args=[self.ahead - 1])
             builder.barrier()
             coming = turn + self.ahead
             with builder.when(coming < self.steps):

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from compiler.ir.dtype import FLOAT32
+from compiler.ir import intrinsics
+from compiler.ir.tensor_cores import MatrixInstruction
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract import hopper
-from compiler.schedule.gpu.contract.boxes import DEPTH, boxes, output_boxes
+from compiler.schedule.gpu.contract.boxes import LINE, boxes, output_boxes
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
-from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k
+from compiler.schedule.gpu.contract.tiling import Tiling, fragment_depth, lies_along_k
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
@@ -18,15 +19,13 @@ _MOST_REPACKED = 1 << 28  # elements
 
 
 def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-    tensor_cores = target.sm >= 75 and problem.contraction.dtype is FLOAT32
-    if tensor_cores and problem.halves:
-        yield from _mma(problem, target, 16)
-        if target.sm == 90:
-            yield from _wgmma(problem, target)
-        return
-    if tensor_cores and target.precision == "tf32" and target.sm >= 80:
-        yield from _mma(problem, target, 8)
-    yield from _fma(problem, target)
+    found = [(offer, problem.matrix_instruction(kind, target)) for kind, offer in (("mma", _mma), ("wgmma", _wgmma))]
+    for offer, instruction in found:
+        if instruction is not None:
+            yield from offer(problem, target, instruction)
+    # Plain arithmetic can compete only with an instruction that must round its operands first.
+    if all(instruction is None or instruction.precision for _, instruction in found):
+        yield from _fma(problem, target)
 
 
 def _blocks(problem: Problem, target: Target, sides: Sequence[int], area: int) -> list[tuple[int, int, int]]:
@@ -67,6 +66,7 @@ def _repackings(problem: Problem, full: int) -> list[str]:
 
 def _fma(problem: Problem, target: Target) -> Iterator[Tiling]:
     along = "".join(name for name, matrix in zip("ab", (problem.a, problem.b)) if lies_along_k(matrix, False))
+    copies_async = intrinsics.COPY_ASYNC.runs_on(target)
     depths, routes = _fma_depths(problem), _fma_routes(problem, target)
     for (rows, columns, blocks), tile, slices in _fma_shapes(problem, target):
         for depth in depths:
@@ -77,7 +77,7 @@ def _fma(problem: Problem, target: Target) -> Iterator[Tiling]:
             layouts = {"b" if along == "ab" else "", along} if depth % (4 * slices) == 0 else {along}
             splits = _splits(problem, target, blocks, depth)
             for split, transposed, (repacked, asynchronous) in product(splits, sorted(layouts), routes):
-                deep = target.sm >= 80 and asynchronous and transposed != "ab"
+                deep = copies_async and asynchronous and transposed != "ab"
                 for stages in _stages(problem, depth, split, (2, 4) if deep else (2,)):
                     shape = (rows, columns, depth, *tile, slices, split)
                     yield Tiling("fma", *shape, stages, transposed, repacked, asynchronous)
@@ -99,7 +99,8 @@ def _fma_routes(problem: Problem, target: Target) -> list[tuple[str, bool]]:
     full = min(16 // problem.contraction.dtype.bytes, 4)
     repackings = _repackings(problem, full) if min(problem.sizes[1:3]) >= 256 else [""]
     narrow = any(matrix.plain and not matrix.constant and matrix.vector < full for matrix in (problem.a, problem.b))
-    return [(repacked, True) for repacked in repackings] + [("", False)] * (narrow and target.sm >= 80)
+    has_choice = narrow and intrinsics.COPY_ASYNC.runs_on(target)
+    return [(repacked, True) for repacked in repackings] + [("", False)] * has_choice
 
 
 def _fma_shapes(problem: Problem, target: Target) -> Iterator[tuple[tuple[int, int, int], tuple[int, int], int]]:
@@ -124,13 +125,16 @@ def _fma_shapes(problem: Problem, target: Target) -> Iterator[tuple[tuple[int, i
             yield block, tile, slices
 
 
-def _mma(problem: Problem, target: Target, unit: int) -> Iterator[Tiling]:
+def _mma(problem: Problem, target: Target, instruction: MatrixInstruction) -> Iterator[Tiling]:
+    unit = fragment_depth(instruction)
+    stage_counts = (3, 5) if intrinsics.COPY_ASYNC.runs_on(target) else (2,)
     shapes = _blocks(problem, target, (16, 32, 64, 128, 256), 128 * 256)
     depths = [unit * n for n in (1, 2, 4, 8) if unit * n < 2 * problem.sizes[3] or n == 1][-3:]
     repackings = _repackings(problem, unit // 2)
     for (rows, columns, blocks), warps, slices in product(shapes, (1, 2, 4, 8), (1, 2, 4)):
         area = rows * columns * slices // warps
-        if area not in _WARP_TILES or warps < min(rows * columns // 256, 4) or 32 * warps > cost.most_threads(target):
+        too_many = warps * instruction.threads > cost.most_threads(target)
+        if area not in _WARP_TILES or warps < min(rows * columns // 256, 4) or too_many:
             continue
         short, long = _WARP_TILES[area]
         tile = (long, short) if rows > columns else (short, long)
@@ -138,27 +142,28 @@ def _mma(problem: Problem, target: Target, unit: int) -> Iterator[Tiling]:
             continue
         for depth in (depth for depth in depths if depth >= unit * slices):
             for split, repacked in product(_splits(problem, target, blocks, depth), repackings):
-                for stages in _stages(problem, depth, split, (3, 5) if target.sm >= 80 else (2,)):
+                for stages in _stages(problem, depth, split, stage_counts):
                     yield Tiling("mma", rows, columns, depth, *tile, slices, split, stages, "", repacked)
 
 
-def _wgmma(problem: Problem, target: Target) -> Iterator[Tiling]:
+def _wgmma(problem: Problem, target: Target, instruction: MatrixInstruction) -> Iterator[Tiling]:
     batch, m, n, _ = problem.sizes
-    sink = output_boxes(problem)
-    for rows, columns in product((64, 128, 192), (16, 32, 64, 96, 128, 192, 256)):
+    sink, depth = output_boxes(problem), LINE // instruction.operand.bytes
+    heights = [groups * instruction.m for groups in (1, 2, 3)]
+    for rows, columns in product(heights, (16, 32, 64, 96, 128, 192, 256)):
         blocks = batch * ceil_div(m, rows) * ceil_div(n, columns)
         if rows >= max(2 * m, 128) or columns >= max(2 * n, 32) or (columns < 64 and blocks > 4 * target.cores):
             continue
-        if columns % 64 and not lies_along_k(problem.b, True):
+        if columns % depth and not lies_along_k(problem.b, True):
             continue
-        splits = _splits(problem, target, blocks, DEPTH, (1,))
-        for (repacked, gathered), split, resident in product(_routes(problem, rows, columns), splits, (1, 2)):
+        splits = _splits(problem, target, blocks, depth, (1,))
+        for (repacked, gathered), split, resident in product(_routes(problem, rows, columns, depth), splits, (1, 2)):
             by_engine = sink is not None and split == 1 and columns % sink.tensor_map.box[0] == 0
             for tensor_store in (False, True)[: 1 + by_engine]:
-                shape = (rows, columns, DEPTH, 64, columns, 1, split)
+                shape = (rows, columns, depth, instruction.m, columns, 1, split)
                 tiling = Tiling("wgmma", *shape, 2, "", repacked, True, gathered, resident, tensor_store)
                 # Each of a core's four schedulers has 512 registers for a thread of each of its warps.
-                crowded = columns // 2 + 32 > 512 // ceil_div(resident * tiling.threads, 128)
+                crowded = instruction.sums(columns) + 32 > 512 // ceil_div(resident * tiling.threads, 128)
                 if crowded or tiling.threads > cost.most_threads(target) or (resident > 1 and blocks <= target.cores):
                     continue
                 room = min(target.shared_bytes, target.shared_bytes_per_core // resident - 1024)
@@ -168,12 +173,12 @@ def _wgmma(problem: Problem, target: Target) -> Iterator[Tiling]:
                     yield tiling._replace(stages=stages)
 
 
-def _routes(problem: Problem, rows: int, columns: int) -> list[tuple[str, str]]:
+def _routes(problem: Problem, rows: int, columns: int, depth: int) -> list[tuple[str, str]]:
     """Which operands to repack and which to gather, of those that the copy engine cannot address."""
     routes = [("", "")]
     for name, matrix, side in (("a", problem.a, rows), ("b", problem.b, columns)):
-        if not matrix.constant and boxes(matrix, side, DEPTH) is None:
+        if not matrix.constant and boxes(matrix, side, depth) is None:
             ways = [(name, "")] * (element_count(matrix) <= _MOST_REPACKED)
-            ways += [("", name)] * (matrix.plain and matrix.along_k and matrix.vector == 8)
+            ways += [("", name)] * (matrix.plain and matrix.along_k and matrix.vector * matrix.stored.dtype.bytes == 16)
             routes = [(route[0] + way[0], route[1] + way[1]) for route in routes for way in ways]
     return routes

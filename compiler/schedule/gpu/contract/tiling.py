@@ -5,8 +5,10 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from compiler.ir.dtype import FLOAT16, DType
+from compiler.ir import intrinsics
+from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
+from compiler.ir.tensor_cores import WARP, WARP_GROUP, MatrixInstruction
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -33,8 +35,19 @@ class Tiling(NamedTuple):
     def threads(self) -> int:
         tiles = self.block_m // self.tile_m * (self.block_n // self.tile_n) * self.slices
         if self.instruction == "wgmma":
-            return 128 * tiles + (128 if self.gathered else 32)
-        return tiles if self.instruction == "fma" else 32 * tiles
+            return WARP_GROUP * tiles + (WARP_GROUP if self.gathered else WARP)
+        return tiles if self.instruction == "fma" else WARP * tiles
+
+    def matrix_instruction(self, problem: Problem, target: Target) -> MatrixInstruction:
+        found = problem.matrix_instruction(self.instruction, target)
+        assert found is not None, "the space offers only the instructions that there are"
+        return found
+
+    def operand_type(self, problem: Problem, target: Target) -> DType:
+        """What the operands' tiles hold."""
+        if self.instruction == "fma":
+            return problem.contraction.dtype
+        return self.matrix_instruction(problem, target).operand
 
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.sizes[3], self.block_k * self.split)
@@ -67,13 +80,14 @@ class Feed:
         return row * self.pitch + k if self.k_major else k * self.pitch + row
 
 
-def operand_type(problem: Problem, instruction: str) -> DType:
-    return FLOAT16 if instruction != "fma" and problem.halves else problem.contraction.dtype
+def fragment_depth(instruction: MatrixInstruction) -> int:
+    """Elements along k in a fragment that one `ldmatrix` fills, which is 32 bytes deep."""
+    return 256 // instruction.operand.bits
 
 
 def feeds(problem: Problem, target: Target, tiling: Tiling) -> tuple[Feed, Feed]:
-    narrowest = 32 if target.sm < 80 else 4 if tiling.asynchronous else 16
-    common = (tiling.block_k, operand_type(problem, tiling.instruction), tiling.instruction != "fma", narrowest)
+    narrowest = 32 if not intrinsics.COPY_ASYNC.runs_on(target) else 4 if tiling.asynchronous else 16
+    common = (tiling.block_k, tiling.operand_type(problem, target), tiling.instruction != "fma", narrowest)
     return (
         _feed(problem.a, tiling.block_m, "a" in tiling.repacked, "a" in tiling.transposed, *common),
         _feed(problem.b, tiling.block_n, "b" in tiling.repacked, "b" in tiling.transposed, *common),
@@ -99,11 +113,11 @@ def _feed(
     """`narrowest` is the fewest bytes to copy asynchronously, which is possible for 4, 8 and 16."""
     is_packed, along_k = repacked or matrix.constant, lies_along_k(matrix, tensor_cores)
     k_major = along_k and not transposed
-    most = 8 if dtype is FLOAT16 else min(16 // dtype.bytes, 4)
+    most = 16 // dtype.bytes if dtype.is_narrow_float else min(16 // dtype.bytes, 4)
     width = gcd(most, most if is_packed else matrix.vector, depth if along_k else rows)
     copied = is_packed or (matrix.plain and matrix.stored.dtype is dtype)
     direct = copied and width * dtype.bytes >= narrowest and (k_major == along_k or width == 1)
-    if dtype is FLOAT16 and not direct:
+    if dtype.is_narrow_float and not direct:
         width = most
     # Lines are padded so that those which a warp reads or writes together start in different banks.
     if tensor_cores:
@@ -140,7 +154,7 @@ def footprint(problem: Problem, target: Target, tiling: Tiling, a: Feed, b: Feed
         registers = words * (tiling.tile_m * tiling.tile_n + fragments) + 22
     else:
         wanted = problem.out_vector != 4
-        registers = tiling.tile_m * tiling.tile_n // 32 + (tiling.tile_m + tiling.tile_n) // 2 + 28
+        registers = tiling.tile_m * tiling.tile_n // WARP + (tiling.tile_m + tiling.tile_n) // 2 + 28
     for feed in (a, b):
         chunks = ceil_div(feed.rows * feed.depth, feed.width * threads)
         registers += chunks + (0 if feed.direct else chunks * ceil_div(feed.width * feed.dtype.bytes, 4))
