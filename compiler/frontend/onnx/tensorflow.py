@@ -4,6 +4,7 @@ TensorFlow's own loader runs parts of a SavedModel, so it is not used. The graph
 tf2onnx, which evaluates constant parts, only if it is made of pure operations that tf2onnx knows.
 """
 
+import copy
 import errno
 import logging
 import os
@@ -156,10 +157,8 @@ def _frozen(tf: Any, graph: GraphDef, outputs: Sequence[str], variables: Mapping
 
 
 def _inline(call: NodeDef, functions: Mapping[str, Any], nodes: dict[str, NodeDef], renamed: dict[str, str]) -> None:
-    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
-
     function = functions[call.attr["f"].func.name]
-    body, flat = function_def_to_graph_def(function)
+    body, flat = _body(function)
     if len(nodes) + len(body.node) > MAX_NODES:
         raise ValueError(f"it has over {MAX_NODES:,} nodes")
     for node in body.node:
@@ -170,6 +169,28 @@ def _inline(call: NodeDef, functions: Mapping[str, Any], nodes: dict[str, NodeDe
         renamed[f"{call.name}/{parameter.name}:0"] = argument
     for slot, result in enumerate(function.signature.output_arg):
         renamed[f"{call.name}:{slot}"] = f"{call.name}/{flat[function.ret[result.name]]}"
+
+
+def _body(function: Any) -> tuple[GraphDef, Mapping[str, str]]:
+    """A function as a graph, and the names that its tensors have there."""
+    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
+
+    # TensorFlow would look up the functions that this one calls among those it has loaded, and none is ever loaded.
+    plain = copy.deepcopy(function)
+    calls = [
+        (node, key, attribute)
+        for node in function.node_def
+        for key, attribute in node.attr.items()
+        if attribute.func.name or attribute.list.func
+    ]
+    hidden = {node.name: node for node in plain.node_def}
+    for node, key, _ in calls:
+        del hidden[node.name].attr[key]
+    body, flat = function_def_to_graph_def(plain)
+    converted = {node.name: node for node in body.node}
+    for node, key, attribute in calls:
+        converted[node.name].attr[key].CopyFrom(attribute)
+    return body, flat
 
 
 def _freeze(tf: Any, node: NodeDef, variables: Mapping[str, Any]) -> None:
