@@ -8,7 +8,7 @@ run: .venv/installed
 
 # The tests start many interpreters, which load twice as fast from bytecode.
 test: .venv/installed-dev
-	$(BIN)/python -m compileall -q compiler tasks webapp
+	$(BIN)/python -m compileall -q compiler tasks tuneyard webapp
 	$(BIN)/pytest $(ARGS)
 
 golden: .venv/installed-dev
@@ -17,6 +17,7 @@ golden: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 .venv/installed: requirements.txt pyproject.toml

@@ -3,7 +3,7 @@
 
 import sys
 
-from webapp.cli import manage
+from webapp.manage import manage
 
 if __name__ == "__main__":
     sys.exit(manage(sys.argv))

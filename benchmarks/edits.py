@@ -7,14 +7,13 @@ Each knob of each task is changed once. A time covers the whole request: lowerin
 
 import argparse
 import logging
-import os
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from tests.server import environment
+from tests.server import set_up_django
 from tests.support import EXAMPLES
 
 
@@ -59,12 +58,7 @@ def main() -> None:
     parser.add_argument("targets", nargs="*", metavar="TARGET", default=["cpu", "h100", "mali"])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        variables = environment(TUNEYARD_DATA=folder, DJANGO_SETTINGS_MODULE="webapp.settings")
-        os.environ.clear()
-        os.environ.update(variables)
-        import django
-
-        django.setup()
+        set_up_django(folder)
         measure(args.targets)
 
 

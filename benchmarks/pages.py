@@ -20,7 +20,7 @@ from typing import Any
 
 from tests.deployment import backends
 from tests.deployment.workloads import write_model
-from tests.server import TUNEYARD, Process, environment
+from tests.server import TUNEYARD, Process, set_up_django
 
 PAGES = [
     *("/", "/inbox", "/nodes", "/workloads", "/workloads/{workload}", "/failures/{failure}", "/api/v1/runs/{run}"),
@@ -154,16 +154,12 @@ def main() -> None:
     args = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        variables = environment(TUNEYARD_DATA=str(folder), DJANGO_SETTINGS_MODULE="webapp.settings")
+        variables = {}
         if args.postgres:
             variables["TUNEYARD_DATABASE_URL"] = stack.enter_context(backends.postgres())
             variables["TUNEYARD_BROKER_URL"] = stack.enter_context(backends.redis(folder)).url
             variables["TUNEYARD_STORAGE_URL"] = (folder / "files").as_uri()
-        os.environ.clear()
-        os.environ.update(variables)
-        import django
-
-        django.setup()
+        set_up_django(folder, **variables)
         measure(args, folder, stack)
 
 

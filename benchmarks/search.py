@@ -22,17 +22,17 @@ import harness
 from kernel_cases import CASES
 
 from compiler import pipeline
+from compiler.measure import measurer
 from compiler.options import Options
-from compiler.tune import space, station
-from compiler.tune.ranking import Point, Ranker
-from compiler.tune.records import Trial, schedule_id
+from compiler.tune.ranking import Point, Ranker, points_of
+from compiler.tune.records import Trial
 
 KERNELS = ("matmul_1024", "matmul_prime", "stem_conv", "conv_relu", "attention_scores")
 WITHIN = 1.05
 REPEATED = 80  # of the fastest points
 BATCH = 4
 KEPT_SHARE = 0.8  # of the table in each replay, so that the estimate's order is not one lucky or unlucky draw
-Table = dict[str, list[Trial]]  # by schedule_id
+Table = dict[str, list[Trial]]  # by schedule id
 
 
 def table_path(name: str, args: argparse.Namespace) -> Path:
@@ -43,7 +43,7 @@ def load(path: Path) -> Table:
     table: Table = {}
     for line in path.read_text().splitlines():
         trial = Trial.from_json(json.loads(line))
-        table.setdefault(schedule_id(trial.schedule), []).append(trial)
+        table.setdefault(trial.schedule.id, []).append(trial)
     return table
 
 
@@ -53,11 +53,11 @@ def true_ms(trials: list[Trial]) -> float:
 
 
 def measure(name: str, args: argparse.Namespace) -> None:
-    station.CAREFUL_SECONDS = station.SEARCH_SECONDS  # so that each time is as noisy as one that a search sees
+    measurer.CAREFUL_SECONDS = measurer.SEARCH_SECONDS  # so that each time is as noisy as one that a search sees
     options = Options(target=args.target, threads=args.threads if args.target == "cpu" else None)
     placement = pipeline.place(options, must_measure=True)
     (task,) = pipeline.prepare(CASES[name].path, options, placement.target).tasks
-    points = space.points(task.kernel, placement.target)
+    points = points_of(task.kernel, placement.target)
     sample = random.Random(0).sample(points, len(points))[: args.points]
     path = table_path(name, args)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def measure(name: str, args: argparse.Namespace) -> None:
             due = [point.schedule for point in near if len(table.setdefault(point.id, [])) <= repeat]
             for start in range(0, len(due), 4 * tuner.width):
                 for trial in search.measure_each(due[start : start + 4 * tuner.width]):
-                    table[schedule_id(trial.schedule)].append(trial)
+                    table[trial.schedule.id].append(trial)
                     print(json.dumps(trial.to_json()), file=file)
     print(f"{name}: {len(sample)} of {len(points)} points are in {path}", flush=True)
 
@@ -93,7 +93,7 @@ def replay(name: str, args: argparse.Namespace) -> dict[str, object]:
     table = load(table_path(name, args))
     working = {key: trials for key, trials in table.items() if all(trial.ok for trial in trials)}
     times = {key: true_ms(trials) for key, trials in working.items()}
-    every = [Point(key, one.schedule, one.estimate_ms, one.features) for key, (one, *_) in working.items()]
+    every = [Point(one.schedule, one.estimate_ms, one.features) for one, *_ in working.values()]
     counts: dict[str, list[int]] = {strategy: [] for strategy in STRATEGIES}
     for seed in range(args.seeds):
         chance = random.Random(seed)

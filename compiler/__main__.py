@@ -1,5 +1,7 @@
+"""`python -m compiler`: the commands that need no server."""
+
 import sys
 
-from compiler.cli import main
+from tuneyard.commands import main
 
 sys.exit(main())

@@ -1,5 +1,6 @@
 """What the compiler tells a user: findings about a workload, and errors of usage or of the machine."""
 
+import errno
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -64,6 +65,11 @@ def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
+def _spelt(option: str, value: str) -> str:
+    """A value that starts with a dash would be read as another flag."""
+    return f"{flag(option)}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+
+
 @dataclass(frozen=True)
 class Fix(Record):
     """What removes a finding, as data: the terminal shows its options as flags, and the site a button."""
@@ -77,7 +83,7 @@ class Fix(Record):
     def as_flags(self) -> str:
         """A sentence that ends in the flags, with no full stop to be copied along. Empty without options."""
         unset = [flag(name) for name, value in self.options.items() if not value]
-        given = [f"{flag(name)} {shlex.quote(value)}" for name, value in self.options.items() if value]
+        given = [_spelt(name, value) for name, value in self.options.items() if value]
         having = "with, for example," if self.action is Action.ASK else "with"
         parts = [f"{word} {' '.join(flags)}" for word, flags in (("without", unset), (having, given)) if flags]
         return f"Run it {' and '.join(parts)}" if parts else ""
@@ -153,3 +159,12 @@ class UsageError(Exception):
 
 class NodeFault(UsageError):
     """The machine failed in a way that may pass, such as a killed process or a full disk. The work is tried again."""
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether that is the error's cause, however it was wrapped."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

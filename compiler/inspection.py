@@ -1,20 +1,22 @@
 """Every form of one schedule, from the fused kernel to assembly. Runs nothing and needs no device."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compiler import codegen, link
 from compiler import schedule as schedules
+from compiler.compilation import lower_and_verify
 from compiler.findings import Code, Finding, Rejected, finding
-from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.printer import Listing, format_kernel, format_program
+from compiler.ir.unfused import Computation
+from compiler.records import Record
+from compiler.schedule import Schedule
+from compiler.schedule.family import Knobs
 from compiler.targets import Target
-from compiler.tune import space
-from compiler.tune.records import Json, schedule_id
 from compiler.tune.task import Task
-from compiler.verify import verify
+from compiler.verify import Check, verify
 
 RESOURCE_CODES = (
     Code.GRID_LIMIT,
@@ -35,38 +37,36 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Inspection(Record):
     """Forms that a fault kept from being made are empty; `findings` says why."""
 
-    schedule: Json  # as inspected: for the given target
+    schedule: Schedule  # as inspected: for the given target
     kernel: tuple[Line, ...]
     ir: tuple[Line, ...] = ()
     source: tuple[Line, ...] = ()
     language: str = ""  # of `source`: llvm, cuda or opencl
     assembly: tuple[Line, ...] = ()  # only when asked for; PTX for CUDA, none for OpenCL
-    checks: tuple[Json, ...] = ()  # each a verify.Check
+    checks: tuple[Check, ...] = ()
     findings: tuple[Finding, ...] = ()
     choices: dict[str, dict[str, list[Any]]] = field(default_factory=dict)  # family -> knob -> values
-    nearest: Json | None = None  # when the knobs exceed a limit or do not go together, the closest schedule that fits
+    nearest: Schedule | None = (
+        None  # when the knobs exceed a limit or do not go together, the closest schedule that fits
+    )
     estimate_ms: float | None = None
 
-    def to_json(self) -> Json:
-        return asdict(self)
 
-
-def inspect(task: Task, target: Target, schedule: Json | None = None, *, assemble: bool = False) -> Inspection:
+def inspect(task: Task, target: Target, schedule: Schedule | None = None, *, assemble: bool = False) -> Inspection:
     """Only `family` and `knobs` are read from `schedule`; None, or missing knobs, mean the defaults for `target`.
 
     Raises nothing for bad knobs. `assemble` adds assembly, registers and spills, which can take seconds for CUDA.
     """
     kernel, candidates = task.kernel, schedules.candidates(task.kernel, target)
-    family, knobs = (schedule or {}).get("family"), (schedule or {}).get("knobs")
-    if schedule is None and task.info.default["target"] == target.key:
-        family, knobs = task.info.default["family"], task.info.default["knobs"]
-    family = str(family or candidates[0].schedule.family)
-    defaults = next((one.schedule.knobs for one in candidates if one.schedule.family == family), {})
-    record = space.record(kernel, target, family, _completed(knobs, defaults))
-    same = (c.estimate for c in candidates if c.schedule.family == family and c.schedule.knobs == record["knobs"])
+    if schedule is None:
+        schedule = task.info.default if task.info.default.target == target.key else candidates[0].schedule
+    defaults = next((one.schedule.knobs for one in candidates if one.schedule.family == schedule.family), {})
+    record = schedules.applied(kernel, schedule, target)
+    record = replace(record, knobs=_completed(record.knobs, defaults))
+    same = (one.estimate for one in candidates if one.schedule == record)
     estimate = next(same, math.inf)
     seen = Inspection(
         record,
@@ -75,18 +75,18 @@ def inspect(task: Task, target: Target, schedule: Json | None = None, *, assembl
         estimate_ms=estimate * 1e3 if math.isfinite(estimate) else None,
     )
     try:
-        seen = _with_program(seen, space.lower(kernel, record, target), target, assemble)
+        seen = _with_program(seen, schedules.lower(kernel, record, target), target, assemble)
     except Rejected as rejected:
         seen = replace(seen, findings=rejected.findings)
-    findings = space.named(seen.findings, task.info)
+    findings = task.info.named(seen.findings)
     if any(found.code in RESOURCE_CODES and found.severity == "error" for found in findings):
         seen = replace(seen, nearest=_nearest(kernel, record, target))
     return replace(seen, findings=tuple(_with_fix(found, record, seen.nearest) for found in findings))
 
 
-def _completed(knobs: object, defaults: Any) -> Json:
+def _completed(knobs: Knobs, defaults: Knobs) -> Knobs:
     """Knobs as given, with the missing ones filled in. A form sends numbers and booleans as text."""
-    given = {str(name): value for name, value in knobs.items()} if isinstance(knobs, dict) else {}
+    given = dict(knobs)
     for name, value in given.items():
         if isinstance(value, str) and not isinstance(defaults.get(name, ""), str):
             words = {"true": True, "false": False}
@@ -112,8 +112,7 @@ def _with_program(seen: Inspection, program: Program, target: Target, assemble: 
     except link.AssemblyError as error:
         hint = "Choose other knobs, and report this: Tuneyard should not generate such code."
         faults.append(finding(Code.INTERNAL, f"The assembler refused this kernel: {error}"[:2000], hint))
-    checks = tuple(check.to_json() for check in verification.checks)
-    return replace(seen, ir=ir, checks=checks, findings=(*verification.findings, *faults))
+    return replace(seen, ir=ir, checks=verification.checks, findings=(*verification.findings, *faults))
 
 
 def _lines(listing: Listing, numbered: bool) -> tuple[Line, ...]:
@@ -123,15 +122,14 @@ def _lines(listing: Listing, numbered: bool) -> tuple[Line, ...]:
     )
 
 
-def _nearest(kernel: Kernel, record: Json, target: Target) -> Json | None:
-    close = [one.to_json() for one in schedules.nearest(kernel, schedules.Schedule.from_json(record), target)]
-    others = [one for one in close[:NEAREST_TRIES] if schedule_id(one) != schedule_id(record)]
-    tries = [*others, schedules.default(kernel, target).to_json()]
-    return next((one for one in tries if not space.problems(kernel, one, target)), None)
+def _nearest(kernel: Computation, record: Schedule, target: Target) -> Schedule | None:
+    others = [one for one in schedules.nearest(kernel, record, target)[:NEAREST_TRIES] if one.id != record.id]
+    tries = [*others, schedules.default(kernel, target)]
+    return next((one for one in tries if not lower_and_verify(kernel, one, target).errors), None)
 
 
-def _with_fix(found: Finding, record: Json, nearest: Json | None) -> Finding:
-    if nearest is None or nearest["family"] != record["family"] or found.code not in RESOURCE_CODES[:-1]:
+def _with_fix(found: Finding, record: Schedule, nearest: Schedule | None) -> Finding:
+    if nearest is None or nearest.family != record.family or found.code not in RESOURCE_CODES[:-1]:
         return found
-    changes = [f"{name}={value}" for name, value in nearest["knobs"].items() if record["knobs"].get(name) != value]
-    return replace(found, hint=f"{found.hint} The nearest knobs that fit have {', '.join(changes)}.".strip())
+    changes = [f"{name}={value}" for name, value in nearest.knobs.items() if record.knobs.get(name) != value]
+    return found.advised(f"{found.advice} The nearest knobs that fit have {', '.join(changes)}.".strip(), found.fix)

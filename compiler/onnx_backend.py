@@ -15,14 +15,14 @@ import onnx
 from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
-from compiler import graph, runtime, schedule
+from compiler import graph, runtime
+from compiler.compilation import compile
 from compiler.findings import Code, Finding, Rejected, UsageError, errors
 from compiler.frontend.onnx import bundle, cut, dimensions, read_model
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import unpack
 from compiler.options import Options
-from compiler.verify import verify
 
 KEPT_BUILDS = 8
 
@@ -92,13 +92,12 @@ class Prepared(base.BackendRep):
         reading = read_model(self._model, Options(shapes=shapes), constants)
         _require(reading.findings)
         target = self._device.target
-        whole = graph.build(reading.workloads[0], target)
-        _require(whole.findings)
-        kernels = {call.kernel.hash: call.kernel for call in whole.calls}
-        programs = {key: schedule.lower(one, schedule.default(one, target), target) for key, one in kernels.items()}
-        _require([found for program in programs.values() for found in verify(program, target, quick=True).findings])
+        built = graph.build(reading.workloads[0], target)
+        _require(built.findings)
+        compiled = compile([built], target)
+        _require([found for kernel in compiled.kernels.values() for found in kernel.findings])
         values = {name: inputs[name].copy() for name in constants.consulted}
-        self._builds.append(_Build(shapes, values, runtime.Executable(whole, programs, target, self._device)))
+        self._builds.append(_Build(shapes, values, runtime.Executable(built, compiled.programs, target, self._device)))
         if len(self._builds) > KEPT_BUILDS:
             self._builds.pop(0).executable.close()
         return self._builds[-1]

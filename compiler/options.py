@@ -4,11 +4,13 @@ import ast
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compiler.findings import UsageError, flag
+from compiler.findings import Fix, UsageError, flag
+from compiler.records import UNSTORED, Record
+from compiler.targets import Precision
 
 VERSION = 1
 MAX_TRIALS = 100_000
@@ -23,13 +25,13 @@ MAX_TEXT = 8192  # characters of one option
 class OptionError(UsageError):
     """Some options are wrong. `problems` maps each one's field name to what is wrong with it."""
 
-    def __init__(self, problems: Mapping[str, str]) -> None:
-        super().__init__("\n".join(f"{flag(name)}: {problem}" for name, problem in problems.items()))
+    def __init__(self, problems: Mapping[str, str], spell: Callable[[str], str] = flag) -> None:
+        super().__init__("\n".join(f"{spell(name)}: {problem}" for name, problem in problems.items()))
         self.problems = dict(problems)
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Record):
     """What a run was asked for. With neither `trials` nor `minutes`, the budget follows the number of tasks."""
 
     target: str = "cpu"
@@ -44,22 +46,17 @@ class Options:
     outputs: tuple[str, ...] = ()
     schedule: str = "auto"
     threads: int | None = None
-    precision: str | None = None  # None: types stay as written
+    precision: Precision | None = None  # None: types stay as written
     prefix: str = "model"
     tolerance: float | None = None  # None: by the outputs' type
-    # Local files. `parse` never sets them and `to_json` leaves them out, so no request can name a path on a server.
-    schedules: Path | None = None
-    constants: dict[str, Path] = field(default_factory=dict)
-    samples: Path | None = None
+    # Local files. Neither `parse` nor `from_json` sets them, so no request can name a path on a server.
+    schedules: Path | None = field(default=None, metadata=UNSTORED)
+    constants: dict[str, Path] = field(default_factory=dict, metadata=UNSTORED)
+    samples: Path | None = field(default=None, metadata=UNSTORED)
+    version: int = VERSION
 
-    def to_json(self) -> dict[str, Any]:
-        stored = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in FILE_OPTIONS}
-        return {"version": VERSION, **_with_sequences(list, stored)}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Options":
-        known = {f.name for f in fields(cls)} - set(FILE_OPTIONS)
-        return cls(**_with_sequences(tuple, {name: value for name, value in data.items() if name in known}))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "args", _with_tuples(self.args))  # JSON brings the nested ones back as lists
 
     def to_strings(self) -> dict[str, str]:
         """The options that differ from the defaults, as `parse` reads them: for forms and requests."""
@@ -71,13 +68,8 @@ class Options:
         }
 
 
-FILE_OPTIONS = ("schedules", "constants", "samples")
-
-
-def _with_sequences(kind: type, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_sequences(kind, item) for key, item in value.items()}
-    return kind(_with_sequences(kind, item) for item in value) if isinstance(value, list | tuple) else value
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _whole(text: str, least: int, most: int) -> int:
@@ -135,7 +127,7 @@ def _shapes(text: str) -> dict[str, tuple[int, ...]]:
 
 def _dims(text: str) -> dict[str, tuple[int, ...]]:
     if re.search(r"=[0-9,\s]*[0-9]x[0-9]", text):
-        raise ValueError("a dimension takes sizes, such as batch=1,8; give a whole shape with --shape")
+        raise ValueError("a dimension takes sizes, such as batch=1,8; give a whole shape as an input shape")
     dims = {name: tuple(sorted(set(sizes))) for name, sizes in _sizes(text, "batch=1,8").items()}
     if not all(dims.values()):
         raise ValueError("a dimension needs a size; write, for example, batch=1")
@@ -241,3 +233,13 @@ def parse(given: Mapping[str, str | Sequence[str] | None]) -> Options:
     if problems:
         raise OptionError(problems)
     return Options(**values)
+
+
+def with_fix(given: Mapping[str, str], fix: Fix) -> dict[str, str]:
+    """Options as text, with a fix's applied. Its sizes and shapes join those of other names."""
+    merged = {**given, **fix.options}
+    for name in {"dim", "shape"} & given.keys():
+        if fix.options.get(name):
+            pairs = assignments(given[name], "") | assignments(fix.options[name], "")
+            merged[name] = "\n".join(f"{key}={value}" for key, value in pairs.items())
+    return merged

@@ -1,10 +1,21 @@
 """The base of every dataclass that is stored, reported or sent as JSON."""
 
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
+
+UNSTORED = {"exclude": True}  # the metadata of a field that is neither written to JSON nor read from it
+
+
+class Opaque:
+    """In `Annotated`, for an unstored field whose type has no JSON form."""
+
+    @staticmethod
+    def __get_pydantic_core_schema__(*_: object) -> dict[str, str]:
+        return {"type": "any"}
 
 
 @cache
@@ -22,7 +33,24 @@ def to_json(kind: Any, value: Any) -> Any:
 
 def from_json(kind: Any, data: object) -> Any:
     """Raises pydantic's ValidationError, which is a ValueError."""
+    if (unstored := _unstored(kind)) and isinstance(data, dict):
+        data = {name: value for name, value in data.items() if name not in unstored}
     return _adapter(kind).validate_python(data)
+
+
+@cache
+def _unstored(kind: Any) -> set[str]:
+    return {one.name for one in fields(kind) if one.metadata == UNSTORED} if is_dataclass(kind) else set()
+
+
+def explained(error: Exception) -> str:
+    """The first thing that `from_json` found wrong, in one line."""
+    from pydantic import ValidationError
+
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))[:200]}: {first['msg'].lower()}"
 
 
 class Record:

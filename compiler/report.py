@@ -1,37 +1,76 @@
 """The report of a run: what `--json` prints and the API returns. Times are None where nothing was measured."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
-from compiler.findings import Finding
-from compiler.tune.records import Json, Origin, Record
+from compiler.findings import Finding, errors
+from compiler.link.arena import Block
+from compiler.records import Record
+from compiler.schedule.family import Knobs
+from compiler.verify.checks import Check
 
 VERSION = 1
+
+Blame = Literal["user", "node", "bug"]
+TrialStage = Literal["lower", "verify", "codegen", "assemble", "load", "run", "compare", "time"]
+ScheduleOrigin = Literal["default", "fallback", "given", "remembered", "tuned", "pinned"]
+
+
+@dataclass(frozen=True)
+class Ceiling(Record):
+    """The least time that the device's peak rates allow a kernel."""
+
+    bound: Literal["compute", "bandwidth"]
+    rate: float  # GFLOP/s or GB/s
+    ms: float
+
+
+@dataclass(frozen=True)
+class FailureGroup(Record):
+    """A task's failed trials with one cause."""
+
+    cause: str
+    count: int
+    stage: TrialStage
+    blame: Blame | None
+    summary: str
+    hint: str
 
 
 @dataclass(frozen=True)
 class TaskReport(Record):
+    """One distinct kernel of the workload."""
+
     name: str
     key: str
     family: str
-    knobs: Json
-    origin: Origin  # where the schedule that is built came from
+    knobs: Knobs
+    origin: ScheduleOrigin  # where the schedule that is built came from
     count: int  # calls in one run of the workload
     nodes: tuple[str, ...]
     trials: int = 0
     failed: int = 0
-    pruned: dict[str, int] = field(default_factory=dict)
+    pruned: dict[str, int] = field(default_factory=dict)  # by finding code
     default_ms: float | None = None
     best_ms: float | None = None
     estimate_ms: float | None = None  # analytic
     flops: int = 0  # of one call
     gflops: float | None = None
     share: float | None = None  # of the sum over all tasks, 0 to 1
-    ceiling: Json | None = None  # measured: {bound: compute or bandwidth, rate: in GFLOP/s or GB/s, ms}
+    ceiling: Ceiling | None = None  # as measured
     ceiling_share: float | None = None  # the ceiling's time over the best time
-    failures: tuple[Json, ...] = ()  # by cause: {cause, count, stage, blame, summary, hint}
-    checks: tuple[Json, ...] = ()  # the verification of the schedule that is built
+    failures: tuple[FailureGroup, ...] = ()
+    checks: tuple[Check, ...] = ()  # the verification of the schedule that is built
+
+
+@dataclass(frozen=True)
+class OutputError(Record):
+    """How far one output lies from the reference's."""
+
+    name: str
+    error: float | None  # relative; None when it is not finite
+    tolerance: float
+    ok: bool
 
 
 @dataclass(frozen=True)
@@ -40,54 +79,41 @@ class Comparison(Record):
 
     reference: str  # "ONNX Runtime" or "NumPy"
     dims: dict[str, int]
-    inputs: str  # "generated" or "uploaded"
-    outputs: tuple[Json, ...]  # {name, error, tolerance, ok}; error is relative, and None when it is not finite
+    inputs: Literal["generated", "uploaded"]
+    outputs: tuple[OutputError, ...]
     latency_ms: float | None = None
     reference_ms: float | None = None  # ONNX Runtime's, on this machine's CPU
     first_difference: str | None = None  # the first node that disagrees
 
     @property
     def ok(self) -> bool:
-        return all(output["ok"] for output in self.outputs)
+        return all(output.ok for output in self.outputs)
 
 
 @dataclass(frozen=True)
-class Report:
-    tasks: tuple[TaskReport, ...] = ()
-    findings: tuple[Finding, ...] = ()
+class Memory(Record):
+    """The artifact's memory, at its first combination of sizes."""
+
+    arena_bytes: int
+    weight_bytes: int
+    steps: int  # kernel calls
+    blocks: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class Report(Record):
+    """What checking or tuning a workload found."""
+
+    version: int = VERSION
     latency_ms: float | None = None  # of the artifact, at its first combination of sizes
     tasks_ms: float | None = None  # the sum of the tasks' own times
     automatic_ms: float | None = None  # with --schedule own, `tasks_ms` of Tuneyard's schedules for the same workload
     ran: bool = False  # whether the artifact was run and checked
+    tasks: tuple[TaskReport, ...] = ()
+    findings: tuple[Finding, ...] = ()
     comparisons: tuple[Comparison, ...] = ()
-    memory: Json | None = None  # {arena_bytes, weight_bytes, steps, blocks: [{name, offset, bytes, first, last}]}
+    memory: Memory | None = None
 
     @property
     def ok(self) -> bool:
-        return not any(finding.severity == "error" for finding in self.findings)
-
-    def to_json(self) -> Json:
-        return {
-            "version": VERSION,
-            "latency_ms": self.latency_ms,
-            "tasks_ms": self.tasks_ms,
-            "automatic_ms": self.automatic_ms,
-            "ran": self.ran,
-            "tasks": [task.to_json() for task in self.tasks],
-            "findings": [finding.to_json() for finding in self.findings],
-            "comparisons": [comparison.to_json() for comparison in self.comparisons],
-            "memory": self.memory,
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Report":
-        return cls(
-            tasks=tuple(map(TaskReport.from_json, data["tasks"])),
-            findings=tuple(map(Finding.from_json, data["findings"])),
-            latency_ms=data.get("latency_ms"),
-            tasks_ms=data.get("tasks_ms"),
-            automatic_ms=data.get("automatic_ms"),
-            ran=data.get("ran", False),
-            comparisons=tuple(map(Comparison.from_json, data.get("comparisons", ()))),
-            memory=data.get("memory"),
-        )
+        return not errors(self.findings)

@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from tasks import history
 from tasks.models import Failure, Occurrence, Run, Task, Trial
-from tasks.storable import one_line
+from tasks.storable import one_line, storable
 
 
 def file_trial(run: Run, task: Task, trial: Trial) -> Failure:
@@ -18,7 +18,7 @@ def file_trial(run: Run, task: Task, trial: Trial) -> Failure:
         task,
         cause=["trial", run.kind, trial.cause or _without_numbers(trial.summary)],
         node=trial.node,
-        knobs={"family": trial.family, **trial.schedule["knobs"]},
+        knobs={"family": trial.family, **trial.schedule.knobs},
         kind=Failure.Kind.TRIAL,
         blame=trial.blame or Failure.Blame.BUG,
         code=trial.stage,
@@ -32,17 +32,17 @@ def file_findings(run: Run) -> None:
     """The errors of a failed run. In a later version of the workload, the same error on another line is one cause."""
     tasks = {task.name: task for task in run.tasks.only("name", "run")}
     for finding in run.findings:
-        if finding["severity"] == "error":
+        if finding.severity == "error":
             _file(
                 run,
-                tasks.get(finding.get("task")),
-                cause=["finding", run.workload_id, finding["code"], _without_numbers(finding["message"])],
+                tasks.get(storable(finding.task)),
+                cause=["finding", run.workload_id, finding.code, _without_numbers(storable(finding.message))],
                 kind=Failure.Kind.WORKLOAD,
                 blame=Failure.Blame.USER,
-                code=finding["code"],
-                title=one_line(finding["message"], 300),
-                text=finding["message"],
-                hint=finding.get("hint") or "",
+                code=finding.code,
+                title=one_line(finding.message, 300),
+                text=storable(finding.message),
+                hint=storable(finding.advice),
                 finding=finding,
             )
 

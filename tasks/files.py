@@ -4,7 +4,6 @@ A file gets a new random name and is complete before any row refers to it. A cra
 file, which goes with its run or project, but never a row that points at half a file.
 """
 
-import errno
 import hashlib
 import logging
 import shutil
@@ -35,14 +34,6 @@ class Stored:
     key: str
     size: int
     sha256: str
-
-
-def is_disk_full(error: BaseException | None) -> bool:
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def data_disk_is_full() -> bool:
@@ -95,7 +86,7 @@ def fetch_inputs(run: Run, folder: Path) -> tuple[Path, Options]:
     """Copy a run's upload and attachments into `folder`. Returns the upload's path and options that name the rest."""
     (folder / "upload").mkdir()
     upload = fetch(run.version.file_key, folder / "upload" / run.version.filename)
-    options = Options.from_json(run.options)
+    options = run.options
     for number, (role, key) in enumerate(run.attachments.items()):
         if role == "schedules":
             options = replace(options, schedules=fetch(key, folder / "schedules.json"))

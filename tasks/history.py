@@ -8,7 +8,7 @@ from django.core.mail import send_mail
 from django.db import transaction
 
 from tasks.models import Event, Failure, Run, Workload
-from tasks.storable import one_line
+from tasks.storable import one_line, storable
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def email_run_ended(run: Run) -> None:
     lines = [f"Run {run.pk} of {run.workload.name} for {run.target_text} {run.state}."]
     if run.state == Run.State.SUCCEEDED and run.latency_ms is not None:
         lines.append(f"It takes {run.latency_ms:.4g} ms, after {run.trial_count} trials.")
-    lines += [finding["message"] for finding in run.findings if finding["severity"] == "error"][:5]
+    lines += [storable(finding.message) for finding in run.findings if finding.severity == "error"][:5]
     lines += [run.error, f"{settings.SITE_URL}/runs/{run.pk}"]
     _email(run.created_by, run.project_id, f"Run {run.pk} {run.state}: {run.workload.name}", lines)
 

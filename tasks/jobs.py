@@ -13,11 +13,12 @@ from django.db.models.expressions import Combinable
 from django.db.models.functions import Now
 from django.utils import timezone
 
-from compiler import pipeline
-from compiler.targets import Target
+from compiler.targets.profiles import runs_on
 from tasks.celery import wake
 from tasks.models import Device, Job, Run, Task
-from tasks.models.fleet import online_since
+from tasks.models.fleet import Payload, online_since
+
+BULKY = ("reading", "report")  # Columns of a run that grow with its model.
 
 
 class LeaseLost(Exception):
@@ -28,7 +29,7 @@ class LeaseLost(Exception):
 def locked(run_id: int) -> Iterator[Run]:
     """The run as it is now, in a transaction that no other writer of it overlaps."""
     with transaction.atomic():
-        yield Run.objects.select_for_update(no_key=True).defer("description", "report").get(pk=run_id)
+        yield Run.objects.select_for_update(no_key=True).defer(*BULKY).get(pk=run_id)
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def matches(run: Run, device: Device) -> bool:
         return device.pool == run.pool
     if device.kind != run.kind:
         return False
-    return run.target is None or pipeline.can_measure(Target.from_json(run.target), Target.from_json(device.target))
+    return run.target is None or runs_on(run.target, device.target)
 
 
 def devices_for(run: Run) -> list[Device]:
@@ -82,7 +83,7 @@ def devices_for(run: Run) -> list[Device]:
 
 
 def enqueue(run: Run, step: str, *, needs_device: bool, task: Task | None = None, **payload: Any) -> None:
-    Job.objects.create(run=run, step=step, needs_device=needs_device, task=task, payload=payload)
+    Job.objects.create(run=run, step=step, needs_device=needs_device, task=task, payload=Payload(**payload))
 
 
 def wake_for(run: Run) -> None:
@@ -97,11 +98,11 @@ def waiting_for(device: Device) -> Iterator[Job]:
     """The jobs that `device` could take, in the order it should.
 
     Steps that someone is waiting on come before slices. A run has at most one slice a device in line, and its next
-    joins at the back, so runs take turns whatever their size.
+    joins at the back, so runs take turns whatever their size. Keeping code waits until nothing else does.
     """
     suits = Q(needs_device=False) | Q(run__pool=device.pool) | Q(run__pool="", run__kind=device.kind)
-    line = Job.objects.filter(suits, lease="").select_related("run").defer("run__description", "run__report")
-    for job in sorted(line, key=lambda job: (job.step == Job.Step.TUNE, job.pk)):
+    line = Job.objects.filter(suits, lease="").select_related("run").defer(*(f"run__{name}" for name in BULKY))
+    for job in sorted(line, key=lambda job: (job.step == Job.Step.KEEP, job.step == Job.Step.TUNE, job.pk)):
         if not job.needs_device or matches(job.run, device):
             yield job
 
@@ -127,7 +128,7 @@ def _take(job: Job, device: Device) -> bool:
             return False
         if job.needs_device:
             run.pool = device.pool
-        if run.active and job.step != Job.Step.MEASURE:
+        if run.active and job.step not in Job.ASIDE:
             run.state, run.started = Run.State.RUNNING, run.started or timezone.now()
         run.save(update_fields=["pool", "state", "started"])
         job.run = run

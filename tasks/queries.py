@@ -1,16 +1,14 @@
 """What pages and the API ask about work. Only downloads read a run's trials, so pages do not slow as those grow."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from django.conf import settings
 from django.utils.text import slugify
 
 from compiler import pipeline
-from compiler.options import Options
 from compiler.report import Report
-from compiler.targets import Target
 from compiler.targets.profiles import parse_target
+from compiler.tune.schedules_file import Reproducer, SchedulesFile
 from tasks import files, jobs, trials
 from tasks.models import Device, Job, Promotion, Run, Trial, Workload
 from tasks.models.fleet import online_since
@@ -37,32 +35,23 @@ def offered_targets() -> list[Offer]:
     ]
 
 
-def report(run: Run) -> dict[str, Any]:
-    """The report that `tuneyard tune --json` prints, as far as the run has come, with its state."""
-    built = run.report if run.report and not run.active else Report().to_json()
-    checks = {task["key"]: task["checks"] for task in built["tasks"]}
+def report(run: Run) -> Report:
+    """The report that `tuneyard tune --json` prints, as far as the run has come."""
+    built = run.report if run.report and not run.active else Report()
+    checks = {task.key: task.checks for task in built.tasks}
     rows = list(run.tasks.defer("state", "schedule", "progress"))
-    costs = [row.count * (row.best_ms or row.info["estimate_ms"] or 0) for row in rows]
-    total = sum(costs)
-    tasks = [
-        row.report
-        | {"trials": row.trial_count, "failed": row.failed_count, "share": cost / total if total else None}
-        | {"checks": checks.get(row.kernel_hash, [])}
-        for row, cost in zip(rows, costs)
-    ]
-    return built | {
-        "id": run.pk,
-        "state": run.state,
-        "phase": run.phase,
-        "target": run.target_text,
-        "trials": run.trial_count,
-        "trial_budget": run.trial_budget if run.seconds_budget is None else None,
-        "waiting": waiting_reason(run),
-        "error": run.error or None,
-        "tasks_ms": run.best_ms,
-        "tasks": tasks,
-        "findings": run.findings,
-    }
+    total = sum(row.cost_ms for row in rows)
+    tasks = tuple(
+        replace(
+            row.report,
+            trials=row.trial_count,
+            failed=row.failed_count,
+            share=row.cost_ms / total if total else None,
+            checks=checks.get(row.kernel_hash, ()),
+        )
+        for row in rows
+    )
+    return replace(built, tasks_ms=run.best_ms, tasks=tasks, findings=run.findings)
 
 
 def waiting_reason(run: Run) -> str | None:
@@ -71,7 +60,7 @@ def waiting_reason(run: Run) -> str | None:
         return "It waits for answers to the questions on its page."
     if run.active and not settings.SHARED and files.data_disk_is_full():
         return "The server's disk is full. Free some space and the run goes on; no saved trial is lost."
-    pending = list(Job.objects.filter(run=run).values_list("lease", "needs_device"))
+    pending = list(run.jobs.exclude(step=Job.Step.KEEP).values_list("lease", "needs_device"))
     if not pending or any(lease for lease, _ in pending):
         return None
     any_will_do = not all(needs_device for _, needs_device in pending)
@@ -96,17 +85,16 @@ def waiting_reason(run: Run) -> str | None:
     )
 
 
-def schedules_file(run: Run) -> dict[str, Any]:
+def schedules_file(run: Run) -> SchedulesFile:
     """What a build would use now. The run must have tasks."""
-    return pipeline.schedules_file(trials.progress(run.tasks.all()), Target.from_json(run.target))
+    return SchedulesFile.of(trials.progress(run.tasks.all()), run.placed_target)
 
 
-def reproducer(trial: Trial) -> dict[str, Any]:
+def reproducer(trial: Trial) -> Reproducer:
     """A file for `tuneyard replay`."""
     task = trial.task
     record = trials.to_record({column: getattr(trial, column) for column in trials.WHOLE})
-    options, target = Options.from_json(task.run.options), Target.from_json(task.run.target)
-    return pipeline.reproducer(pipeline.TaskInfo.from_json(task.info), record, options, target)
+    return pipeline.reproducer(task.info, record, task.run.options, task.run.placed_target)
 
 
 def target_slug(run: Run) -> str:

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from contextlib import suppress
+from datetime import timedelta
 
 from django.db import Error as DatabaseError
 from django.db.models import QuerySet
@@ -10,14 +11,15 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from compiler import pipeline
-from compiler.findings import Rejected, UsageError
-from tasks import failures, files, jobs, lifecycle, steps, trials
+from compiler.findings import NodeFault, Rejected, UsageError, is_disk_full
+from compiler.tune import policy
+from tasks import failures, files, jobs, lifecycle, trials
 from tasks.models import Device, Failure, Job, Run
 from tasks.storable import one_line, storable
 
 log = logging.getLogger(__name__)
 
-MAX_LOST = 3
+RETRY_AFTER = timedelta(seconds=10)
 
 
 def sweep() -> None:
@@ -35,43 +37,49 @@ def reclaim(abandoned: QuerySet[Job]) -> None:
 def _retry(run: Run, job: Job) -> None:
     node = job.device.node.name if job.device else ""
     log.warning("Run %s: the %s step on %s was lost", run.pk, job.step, node)
-    if job.lost + 1 < MAX_LOST:
+    if job.lost + 1 < policy.ATTEMPTS:
         again = Job.objects.filter(pk=job.pk)
         again.update(lost=job.lost + 1)
         jobs.release(again)
         jobs.wake_for(run)
         return
     cause = job.setback or f"Its worker stopped without a word. If {node} ran out of memory, use a larger node."
-    _give_up(run, job, f"The {job.step} step was tried {MAX_LOST} times. {cause}", Failure.Blame.NODE, node)
+    _give_up(run, job, f"The {job.step} step was tried {policy.ATTEMPTS} times. {cause}", Failure.Blame.NODE, node)
 
 
 def handle(job: Job, device: Device, error: Exception) -> None:
     """Settle a job whose step raised `error`."""
     node = device.node.name
-    if isinstance(error, DatabaseError | files.StorageError) and not files.is_disk_full(error):
-        # This may pass. The lease is left to run out, which spaces the attempts.
-        log.warning("Run %s: %s", job.run_id, error)
-        Job.objects.filter(pk=job.pk, lease=job.lease).update(setback=one_line(str(error), 1000))
+    if is_disk_full(error):
+        _try_later(job, f"The disk is full on {node} or in the file store. Free some space; no saved trial is lost.")
+        return
+    if isinstance(error, NodeFault | DatabaseError | files.StorageError):
+        # A service that is down gets the whole lease to come back.
+        _try_later(job, str(error), soon=isinstance(error, NodeFault))
         return
     with jobs.holding(job) as run:
-        if files.is_disk_full(error):
-            message = f"The disk is full on {node} or in the file store. Free some space; no saved trial is lost."
-            _give_up(run, job, message, Failure.Blame.NODE, node)
-        elif isinstance(error, pipeline.BrokenNode):
+        if isinstance(error, pipeline.BrokenNode):
             _set_aside(run, job, device, storable(str(error)))
-        elif isinstance(error, Rejected) and job.task is None:
-            lifecycle.reject(run, steps.as_json(error.findings))
+        elif isinstance(error, Rejected) and job.task is None and job.step not in Job.ASIDE:
+            lifecycle.reject(run, error.findings)
         elif isinstance(error, UsageError | Rejected):
             _give_up(run, job, storable(str(error)), Failure.Blame.USER, node)
         else:
             _survive_bug(run, job, node, error)
 
 
+def _try_later(job: Job, setback: str, soon: bool = False) -> None:
+    """For a fault that may pass. The lease is left to run out, which spaces the attempts."""
+    log.warning("Run %s: %s", job.run_id, setback)
+    expiry = {"lease_expires": Now() + RETRY_AFTER} if soon else {}
+    Job.objects.filter(pk=job.pk, lease=job.lease).update(setback=one_line(setback, 1000), **expiry)
+
+
 def _set_aside(run: Run, job: Job, device: Device, problem: str) -> None:
     """A broken device takes no more work until it passes a self-test. The run moves to another, or stops."""
     Device.objects.filter(pk=device.pk).update(problem=problem, tested=timezone.now())
     message = f"{device} cannot build or launch anything: {problem}"
-    if jobs.devices_for(run) and job.lost + 1 < MAX_LOST:
+    if jobs.devices_for(run) and job.lost + 1 < policy.ATTEMPTS:
         failures.file_error(run, job.task, message, Failure.Blame.NODE, device.node.name)
         _retry(run, Job.objects.get(pk=job.pk))
     else:
@@ -83,20 +91,19 @@ def _survive_bug(run: Run, job: Job, node: str, error: Exception) -> None:
     log.error("Run %s: the %s step failed", run.pk, job.step, exc_info=error)
     message = one_line(f"Tuneyard's {job.step} step has a bug: {type(error).__name__}: {error}", 1000)
     text = storable("".join(traceback.format_exception(error)))
-    if (task := job.task) is None:
+    if job.step in (Job.Step.READ, Job.Step.PREPARE, Job.Step.BUILD):
         lifecycle.abort(run, message, Failure.Blame.BUG, node, text)
         return
-    failures.file_error(run, task, message, Failure.Blame.BUG, node, text)
-    if job.step == Job.Step.TUNE:
-        task.refresh_from_db()
-        trials.change_state(task, exhausted=True)
-        trials.refresh(run, task)
+    failures.file_error(run, job.task, message, Failure.Blame.BUG, node, text)
+    if job.task and job.step == Job.Step.TUNE:
+        job.task.refresh_from_db()
+        trials.end_search(run, job.task)
     job.delete()
     lifecycle.advance(run)
 
 
 def _give_up(run: Run, job: Job, message: str, blame: str, node: str) -> None:
-    if job.step == Job.Step.MEASURE:  # It is no part of the run's outcome.
+    if job.step in Job.ASIDE:
         failures.file_error(run, job.task, message, blame, node)
         job.delete()
     else:

@@ -6,42 +6,50 @@ in one transaction, so a step that dies at any point is simply done again.
 
 import json
 import tempfile
+import time
 import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from django.core.files import File
 from django.utils import timezone
 
 from compiler import pipeline
-from compiler.findings import Code, Finding, UsageError
+from compiler.findings import Code, errors
+from compiler.measure import locks
 from compiler.report import Report
-from compiler.targets import Target
-from compiler.tune import records
-from tasks import files, jobs, kernels, lifecycle, trials
-from tasks.bench import Bench
+from compiler.tune import policy, records, reuse
+from compiler.tune.task import compiler_stamp
+from tasks import files, jobs, kept_code, kernels, lifecycle, remembered, trials
 from tasks.models import Artifact, CachedKernel, Job, Run, Task
 from tasks.storable import storable
+from tasks.workspace import Workspace
 
 SLICE_SECONDS = 10.0
+KEEP_SECONDS = 2.0
 COMPRESS_UP_TO = 4 * 2**20
 
 
-def perform(job: Job, bench: Bench) -> None:
+def perform(job: Job, workspace: Workspace) -> None:
     match job.step:
         case Job.Step.READ:
-            _read(job, bench)
+            _read(job, workspace)
         case Job.Step.PREPARE:
-            _prepare(job, bench)
+            _prepare(job, workspace)
         case Job.Step.BUILD:
-            _build(job, bench)
+            _build(job, workspace)
         case Job.Step.TUNE:
-            _tune(job, bench)
+            _tune(job, workspace)
         case Job.Step.RETIME | Job.Step.MEASURE:
-            _measure(job, bench)
+            _measure(job, workspace)
+        case Job.Step.COMPARE:
+            _compare(job, workspace)
+        case Job.Step.KEEP:
+            _keep(job)
 
 
 @contextmanager
@@ -51,47 +59,38 @@ def finishing(job: Job) -> Iterator[Run]:
         yield run
 
 
-def as_json(findings: Iterable[Finding]) -> list[dict]:
-    return [storable(finding.to_json()) for finding in findings]
-
-
-def _read(job: Job, bench: Bench) -> None:
-    description = bench.stage(job.run).describe()
+def _read(job: Job, workspace: Workspace) -> None:
+    reading = workspace.local_copy(job.run).read()
     with finishing(job) as run:
-        run.description, run.findings = storable(description.to_json()), as_json(description.findings)
-        can_ask = run.interactive and not description.ready and (description.questions or description.choices)
-        faults = {finding.code for finding in description.findings if finding.severity == "error"}
-        if description.ready:
+        run.reading, run.findings = reading, reading.findings
+        can_ask = run.interactive and (reading.questions or reading.choices)
+        if reading.ready:
             run.save()
             lifecycle.enter(run, Run.Phase.PREPARING)
-        elif can_ask and faults <= {Code.AMBIGUOUS, Code.UNBOUND_DIMENSION}:
+        elif can_ask and {found.code for found in errors(reading.findings)} <= {Code.AMBIGUOUS, Code.UNBOUND_DIMENSION}:
             run.state, run.phase = Run.State.QUEUED, Run.Phase.ASKING
             run.save()
         else:
             lifecycle.reject(run, run.findings)
 
 
-def _prepare(job: Job, bench: Bench) -> None:
-    stage = bench.stage(job.run)
-    options = stage.options
-    target, notes = pipeline.resolve_target(options, bench.hardware.target if job.needs_device else None)
-    prepared = stage.prepare(target)
-    # With 0 trials the artifact depends only on what was submitted, as on the command line.
-    states, found = pipeline.starting_states(
-        prepared, lambda key: None if options.trials == 0 else lifecycle.recall(job.run, target.key, key)
-    )
+def _prepare(job: Job, workspace: Workspace) -> None:
+    copy = workspace.local_copy(job.run)
+    target, notes = pipeline.resolve_target(copy.options, workspace.hardware.target if job.needs_device else None)
+    prepared = copy.prepare(target)
+    states, found = pipeline.starting_states(prepared, partial(remembered.recall, job.run, target.key))
     rows = [_task_row(job.run, index, task, states[task.info.key]) for index, task in enumerate(prepared.tasks)]
     blobs = [task.to_blob() for task in prepared.tasks]
     with finishing(job) as run:
         Task.objects.bulk_create(rows)
         CachedKernel.objects.bulk_create(CachedKernel(task=row, blob=blob) for row, blob in zip(rows, blobs))
-        run.target, run.target_key, run.target_name = target.to_json(), target.key, target.name[:200]
-        run.start_findings = as_json([*notes, *found])
-        run.findings = as_json(prepared.findings) + run.start_findings
-        if any(finding["severity"] == "error" for finding in run.findings):
+        run.target, run.target_key, run.target_name = target, target.key, target.name[:200]
+        run.start_findings = (*notes, *found)
+        run.findings = prepared.findings + run.start_findings
+        if errors(run.findings):
             lifecycle.reject(run, run.findings)
         else:
-            run.trial_budget = pipeline.trial_budget(options, len(rows))
+            run.trial_budget = policy.trial_budget(copy.options, len(rows), has_device=job.needs_device)
             run.save()
             lifecycle.enter(run, Run.Phase.TUNING)
 
@@ -99,7 +98,7 @@ def _prepare(job: Job, bench: Bench) -> None:
 def _task_row(run: Run, index: int, task: pipeline.Task, state: records.TaskState) -> Task:
     info = task.info
     row = Task(run=run, index=index, name=storable(info.name), kernel_hash=info.key, count=info.count)
-    row.info, row.state = storable(info.to_json()), storable(state.to_json())
+    row.info, row.state = info, state
     trials.describe(row, pipeline.Progress(info, state))
     return row
 
@@ -108,30 +107,36 @@ def _task(job: Job) -> Task:
     return Task.objects.get(pk=job.task_id or 0)
 
 
-def _tune(job: Job, bench: Bench) -> None:
+def _tune(job: Job, workspace: Workspace) -> None:
     """One slice of a task's search. Each trial is saved as it comes."""
     started, before = timezone.now(), _task(job)
-    search = bench.search(job.run, before)
+    try:
+        search = workspace.search(job.run, before)
+    except kernels.KernelGone:  # The build gives whatever took its place a default, and says so.
+        with finishing(job) as run:
+            trials.end_search(run, _task(job))
+            lifecycle.advance(run)
+        return
     seconds = min(SLICE_SECONDS, lifecycle.seconds_left(job.run))
-    for trial in search.run(job.payload["until"] - before.trial_count, seconds, stop=lambda: not jobs.is_held(job)):
+    for trial in search.run(job.payload.until - before.trial_count, seconds, stop=lambda: not jobs.is_held(job)):
         with jobs.holding(job) as run:
-            trials.save(run, _with_search_state(job, search), trial, bench.device.node.name)
+            trials.save(run, _with_search_state(job, search), trial, workspace.device.node.name)
             _charge_time(run, started)
             Job.objects.filter(pk=job.pk, lost__gt=0).update(lost=0)
     with finishing(job) as run:
         task = _with_search_state(job, search)
         trials.refresh(run, task)
         _charge_time(run, started)
-        lifecycle.remember(run, task)
+        remembered.remember(run, task)
         lifecycle.advance(run)
 
 
 def _with_search_state(job: Job, search: pipeline.Search) -> Task:
     """The task with what its search has learnt. A pin or an exclusion made meanwhile is kept."""
     task, learnt = _task(job), search.state
-    state = trials.state_of(task)
+    state = task.state
     exhausted = learnt.exhausted and tuple(learnt.excluded) == state.excluded
-    task.state = replace(learnt, pinned=state.pinned, excluded=state.excluded, exhausted=exhausted).to_json()
+    task.state = replace(learnt, pinned=state.pinned, excluded=state.excluded, exhausted=exhausted)
     return task
 
 
@@ -143,33 +148,68 @@ def _charge_time(run: Run, started: datetime) -> None:
         run.save(update_fields=["seconds_spent", "spent_until"])
 
 
-def _measure(job: Job, bench: Bench) -> None:
+def _measure(job: Job, workspace: Workspace) -> None:
     """A task's leaders again, or one schedule on request. Saved with the job's end, so none is ever saved twice."""
-    search = bench.search(job.run, _task(job))
-    measured = list(search.retime()) if job.step == Job.Step.RETIME else [search.measure(job.payload["schedule"])]
+    started, measured = timezone.now(), []
+    if job.payload.schedule:
+        measured = [workspace.search(job.run, _task(job)).measure(job.payload.schedule)]
+    elif lifecycle.seconds_left(job.run) > 0:
+        with suppress(kernels.KernelGone):
+            measured = list(workspace.search(job.run, _task(job)).retime())
     with finishing(job) as run:
         task = _task(job)
         for trial in measured:
-            trials.save(run, task, trial, bench.device.node.name)
-        lifecycle.remember(run, task)
+            trials.save(run, task, trial, workspace.device.node.name)
+        if job.step == Job.Step.RETIME:
+            _charge_time(run, started)
+        remembered.remember(run, task)
         lifecycle.advance(run)
 
 
-def _build(job: Job, bench: Bench) -> None:
+def _compare(job: Job, workspace: Workspace) -> None:
     run = job.run
-    bench.drop_tuner()  # The artifact may need the memory that the measuring child holds.
-    prepared = bench.stage(run).prepare(Target.from_json(run.target))
-    progress = trials.progress(run.tasks.all())
-    if {task.info.key for task in progress} != {task.info.key for task in prepared.tasks}:
-        raise UsageError(kernels.OUTDATED)
+    workspace.drop_tuner()
+    count = policy.automatic_trials(run.options, trials.progress(run.tasks.all()))
+    prepared = workspace.local_copy(run).prepare(run.placed_target)
+    automatic = pipeline.search_automatic(prepared, count, workspace.hardware)
+    with finishing(job) as run:
+        run.automatic = automatic
+        run.save(update_fields=["automatic"])
+        lifecycle.advance(run)
+
+
+def _keep(job: Job) -> None:
+    """In slices, like a search: a model's tasks can take a minute, and a new run should not wait for that."""
+    deadline = time.monotonic() + KEEP_SECONDS
+    for task in job.run.tasks.filter(index__gte=job.payload.first_task):
+        if time.monotonic() > deadline:
+            with finishing(job) as run:
+                jobs.enqueue(run, Job.Step.KEEP, needs_device=False, first_task=task.index)
+            return
+        with locks.computing():
+            rows = kept_code.make(job.run, task)
+        with jobs.holding(job):
+            kept_code.save(rows)
+    with finishing(job):
+        pass
+
+
+def _build(job: Job, workspace: Workspace) -> None:
+    run = job.run
+    workspace.drop_tuner()  # The artifact may need the memory that the measuring child holds.
+    prepared = workspace.local_copy(run).prepare(run.placed_target)
+    stored = trials.progress(run.tasks.all())
+    progress, changes = reuse.continued(prepared.tasks, prepared.target, stored)
+    if any(task.info.compiler != compiler_stamp() for task in stored):
+        kernels.cache(run, prepared.tasks)
     with tempfile.TemporaryDirectory() as folder:
-        out, hardware = Path(folder, "artifact"), bench.hardware if job.needs_device else None
-        report = pipeline.build(prepared, progress, out, hardware, [*map(Finding.from_json, run.start_findings)])
+        out, hardware = Path(folder, "artifact"), workspace.hardware if job.needs_device else None
+        report = pipeline.build(prepared, progress, out, hardware, [*run.start_findings, *changes], run.automatic)
         artifact = _store_artifact(run, out, report) if report.ok else None
-    bench.drop_stage()
+    workspace.drop_copy()
     try:
         with finishing(job) as run:
-            run.report, run.findings = storable(report.to_json()), as_json(report.findings)
+            run.report, run.findings = report, report.findings
             if artifact is None:
                 lifecycle.reject(run, run.findings)
                 return

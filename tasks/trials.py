@@ -3,7 +3,6 @@
 Functions that write expect the caller to hold the run's lock.
 """
 
-import json
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -20,20 +19,30 @@ CHART_POINTS = 200
 # What choosing, budgeting and reporting read; error texts and features are much larger, and stay in the database.
 OUTCOME = ("schedule", "purpose", "status", "stage", "ms", "summary", "cause", "blame", "hint")
 WHOLE = (*OUTCOME, "error", "details")
+DETAILS = ("seconds", "estimate_ms", "features")
 
 
 def to_record(row: dict[str, Any]) -> records.Trial:
     """From a row's values, by column."""
-    return records.Trial.from_json(
-        {**row.get("details", {}), **row, "time_ms": row["ms"], "blame": row["blame"] or None}
-    )
+    outcome = {name: row[name] for name in (*OUTCOME, "error") if name in row and name not in ("ms", "blame")}
+    details = {name: value for name, value in row.get("details", {}).items() if name in DETAILS}
+    return records.Trial(**outcome, **details, time_ms=row["ms"], blame=row["blame"] or None)
 
 
 def to_row(record: records.Trial, **columns: Any) -> Trial:
-    data = storable(record.to_json())
-    data.update(ms=data.pop("time_ms"), blame=data["blame"] or "")
-    known = {name: data.pop(name) for name in (*OUTCOME, "error")}
-    return Trial(family=known["schedule"]["family"], details=data, **known, **columns)
+    texts = {name: storable(getattr(record, name)) for name in ("summary", "error", "cause", "hint")}
+    return Trial(
+        family=record.schedule.family,
+        schedule=record.schedule,
+        purpose=record.purpose,
+        status=record.status,
+        stage=record.stage,
+        ms=storable(record.time_ms),
+        blame=record.blame or "",
+        details={name: storable(getattr(record, name)) for name in DETAILS},
+        **texts,
+        **columns,
+    )
 
 
 def history(task: Task) -> list[records.Trial]:
@@ -46,9 +55,7 @@ def progress(tasks: QuerySet[Task] | list[Task]) -> list[pipeline.Progress]:
     rows = Trial.objects.filter(task__in=[task.pk for task in tasks]).order_by("task_id", "number")
     for row in rows.values("task_id", *OUTCOME):
         trials[row["task_id"]].append(to_record(row))
-    return [
-        pipeline.Progress(pipeline.TaskInfo.from_json(task.info), state_of(task), trials[task.pk]) for task in tasks
-    ]
+    return [pipeline.Progress(task.info, task.state, trials[task.pk]) for task in tasks]
 
 
 _recent: dict[tuple, pipeline.Progress] = {}
@@ -57,20 +64,12 @@ _recent: dict[tuple, pipeline.Progress] = {}
 def run_progress(run: Run, tasks: list[Task]) -> list[pipeline.Progress]:
     """`progress`, reading only the tasks that changed since the last call. Every slice ends by asking for it."""
     global _recent
-    keys = {task: (run.created, task.pk, task.last_number, json.dumps(task.state)) for task in tasks}
+    keys = {task: (run.created, task.pk, task.last_number, repr(task.state)) for task in tasks}
     known = dict(_recent)
     changed = [task for task in tasks if keys[task] not in known]
     known.update(zip([keys[task] for task in changed], progress(changed)))
     _recent = {key: known[key] for key in keys.values()}
     return [known[key] for key in keys.values()]
-
-
-def state_of(task: Task) -> records.TaskState:
-    return records.TaskState.from_json(task.state)
-
-
-def change_state(task: Task, **changes: Any) -> None:
-    task.state = replace(state_of(task), **changes).to_json()
 
 
 def save(run: Run, task: Task, record: records.Trial, node: str) -> Trial:
@@ -92,11 +91,16 @@ def save(run: Run, task: Task, record: records.Trial, node: str) -> Trial:
     return row
 
 
+def end_search(run: Run, task: Task) -> None:
+    """The task gets no more trials, and keeps its best schedule or its default."""
+    task.state = replace(task.state, exhausted=True)
+    refresh(run, task)
+
+
 def describe(task: Task, current: pipeline.Progress) -> None:
     """Set the columns that follow from a task's progress."""
     [report] = pipeline.summarise([current]).tasks
-    task.schedule, _ = pipeline.chosen(current)
-    task.report = storable(report.to_json())
+    task.schedule, task.report = current.schedule, report
     task.family, task.origin = report.family, report.origin
     task.default_ms, task.best_ms = report.default_ms, report.best_ms
     task.progress = _charted(task.progress, task.trial_count, task.best_ms)

@@ -19,10 +19,10 @@ from django.utils import timezone
 import compiler
 from compiler import runtime
 from tasks import jobs, recovery, steps
-from tasks.bench import Bench
 from tasks.celery import WORK, app, broker, queue, wake
 from tasks.models import Device, Job, Node
 from tasks.storable import storable
+from tasks.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,12 @@ class Worker:
         """Register the device, take back what its last worker left unfinished, and test it."""
         node, _ = Node.objects.update_or_create(name=node_name, defaults={"versions": _versions()})
         target = hardware.target
-        described = {"kind": target.kind, "name": target.name[:200], "pool": target.key, "target": target.to_json()}
+        described = {"kind": target.kind, "name": target.name[:200], "pool": target.key, "target": target}
         self.device, _ = Device.objects.update_or_create(
             node=node, label=hardware.id, defaults={**described, "driver": hardware.driver[:200], "last_seen": None}
         )
         self._row = Device.objects.filter(pk=self.device.pk)
-        self._bench = Bench(self.device, hardware)
+        self._workspace = Workspace(self.device, hardware)
         self._job: Job | None = None
         self._busy = threading.Lock()
         self._worked = time.monotonic()
@@ -89,11 +89,11 @@ class Worker:
             return False
         self._job = job
         try:
-            steps.perform(job, self._bench)
+            steps.perform(job, self._workspace)
         except jobs.LeaseLost:
             pass
         except Exception as error:
-            self._bench.clear()
+            self._workspace.clear()
             if isinstance(error, DatabaseError):
                 connection.close()
             with suppress(jobs.LeaseLost):
@@ -112,7 +112,7 @@ class Worker:
             return
         try:
             if time.monotonic() - self._worked > IDLE_SECONDS:
-                self._bench.clear()
+                self._workspace.clear()
         finally:
             self._busy.release()
         is_ready = jobs.ready_devices().filter(pk=self.device.pk).exists()
@@ -120,7 +120,7 @@ class Worker:
             wake([self.device.pk])
 
     def close(self) -> None:
-        self._bench.clear()
+        self._workspace.clear()
         leave(self.device.node.name, [self.device.label])
 
     def _keep_beating(self) -> None:
@@ -144,7 +144,7 @@ class Worker:
         return tested is not None and (timezone.now() - tested).total_seconds() > RETEST_SECONDS
 
     def _self_test(self) -> None:
-        if problem := storable(runtime.self_test(self._bench.hardware) or ""):
+        if problem := storable(runtime.self_test(self._workspace.hardware) or ""):
             log.warning("%s failed its self-test and takes no work: %s", self.device, problem)
         else:
             log.info("%s is ready: %s", self.device, self.device.name)

@@ -5,7 +5,7 @@ import tempfile
 from importlib.util import find_spec
 
 # The compiler's tests also run on machines that have a GPU but not the site's packages.
-collect_ignore = [] if find_spec("pytest_django") else ["tasks", "webapp", "browser", "deployment"]
+collect_ignore = [] if find_spec("pytest_django") else ["tasks", "webapp", "browser", "deployment", "release"]
 
 # Tests neither wait for the user's own tuning nor start from its remembered schedules.
 os.environ["TUNEYARD_CACHE"] = "off"

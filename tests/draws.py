@@ -8,7 +8,7 @@ import numpy as np
 from compiler.ir import arith, index
 from compiler.ir.dtype import FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, DType
 from compiler.ir.expr import Reducer, Var
-from compiler.ir.tensor import Workload, axis, compute, constant, define, fold, placeholder, reduce
+from compiler.ir.tensor import Workload, axis, compute, constant, define, placeholder, reduce, reduce_with
 
 SMALL = [1, 1, 2, 3, 4, 5, 7, 8]
 MEDIUM = [1, 2, 3, 7, 8, 13, 16, 24, 31, 32, 48, 64, 67, 96, 128]
@@ -138,7 +138,7 @@ class Draw:
         left, right = ((Var(f"{side}_at", dtype=INT32), Var(side, dtype=INT32)) for side in ("left", "right"))
         combine = tuple(arith.select(left[1] >= right[1], a, b) for a, b in zip(left, right))
         first = Reducer("first", left, right, combine, (arith.const(-1, INT32), arith.lowest(INT32)), False)
-        where, value = (define([i], part, "first") for part in fold(first, [arith.cast(k, INT32), x[i, k]], [k]))
+        where, value = (define([i], part, "first") for part in reduce_with(first, [arith.cast(k, INT32), x[i, k]], [k]))
         return compute(where.shape, lambda row: where[row] * 100 + value[row], "both")
 
     def elementwise(self, x):

@@ -16,9 +16,9 @@ from functools import cached_property
 from pathlib import Path
 
 from tests.support import ROOT
-from webapp.management.client import Server
+from tuneyard.client import Server
 
-TUNEYARD = (sys.executable, "-m", "webapp.cli")
+TUNEYARD = (sys.executable, "-m", "tuneyard")
 KEPT = ("TUNEYARD_LOCKS", "TUNEYARD_CACHE")  # The compiler's own, which the test run sets.
 
 
@@ -27,6 +27,16 @@ def environment(**variables):
     outside = ("TUNEYARD_", "AWS_", "DJANGO_", "CELERY_", "PG")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(outside) or name in KEPT}
     return {**kept, "AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1", **variables}
+
+
+def set_up_django(folder, **variables):
+    """Makes this process part of a deployment with its data in `folder`, and of no other."""
+    variables = environment(TUNEYARD_DATA=str(folder), DJANGO_SETTINGS_MODULE="webapp.settings", **variables)
+    os.environ.clear()
+    os.environ.update(variables)
+    import django
+
+    django.setup()
 
 
 def eventually(check, seconds=120, explain=lambda: ""):

@@ -1,25 +1,25 @@
 """Where a comment belongs. `Comment.anchor` is empty, `finding:DIGEST`, or `ir:SCHEDULE:TRIAL:LINE`."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from django.db.models import QuerySet
 from django.urls import reverse
 
-from compiler.tune.records import schedule_id
+from compiler.findings import Finding
+from compiler.schedule import Schedule
 from tasks.models import Comment, Task
 
 MOST_SHOWN = 200
 
 
-def finding_anchor(finding: Mapping[str, Any]) -> str:
+def finding_anchor(finding: Finding) -> str:
     """Leaves out the line, so that comments follow a finding into later versions of the workload."""
-    return "finding:" + hashlib.sha256(f"{finding['code']} {finding['message']}".encode()).hexdigest()[:16]
+    return "finding:" + hashlib.sha256(f"{finding.code} {finding.message}".encode()).hexdigest()[:16]
 
 
-def line_anchor(schedule: Mapping[str, Any], trial: int | None, line: int) -> str:
-    return f"ir:{schedule_id(schedule)}:{trial or ''}:{line}"
+def line_anchor(schedule: Schedule, trial: int | None, line: int) -> str:
+    return f"ir:{schedule.id}:{trial or ''}:{line}"
 
 
 def line_address(task_id: int, trial: int | None, line: int) -> str:
@@ -31,18 +31,19 @@ def latest(comments: QuerySet[Comment]) -> list[Comment]:
     return list(comments.select_related("author").order_by("-pk")[:MOST_SHOWN])[::-1]
 
 
-def on_lines(task: Task, schedule: Mapping[str, Any]) -> dict[int, list[Comment]]:
+def on_lines(task: Task, schedule: Schedule) -> dict[int, list[Comment]]:
     placed: dict[int, list[Comment]] = {}
-    for comment in latest(task.comments.filter(anchor__startswith=f"ir:{schedule_id(schedule)}:")):
+    for comment in latest(task.comments.filter(anchor__startswith=f"ir:{schedule.id}:")):
         placed.setdefault(int(comment.anchor.rpartition(":")[2]), []).append(comment)
     return placed
 
 
-def with_comments(findings: Iterable[Mapping[str, Any]], workload_id: int) -> list[dict[str, Any]]:
-    anchored = [{**finding, "anchor": finding_anchor(finding)} for finding in findings]
-    anchors = [finding["anchor"] for finding in anchored]
-    comments = latest(Comment.objects.filter(workload_id=workload_id, anchor__in=anchors))
-    return [{**found, "comments": [c for c in comments if c.anchor == found["anchor"]]} for found in anchored]
+def on_findings(findings: Iterable[Finding], workload_id: int) -> dict[str, list[Comment]]:
+    """By anchor."""
+    placed: dict[str, list[Comment]] = {finding_anchor(finding): [] for finding in findings}
+    for comment in latest(Comment.objects.filter(workload_id=workload_id, anchor__in=placed)):
+        placed[comment.anchor].append(comment)
+    return placed
 
 
 def place(comment: Comment) -> tuple[str, str] | None:

@@ -12,6 +12,7 @@ from django.core.files.storage import default_storage
 from django.http import FileResponse, HttpResponseBase, JsonResponse, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
+from compiler.records import Record
 from tasks import queries
 from tasks.models import Artifact, Run, Trial, Version
 from tasks.services import Refused
@@ -38,8 +39,8 @@ def _stored(key: str, filename: str, content_type: str) -> HttpResponseBase:
     return _attached(FileResponse(file, content_type=content_type), filename)
 
 
-def _json(data: dict[str, Any], filename: str) -> HttpResponseBase:
-    return _attached(JsonResponse(data, json_dumps_params={"indent": 1}), filename)
+def _json(record: Record, filename: str) -> HttpResponseBase:
+    return _attached(JsonResponse(record.to_json(), json_dumps_params={"indent": 1}), filename)
 
 
 def upload(version: Version) -> HttpResponseBase:
@@ -80,7 +81,7 @@ def _trial_rows(run: Run) -> Iterator[list[list[Any]]]:
         for start in range(0, last, ROWS_PER_QUERY):
             batch = Trial.objects.filter(task_id=task_id, number__gt=start, number__lte=start + ROWS_PER_QUERY)
             rows = batch.order_by("number").values_list(*TRIAL_COLUMNS, "schedule")
-            yield [[name, *values, json.dumps(schedule["knobs"])] for *values, schedule in rows]
+            yield [[name, *values, json.dumps(schedule.knobs)] for *values, schedule in rows]
 
 
 def trials_csv(run: Run) -> HttpResponseBase:

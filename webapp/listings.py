@@ -3,12 +3,13 @@
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from django.core.files.storage import default_storage
 from django.utils.html import escape
 from django.utils.safestring import SafeString, mark_safe
 
+from compiler.findings import Finding
+from compiler.frontend import source
 from compiler.inspection import Line
 from tasks.models import Comment, Version
 from webapp.highlight import highlight, split_lines
@@ -18,13 +19,11 @@ MOST_LINES = 8000
 SEVERITIES = ("error", "warning", "note")
 DISCUSS = '<button type="button" class="discuss" aria-label="Comment on line {}">Comment</button>'
 
-Json = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class Row:
     markup: SafeString
-    findings: Sequence[Json] = ()
+    findings: Sequence[Finding] = ()
     comments: Sequence[Comment] = ()
 
 
@@ -39,27 +38,24 @@ def script(version: Version) -> str | None:
     if version.size > LARGEST_SCRIPT or version.filename.lower().endswith((".onnx", ".zip", ".pb")):
         return None
     with default_storage.open(version.file_key) as file:
-        data = file.read()
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return data.decode("utf-16", errors="replace")
-    return None if b"\0" in data else data.decode("utf-8-sig", errors="replace")
+        return source.decode(file.read())
 
 
-def script_listing(text: str, findings: Iterable[Json]) -> Listing:
+def script_listing(text: str, findings: Iterable[Finding]) -> Listing:
     lines = [Line(line, number) for number, line in enumerate(split_lines(text), 1)]
     return listing("line", lines, "python", by_line(findings, "line"))
 
 
-def by_line(findings: Iterable[Json], key: str) -> dict[int, list[Json]]:
-    placed: dict[int, list[Json]] = {}
+def by_line(findings: Iterable[Finding], key: str) -> dict[int, list[Finding]]:
+    placed: dict[int, list[Finding]] = {}
     for finding in by_severity(findings):
-        if finding.get(key):
-            placed.setdefault(finding[key], []).append(finding)
+        if number := getattr(finding, key):
+            placed.setdefault(number, []).append(finding)
     return placed
 
 
-def by_severity(findings: Iterable[Json]) -> list[Json]:
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding["severity"]))
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def _coloured(lines: Sequence[Line], language: str) -> Sequence[SafeString]:
@@ -71,7 +67,7 @@ def listing(
     name: str,
     lines: Sequence[Line],
     language: str,
-    findings: Mapping[int, Sequence[Json]] | None = None,
+    findings: Mapping[int, Sequence[Finding]] | None = None,
     comments: Mapping[int, Sequence[Comment]] | None = None,
     discuss: bool = False,
 ) -> Listing:
@@ -80,7 +76,7 @@ def listing(
     for number, (line, code) in enumerate(zip(shown, _coloured(shown, language)), 1):
         found = (findings or {}).get(number, ())
         ir_line = number if name == "ir" else line.ir_line
-        attributes = f'class="line marked is-{escape(found[0]["severity"])}"' if found else 'class="line"'
+        attributes = f'class="line marked is-{escape(found[0].severity)}"' if found else 'class="line"'
         attributes += f' data-ir="{ir_line:d}"' if ir_line else ""
         attributes += f' data-source="{escape(line.line or line.node)}"' if line.line or line.node else ""
         attributes += f' title="Node {escape(line.node)}"' if line.node else ""

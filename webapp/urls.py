@@ -55,6 +55,7 @@ urlpatterns = [
     path("runs/<int:pk>/trials", run_actions.add_trials, name="add-trials"),
     path("runs/<int:pk>/rebuild", run_actions.rebuild, name="rebuild"),
     path("runs/<int:pk>/automatic", run_actions.tune_automatically, name="tune-automatically"),
+    path("runs/<int:pk>/fix", run_actions.fix, name="fix"),
     path("runs/<int:pk>/weights", run_actions.with_weights, name="with-weights"),
     path("runs/<int:pk>/promote", run_actions.promote, name="promote"),
     path("runs/<int:pk>/delete", run_actions.delete, name="delete-run"),

@@ -32,7 +32,7 @@ from compiler.frontend.script.session import Offer, OutOfSteps, Session, current
 from compiler.frontend.script.template import Config
 from compiler.frontend.script.values import MAX_SECONDS, MAX_STEPS, Dim, Failure, Unknown
 from compiler.ir.expr import Read
-from compiler.ir.plan import Plan, Template
+from compiler.ir.manual import ManualSchedule, Template
 from compiler.ir.rewrite import nodes
 from compiler.ir.tensor import Tensor, Workload, topological
 from compiler.options import Options
@@ -111,11 +111,13 @@ class _Reader:
         if offer.dims:
             shown = [tuple(_shown(size, offer.dims) for size in shape) for shape in declared.values()]
             return _asking(offer.dims, tuple(map(Signature, declared, types, shown)))
-        template = self.session.own and offer.config is not None and bool(offer.config.space)
-        _check(offer, outputs, self.session.own and not template)  # one failing point does not condemn a template
-        own = self._own(offer, inputs, outputs) if self.session.own else None
+        template = self.session.keeps_schedule and offer.config is not None and bool(offer.config.space)
+        _check(
+            offer, outputs, self.session.keeps_schedule and not template
+        )  # one failing point does not condemn a template
+        manual = self._manual(offer, inputs, outputs) if self.session.keeps_schedule else None
         dims = {name: size for name, size in self.session.sizes.items() if name in self.options.dims}
-        workload = Workload(offer.name, tuple(inputs), tuple(outputs), tuple(names[len(inputs) :]), dims, own)
+        workload = Workload(offer.name, tuple(inputs), tuple(outputs), tuple(names[len(inputs) :]), dims, manual)
         made = [
             self.session.made_by[x] for x in topological(outputs) if x in self.session.made_by and x.body is not None
         ]
@@ -153,7 +155,7 @@ class _Reader:
                 raise Rejected(finding(Code.INVALID, message, hint, origin, fix=fixes.CLEAR_SHAPES))
         return sizes
 
-    def _own(self, offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan | Template:
+    def _manual(self, offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> ManualSchedule | Template:
         if offer.config is not None and offer.config.space:
             options = json.dumps(replace(self.options, dims={}).to_json())
             sizes, line = tuple(self.session.sizes.items()), offer.function.node.lineno
@@ -171,7 +173,7 @@ class _Reader:
         session, remarks = self.session, list(self.session.remarks)[:MAX_FINDINGS]
         if not succeeded:
             return []
-        if session.schedule_line is not None and not session.own:
+        if session.schedule_line is not None and not session.keeps_schedule:
             hint = "It can be built and checked in place of Tuneyard's."
             fix = Fix("Use the file's schedule", {"schedule": "own"})
             message = "the schedule written in the file is not used"
@@ -225,17 +227,17 @@ def _signature(values: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
     return list(dict.fromkeys([x for x in tensors if x.body is None] + needed)), outputs
 
 
-def _check(offer: Offer, outputs: list[Tensor], own: bool) -> None:
+def _check(offer: Offer, outputs: list[Tensor], with_schedule: bool) -> None:
     missing = [x.cause for x in offer.tensors if isinstance(x, Unknown) and x.kind != "driver"]
-    if missing or (offer.failures and (offer.whole or own or not outputs)):
+    if missing or (offer.failures and (offer.whole or with_schedule or not outputs)):
         raise Rejected(sorted({*missing, *offer.failures}, key=lambda found: (found.line or 0, found.message)))
     if not outputs:
         hint = "Return, or pass to tvm.build, the inputs together with a te.compute or topi result."
         raise Rejected(finding(Code.INVALID, f"{offer.name} computes nothing", hint, Origin(offer.line or 1)))
 
 
-def _plan(offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> Plan:
-    if not isinstance(offer.schedule, Plan):
+def _plan(offer: Offer, inputs: list[Tensor], outputs: list[Tensor]) -> ManualSchedule:
+    if not isinstance(offer.schedule, ManualSchedule):
         cause = offer.schedule.cause if isinstance(offer.schedule, Unknown) else None
         if cause is not None and offer.schedule.kind == "failure":
             raise Rejected(cause)
@@ -268,7 +270,7 @@ def _reopened(text: str, options: str, sizes: tuple[tuple[str, int], ...]) -> tu
         return reader, reader.choose()
 
 
-def instantiate(template: Template, knobs: Mapping[str, Any]) -> Plan:
+def instantiate(template: Template, knobs: Mapping[str, Any]) -> ManualSchedule:
     """One point of a template. Raises Rejected if the script fails there."""
     with _instantiating:
         reader, offer = _reopened(template.source, template.options, template.sizes)
@@ -281,7 +283,7 @@ def instantiate(template: Template, knobs: Mapping[str, Any]) -> Plan:
             try:
                 point = reader.selector.instance(offer, Config(knobs))
                 inputs, outputs = _signature(point.tensors)
-                _check(point, outputs, own=True)
+                _check(point, outputs, with_schedule=True)
                 return _plan(point, inputs, outputs)
             except (Failure, OutOfSteps, RecursionError) as error:
                 raise Rejected(reader._findings(error)) from None

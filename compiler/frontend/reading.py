@@ -1,11 +1,12 @@
 """What reading an upload gives."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
 from compiler.findings import Finding, errors
 from compiler.ir.tensor import Tensor, Workload
+from compiler.records import UNSTORED, Opaque, Record
 
 
 @dataclass(frozen=True)
@@ -40,34 +41,21 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Reading(Record):
     """Every question comes with an error finding that says the same, for the command line."""
 
     format: str  # definition, relay, autotvm, onnx, tensorflow, tvm-log or unknown
-    workloads: tuple[Workload, ...] = ()  # one for each combination of --dim sizes; none after an error
+    # One for each combination of --dim sizes; none after an error. They hold the weights, and are never stored.
+    workloads: Annotated[tuple[Workload, ...], Opaque] = field(default=(), metadata=UNSTORED)
     findings: tuple[Finding, ...] = ()
     choices: tuple[Choice, ...] = ()
     questions: tuple[Question, ...] = ()
     inputs: tuple[Signature, ...] = ()
     outputs: tuple[Signature, ...] = ()
     operators: Mapping[str, int] = field(default_factory=dict)
-    suggested: Mapping[str, Any] = field(default_factory=dict)  # target and trials, each if the script names it
+    suggested: Mapping[str, str | int] = field(default_factory=dict)  # target and trials, each if the script names it
 
     @property
     def ready(self) -> bool:
-        return bool(self.workloads) and not errors(self.findings)
-
-    def to_json(self) -> dict[str, Any]:
-        """Everything but the workloads."""
-        lists = ("findings", "choices", "questions", "inputs", "outputs")
-        return {
-            "format": self.format,
-            "ready": self.ready,
-            **{name: [asdict(item, dict_factory=_with_lists) for item in getattr(self, name)] for name in lists},
-            "operators": dict(self.operators),
-            "suggested": dict(self.suggested),
-        }
-
-
-def _with_lists(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in pairs}
+        """Whether no error and no question stands in the way of a run."""
+        return not errors(self.findings)

@@ -30,7 +30,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def build(workload: Workload, target: Target) -> Graph:
-    if workload.own is not None:
+    if workload.manual is not None:
         return build_unfused(workload)
     findings = tuple(check_reads(workload))
     if not errors(findings):

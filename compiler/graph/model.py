@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from compiler.findings import Finding
 from compiler.ir.buffer import Buffer
-from compiler.ir.kernel import Kernel
+from compiler.ir.unfused import Computation
+
+Called = TypeVar("Called", bound=Computation, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,10 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Generic[Called]):
     """`inputs` and `outputs` are the graph's buffers that stand for `kernel.inputs` and `kernel.outputs`."""
 
-    kernel: Kernel
+    kernel: Called
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
 
@@ -38,7 +41,7 @@ class Graph:
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[Call[Computation], ...]
     constants: Mapping[Buffer, np.ndarray]  # of any shape and strides; the buffer holds `array.reshape(-1)`
     findings: tuple[Finding, ...] = ()  # with an error among them there are no calls
     dims: Mapping[str, int] = field(default_factory=dict)

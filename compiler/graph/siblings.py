@@ -5,6 +5,7 @@ At small batches a launch costs more than its arithmetic, and the shared operand
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from compiler.ir.rewrite import loads, substitute, transform
 def join_siblings(graph: Graph) -> Graph:
     ports = {port.buffer for port in graph.outputs}
     groups: dict[object, list[Buffer]] = {}
-    for call in graph.calls:
+    for call in _calls(graph):
         if (weight := _weight(call)) is not None and call.outputs[0] not in ports:
             (reduction,), theirs = call.kernel.reductions, dict(zip(call.kernel.inputs, call.inputs))
             source = _rebuffer(reduction.sources[0], theirs | {weight.buffer: weight.buffer})
@@ -29,12 +30,17 @@ def join_siblings(graph: Graph) -> Graph:
             groups.setdefault(key, []).append(call.outputs[0])
     for outputs in groups.values():
         if len(outputs) > 1:
-            graph = _join(graph, [call for call in graph.calls if call.outputs[0] in outputs])
-    used = {buffer for call in graph.calls for buffer in call.inputs}
+            graph = _join(graph, [call for call in _calls(graph) if call.outputs[0] in outputs])
+    used = {buffer for call in _calls(graph) for buffer in call.inputs}
     return replace(graph, constants={buffer: data for buffer, data in graph.constants.items() if buffer in used})
 
 
-def _weight(call: Call) -> Load | None:
+def _calls(graph: Graph) -> Sequence[Call[Kernel]]:
+    """A graph that was fused has only kernels."""
+    return cast(Sequence[Call[Kernel]], graph.calls)
+
+
+def _weight(call: Call[Kernel]) -> Load | None:
     """The constant operand, if the call is a sum over it whose columns are its own and whose epilogue is constant."""
     kernel = call.kernel
     if len(kernel.reductions) != 1 or len(kernel.writes) != 1 or len(kernel.axes) < 2 or kernel.writes[0].axes:
@@ -58,21 +64,21 @@ def _rebuffer(value: Expr, buffers: Mapping[Buffer, Buffer]) -> Expr:
     return transform(value, lambda node: buffers[node.buffer][node.index] if isinstance(node, Load) else node)
 
 
-def _join(graph: Graph, calls: list[Call]) -> Graph:
+def _join(graph: Graph, calls: list[Call[Kernel]]) -> Graph:
     first, width = calls[0], calls[0].kernel.axes[-1].extent
     result = replace(first.outputs[0], size=first.outputs[0].size * len(calls))
     places = {call.outputs[0]: number * width for number, call in enumerate(calls)}
-    rest = {id(c): _redirect(c, places, result, width) for c in graph.calls if places.keys() & set(c.inputs)}
-    before = sum(len(divisions(call.kernel)) for call in graph.calls if id(call) in rest)
+    rest = {id(c): _redirect(c, places, result, width) for c in _calls(graph) if places.keys() & set(c.inputs)}
+    before = sum(len(divisions(call.kernel)) for call in _calls(graph) if id(call) in rest)
     if sum(len(divisions(call.kernel)) for call in rest.values()) > before:  # a reader does not follow the rows
         return graph
     joined, weights = _wider(calls, result, graph.constants)
-    kept = [call for call in graph.calls if call is first or call.outputs[0] not in places]
+    kept = [call for call in _calls(graph) if call is first or call.outputs[0] not in places]
     new_calls = tuple(joined if call is first else rest.get(id(call), call) for call in kept)
     return replace(graph, calls=new_calls, constants={**graph.constants, **weights})
 
 
-def _redirect(call: Call, places: Mapping[Buffer, int], result: Buffer, width: int) -> Call:
+def _redirect(call: Call[Kernel], places: Mapping[Buffer, int], result: Buffer, width: int) -> Call[Kernel]:
     """A reader of the siblings' outputs, reading their columns of `result` instead."""
     kernel = call.kernel
     starts = {own: places[theirs] for own, theirs in zip(kernel.inputs, call.inputs) if theirs in places}
@@ -93,8 +99,8 @@ def _redirect(call: Call, places: Mapping[Buffer, int], result: Buffer, width: i
 
 
 def _wider(
-    calls: list[Call], result: Buffer, constants: Mapping[Buffer, np.ndarray]
-) -> tuple[Call, dict[Buffer, np.ndarray]]:
+    calls: list[Call[Kernel]], result: Buffer, constants: Mapping[Buffer, np.ndarray]
+) -> tuple[Call[Kernel], dict[Buffer, np.ndarray]]:
     kernel, (reduction,) = calls[0].kernel, calls[0].kernel.reductions
     column = kernel.axes[-1]
     wide = Var(column.name, column.extent * len(calls))
@@ -112,7 +118,7 @@ def _wider(
     inputs: dict[Buffer, Buffer] = {}  # the graph's: the kernel's
     labels = {"out0": kernel.labels["out0"]}
 
-    def adopt(value: Expr, call: Call, instead: Mapping[Buffer, Buffer]) -> Expr:
+    def adopt(value: Expr, call: Call[Kernel], instead: Mapping[Buffer, Buffer]) -> Expr:
         theirs = dict(zip(call.kernel.inputs, call.inputs)) | dict(instead)
         for load in loads(value):
             buffer = theirs[load.buffer]

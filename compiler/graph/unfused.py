@@ -9,13 +9,13 @@ from compiler.ir import index
 from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Expr, Read, Reduce, Var
 from compiler.ir.kernel import Kernel, Reduction, Write
-from compiler.ir.plan import Unfused
 from compiler.ir.rewrite import loads, transform
 from compiler.ir.tensor import Tensor, Workload, topological
+from compiler.ir.unfused import Unfused
 
 
 def build_unfused(workload: Workload) -> Graph:
-    findings, sources = tuple(check_reads(workload)), workload.own.inputs
+    findings, sources = tuple(check_reads(workload)), workload.manual.inputs
     computed = [tensor for tensor in topological(workload.outputs) if tensor.body is not None]
     inner = {
         **_buffers("part", computed),
@@ -28,13 +28,10 @@ def build_unfused(workload: Workload) -> Graph:
         workload.outputs[-1].name,
         tuple(inner[tensor] for tensor in sources),
         tuple(inner[tensor] for tensor in workload.outputs),
-        (),
-        tuple(reduction for part in parts for reduction in part.reductions),
-        tuple(write for part in parts for write in part.writes),
+        workload,
+        parts,
         tuple(dict.fromkeys(tensor.origin for tensor in reversed(computed))),
         {buffer.name: (tensor.name, tensor.origin) for tensor, buffer in inner.items()},
-        workload=workload,
-        parts=parts,
     )
     call = Call(kernel, tuple(outer[t] for t in sources), tuple(outer[t] for t in workload.outputs))
     return Graph(
@@ -69,5 +66,6 @@ def _part(tensor: Tensor, buffers: Mapping[Tensor, Buffer]) -> Kernel:
     write = Write(buffers[tensor], index.flatten(tensor.axes, tensor.shape), transform(tensor.body, flat))
     read = loads(write.value, *[source for reduction in reductions.values() for source in reduction.sources])
     inputs = tuple(dict.fromkeys(load.buffer for load in read))
-    folds = tuple(reductions.values())
-    return Kernel(tensor.name, inputs, (write.buffer,), tensor.axes, folds, (write,), (tensor.origin,))
+    return Kernel(
+        tensor.name, inputs, (write.buffer,), tensor.axes, tuple(reductions.values()), (write,), (tensor.origin,)
+    )

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from compiler.findings import NOWHERE, Origin
 from compiler.ir.buffer import Buffer
-from compiler.ir.dtype import INDEX
+from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Reducer, Var
 from compiler.ir.index import volume
 from compiler.ir.rewrite import nodes
@@ -15,7 +15,7 @@ from compiler.ir.rewrite import nodes
 
 @dataclass(frozen=True)
 class Reduction:
-    """Folds `sources` over `axes` and names the outcome `results`. Sources may use earlier reductions' results."""
+    """Reduces `sources` over `axes` and names the outcome `results`. Sources may use earlier reductions' results."""
 
     reducer: Reducer
     axes: tuple[Var, ...]
@@ -68,15 +68,17 @@ class Kernel:
     @cached_property
     def hash(self) -> str:
         """Structural: it covers shapes, layouts, types and which operands are constant, but no user's name."""
-        folds = [(*r.reducer.combine, *r.reducer.identity) for r in self.reductions]
-        number = {node: n for n, node in enumerate(nodes(*self.expressions, *[e for fold in folds for e in fold]))}
+        reducers = [(*r.reducer.combine, *r.reducer.identity) for r in self.reductions]
+        number = {
+            node: n for n, node in enumerate(nodes(*self.expressions, *[e for reducer in reducers for e in reducer]))
+        }
         outline = [
             [(b.name, b.dtype.value, b.size, b.constant) for b in self.inputs + self.outputs],
             [axis.extent for axis in self.axes],
             [(_label(node), node.dtype.value, [number[arg] for arg in node.args]) for node in number],
             [
-                (r.reducer.commutative, [_label(a) for a in r.axes], [number[e] for e in (*r.sources, *fold)])
-                for r, fold in zip(self.reductions, folds)
+                (r.reducer.commutative, [_label(a) for a in r.axes], [number[e] for e in (*r.sources, *reducer)])
+                for r, reducer in zip(self.reductions, reducers)
             ],
             [(w.buffer.name, [_label(a) for a in w.axes], number[w.index], number[w.value]) for w in self.writes],
         ]
@@ -117,4 +119,4 @@ def _label(node: Expr) -> str:
 def _operations(*roots: Expr) -> int:
     free = ("cast", "bitcast", "select")
     operations = [node for node in nodes(*roots) if isinstance(node, Op) and node.op not in free]
-    return sum(1 for node in operations if node.dtype is not INDEX and node.dtype.numpy.kind != "b")
+    return sum(1 for node in operations if node.dtype is not INDEX and node.dtype is not BOOL)

@@ -18,6 +18,7 @@ from compiler.ir.expr import TRUE, Const, Expr, Var
 from compiler.ir.intrinsics import Operand, Signature
 from compiler.ir.kernel import Kernel
 from compiler.ir.tensor_cores import MatrixInstruction
+from compiler.ir.unfused import Computation
 
 
 class Loop(StrEnum):
@@ -214,7 +215,7 @@ class Launch:
 class Program:
     """A scheduled kernel. Its launches use the kernel's buffers, the workspaces and the packings' outputs."""
 
-    kernel: Kernel
+    kernel: Computation
     launches: tuple[Launch, ...]
     workspaces: tuple[Buffer, ...] = ()  # global, uninitialised at the start of every run
     packings: tuple[Kernel, ...] = ()  # run at build time by `reference.run_kernel`, on the kernel's constant inputs

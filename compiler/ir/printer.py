@@ -10,8 +10,8 @@ from compiler.ir.dtype import BOOL, FLOAT32, INDEX
 from compiler.ir.expr import TRUE, Const, Expr, Linear, Load, Op, Read, Reduce, Var
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Program, Statement, Store
-from compiler.ir.plan import Unfused
 from compiler.ir.rewrite import loads, nodes
+from compiler.ir.unfused import Computation, parts_of
 
 _SYMBOLS = {
     "or": ("|", 1),
@@ -111,13 +111,13 @@ def _over(axes: Sequence[Var]) -> str:
     return "".join(f" for {axis.name} in range({axis.extent})" for axis in axes)
 
 
-def _declare(listing: Listing, buffer: Buffer, role: str, kernel: Kernel, depth: int = 0) -> None:
+def _declare(listing: Listing, buffer: Buffer, role: str, kernel: Computation, depth: int = 0) -> None:
     name, origin = kernel.labels.get(buffer.name, ("", kernel.origin))
     remark = f"  # {name!r}" if name else ""
     listing.add(depth, f"{buffer.name} = {role}({buffer.dtype}[{buffer.size}]){remark}", origin, buffer)
 
 
-def _signature(kernel: Kernel) -> Listing:
+def _signature(kernel: Computation) -> Listing:
     listing = Listing()
     for buffer in kernel.inputs:
         _declare(listing, buffer, "constant" if buffer.constant else "input", kernel)
@@ -131,14 +131,14 @@ def _origin_of(kernel: Kernel, value: Expr) -> Origin:
     return next(used, kernel.origin)
 
 
-def _write_origin(kernel: Kernel, buffer: Buffer, value: Expr) -> Origin:
+def _write_origin(kernel: Computation, buffer: Buffer, value: Expr) -> Origin:
     return kernel.labels[buffer.name][1] if buffer.name in kernel.labels else _origin_of(kernel, value)
 
 
-def format_kernel(kernel: Kernel) -> Listing:
+def format_kernel(kernel: Computation) -> Listing:
     listing = _signature(kernel)
     listing.add(0, "")
-    for part in kernel.parts if isinstance(kernel, Unfused) else [kernel]:
+    for part in parts_of(kernel):
         _kernel_body(listing, replace(part, labels=kernel.labels), 0)
     return listing
 
@@ -175,7 +175,7 @@ def format_program(program: Program) -> Listing:
     return listing
 
 
-def _format_launch(listing: Listing, launch: Launch, kernel: Kernel) -> None:
+def _format_launch(listing: Listing, launch: Launch, kernel: Computation) -> None:
     on_gpu = launch.grid + launch.block != (1,) * 6
     shape = f"  # grid {launch.grid}, block {launch.block}" if on_gpu else ""
     listing.add(0, f"def {launch.name}({', '.join(b.name for b in launch.buffers)}):{shape}", kernel.origin, launch)
@@ -184,7 +184,7 @@ def _format_launch(listing: Listing, launch: Launch, kernel: Kernel) -> None:
     _format_body(listing, launch.body, kernel, 1)
 
 
-def _format_body(listing: Listing, body: Body, kernel: Kernel, depth: int) -> None:
+def _format_body(listing: Listing, body: Body, kernel: Computation, depth: int) -> None:
     for statement in body:
         origin = getattr(statement, "origin", NOWHERE)
         if origin == NOWHERE:

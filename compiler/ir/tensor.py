@@ -75,11 +75,11 @@ class Workload:
     outputs: tuple[Tensor, ...]
     output_names: tuple[str, ...]  # unique
     dims: Mapping[str, int] = field(default_factory=dict)  # the sizes that named dimensions were given
-    own: Any = None  # the schedule written in the file, if it was asked for
+    manual: Any = None  # the schedule written in the file, if it was asked for
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Producers are pickled first, which keeps the recursion shallow however deep the model is.
-        state = (self.name, self.inputs, self.outputs, self.output_names, self.dims, self.own)
+        state = (self.name, self.inputs, self.outputs, self.output_names, self.dims, self.manual)
         return _restore, (topological(self.outputs), *state)
 
 
@@ -124,8 +124,8 @@ def reducer(name: str, dtype: DType) -> Reducer:
     return Reducer(name, (left,), (right,), (arith.apply(op, left, right),), (identity,))
 
 
-def fold(how: Reducer, sources: Sequence[Expr], axes: Sequence[Var], where: Expr = TRUE) -> tuple[Expr, ...]:
-    """The results of a fold over the points of `axes` at which `where` holds.
+def reduce_with(how: Reducer, sources: Sequence[Expr], axes: Sequence[Var], where: Expr = TRUE) -> tuple[Expr, ...]:
+    """The results of a reduction over the points of `axes` at which `where` holds.
 
     For an extent that depends on other axes, give the axis its largest extent and put the bound in `where`.
     """
@@ -136,9 +136,9 @@ def fold(how: Reducer, sources: Sequence[Expr], axes: Sequence[Var], where: Expr
 
 
 def reduce(name: str, source: Expr, axes: Sequence[Var], where: Expr = TRUE) -> Expr:
-    """`fold` with one of `reducer`'s operations. The result may be used inside a larger expression."""
+    """`reduce_with` with one of `reducer`'s operations. The result may be used inside a larger expression."""
     source = arith.cast(source, INT32) if source.dtype is INDEX else source
-    return fold(reducer(name, source.dtype), [source], axes, where)[0]
+    return reduce_with(reducer(name, source.dtype), [source], axes, where)[0]
 
 
 def topological(outputs: Iterable[Tensor]) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """Places a graph's intermediate tensors and workspaces in one block of memory, reused as their lives end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from compiler.graph.model import Graph
 from compiler.ir.buffer import Buffer
@@ -33,10 +33,6 @@ class MemoryPlan:
     calls: int
     blocks: Mapping[Buffer | tuple[int, Buffer], Block]
     dims: Mapping[str, int]
-
-    def to_json(self) -> dict[str, Any]:
-        blocks = [asdict(block) for block in self.blocks.values()]
-        return {"bytes": self.bytes, "calls": self.calls, "dims": dict(self.dims), "blocks": blocks}
 
 
 def plan_memory(graph: Graph, programs: Mapping[str, Program], target: Target) -> MemoryPlan:

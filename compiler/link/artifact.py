@@ -18,7 +18,7 @@ from compiler.link.assembler import LEAST_DRIVER, assembler_version
 from compiler.link.destination import MANIFEST, staged
 from compiler.link.library import SHIPPED, check_prefix, fill, least_glibc, write_library
 from compiler.link.linker import link
-from compiler.link.plan import Plan
+from compiler.link.plan import ExecutionPlan
 from compiler.link.shipped.model import FORMAT
 from compiler.targets import Target
 from compiler.targets.cpus import X86, triple_of
@@ -80,7 +80,7 @@ def _ports(ports: Sequence[Port]) -> list[dict[str, Any]]:
     return [{"name": port.name, "shape": list(port.shape), "dtype": port.buffer.dtype.value} for port in ports]
 
 
-def _manifest(graphs: Sequence[Graph], plan: Plan, prefix: str, options: Json) -> dict[str, Any]:
+def _manifest(graphs: Sequence[Graph], plan: ExecutionPlan, prefix: str, options: Json) -> dict[str, Any]:
     target = plan.target
     return {
         "format": FORMAT,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from compiler.findings import UsageError
+from compiler.findings import NodeFault, UsageError, is_disk_full
 
 MANIFEST = "manifest.json"
 _STAGING = ".tuneyard-partial-"
@@ -90,9 +90,10 @@ def staged(out: Path) -> Iterator[Path]:
         else:
             folder.rename(out)
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        fix = "Free some space on that disk" if full else "Check the folder"
-        raise UsageError(f"The artifact cannot be written to {out}: {error.strerror or error}. {fix}.") from error
+        message = f"The artifact cannot be written to {out}: {error.strerror or error}."
+        if is_disk_full(error) or error.errno == errno.EFBIG:
+            raise NodeFault(f"{message} Free some space on that disk.") from error
+        raise UsageError(f"{message} Check the folder.") from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         cleanup.close()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from compiler.findings import UsageError
 from compiler.link import toolchain
-from compiler.link.plan import Plan
+from compiler.link.plan import ExecutionPlan
 
 SHIPPED = Path(__file__).parent / "shipped"
 EXPORTS = ("create", "destroy", "select", "input", "output", "run", "enqueue", "wait", "last_error", "build_id")
@@ -35,7 +35,7 @@ def fill(template: str, prefix: str, values: Mapping[str, object]) -> str:
     return re.sub(r"@([A-Z]+)@", lambda marker: str(values[marker[1]]), text)
 
 
-def write_library(folder: Path, plan: Plan, triple: str, prefix: str) -> str:
+def write_library(folder: Path, plan: ExecutionPlan, triple: str, prefix: str) -> str:
     """Writes libmodel.so; or without a cross compiler, src/ and link.sh. model.h must be there. Returns a build id."""
     compiler = toolchain.native_compiler() if toolchain.is_native(triple) else toolchain.find_compiler(triple)
     kernels = [] if plan.target.is_gpu else plan.symbols

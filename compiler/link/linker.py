@@ -11,14 +11,14 @@ from compiler.graph.model import Graph
 from compiler.ir.loop import Program
 from compiler.link.arena import ALIGNMENT, MemoryPlan, plan_memory
 from compiler.link.assembler import assemble
-from compiler.link.plan import ARENA, FIRST_PORT, Module, Place, Plan, Step, Variant
+from compiler.link.plan import ARENA, FIRST_PORT, ExecutionPlan, Module, Place, Step, Variant
 from compiler.link.weights import WeightWriter
 from compiler.targets import Target
 
 
 def link(
     graphs: Sequence[Graph], programs: Mapping[str, Program], target: Target, weights_path: Path
-) -> tuple[Plan, list[MemoryPlan]]:
+) -> tuple[ExecutionPlan, list[MemoryPlan]]:
     """`graphs` are one workload at several sizes, and `programs` is by kernel hash. Writes the weights' file."""
     _check_variants(graphs)
     hashes = list(dict.fromkeys(call.kernel.hash for graph in graphs for call in graph.calls))
@@ -28,7 +28,9 @@ def link(
         writer = WeightWriter(file, ALIGNMENT[target.kind])
         variants = [_variant(graph, modules, arena, writer) for graph, arena in zip(graphs, arenas)]
         weights = writer.finish()
-    return Plan(target, list(modules.values()), variants, max(arena.bytes for arena in arenas), weights), arenas
+    return ExecutionPlan(
+        target, list(modules.values()), variants, max(arena.bytes for arena in arenas), weights
+    ), arenas
 
 
 def _check_variants(graphs: Sequence[Graph]) -> None:

@@ -66,7 +66,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExecutionPlan:
     target: Target
     modules: Sequence[Module]
     variants: Sequence[Variant]
@@ -97,7 +97,7 @@ def _words(values: Sequence[int]) -> bytes:
 class _Encoder:
     HEADER_BYTES = 256
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExecutionPlan) -> None:
         self.plan, self.data = plan, bytearray(self.HEADER_BYTES)
         self.launches = [(module, launch) for module in plan.modules for launch in module.program.launches]
         self.numbers = {pair: number for number, pair in enumerate(self.launches)}

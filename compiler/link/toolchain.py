@@ -5,13 +5,14 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from compiler.findings import UsageError
+from compiler.findings import NodeFault, UsageError
 from compiler.targets.cpus import triple_of
 
 NATIVE = Path(__file__).parent / "native"
@@ -62,9 +63,12 @@ def run_compiler(compiler: Sequence[str], arguments: Sequence[str | Path], folde
     except subprocess.TimeoutExpired:
         raise UsageError(f"The C compiler {compiler[0]} did not finish in ten minutes.") from None
     if done.returncode:
-        full = "No space left" in done.stderr
-        cause = "The disk is full; free some space." if full else "Check that it works and has the C library's headers."
-        raise UsageError(f"The C compiler {compiler[0]} failed. {cause}\n{done.stderr[-4000:].strip()}")
+        failed, log = f"The C compiler {compiler[0]} failed.", done.stderr[-4000:].strip()
+        if "No space left" in log:
+            raise NodeFault(f"{failed} The disk is full; free some space.\n{log}")
+        if done.returncode == -signal.SIGKILL or "Killed" in log:
+            raise NodeFault(f"{failed} It was killed; free some memory on this machine.\n{log}")
+        raise UsageError(f"{failed} Check that it works and has the C library's headers.\n{log}")
 
 
 def runtime_sources() -> list[Path]:

@@ -85,6 +85,6 @@ def arg_reduce(
     def element(at: list[Expr], inner: list[Var]) -> Expr:
         position = arith.cast(index.flatten(inner, [axis.extent for axis in inner]), index_type)
         how = arg_reducer(op, value_type, index_type, last)
-        return arith.cast(tensor.fold(how, [position, arith.cast(x[at], value_type)], inner)[0], dtype)
+        return arith.cast(tensor.reduce_with(how, [position, arith.cast(x[at], value_type)], inner)[0], dtype)
 
     return over(x.shape, axes, keepdims, element, name or f"arg{op}")

@@ -88,10 +88,10 @@ class Evaluator:
             case Read() | Load():
                 return np.asarray(self.fetch(node, [known[arg] for arg in node.args]), node.dtype.working.numpy)
             case Reduce(reducer, sources, axes, which):
-                return self.fold(reducer, sources, axes, points)[which]
+                return self.reduce(reducer, sources, axes, points)[which]
         raise ValueError(f"{node} has no value")
 
-    def fold(self, how: Reducer, sources: Sequence[Expr], axes: Sequence[Var], points: Points) -> list[np.ndarray]:
+    def reduce(self, how: Reducer, sources: Sequence[Expr], axes: Sequence[Var], points: Points) -> list[np.ndarray]:
         used = frozenset().union(*[source.vars for source in sources]).difference(axes)
         points = {var: array for var, array in points.items() if var in used}
         length = prod(axis.extent for axis in axes)

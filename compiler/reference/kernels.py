@@ -8,7 +8,7 @@ import numpy as np
 from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Load
 from compiler.ir.kernel import Kernel
-from compiler.ir.plan import Unfused
+from compiler.ir.unfused import Computation, Unfused
 from compiler.reference.evaluator import Evaluator, Points, pieces, shape_of, spread
 from compiler.reference.tensors import sample_tensor
 
@@ -24,7 +24,7 @@ def _written(
 
     evaluator, known = Evaluator(fetch), dict(points)
     for reduction in kernel.reductions:
-        totals = evaluator.fold(reduction.reducer, reduction.sources, reduction.axes, known)
+        totals = evaluator.reduce(reduction.reducer, reduction.sources, reduction.axes, known)
         known.update(zip(reduction.results, totals))
     for write in kernel.writes:
         for _, part in pieces(spread(known, write.axes), lambda part: prod(shape_of(part))):
@@ -42,14 +42,14 @@ def run_kernel(kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]
 
 
 def sample_kernel(
-    kernel: Kernel, inputs: Sequence[np.ndarray], count: int, rng: np.random.Generator
+    kernel: Computation, inputs: Sequence[np.ndarray], count: int, rng: np.random.Generator
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each output, about `count` flat positions and their values; all of them if it has no more.
 
     Half the samples lie near the ends of axes, where tails and padding go wrong.
     """
     if isinstance(kernel, Unfused):
-        given = {tensor: np.reshape(array, tensor.shape) for tensor, array in zip(kernel.own.inputs, inputs)}
+        given = {tensor: np.reshape(array, tensor.shape) for tensor, array in zip(kernel.manual.inputs, inputs)}
         outputs = kernel.workload.outputs
         drawn = [np.arange(t.size) if t.size <= count else _draw(t.size, count, rng) for t in outputs]
         return [(positions, sample_tensor(t, given, positions)) for t, positions in zip(outputs, drawn)]

@@ -1,16 +1,17 @@
 """Finds this machine's devices, and runs and times code on them."""
 
-from compiler.runtime.bench import Bench, Candidate, run_program
-from compiler.runtime.devices import Device, Probe, find_device, local_devices, probe, self_test
+from compiler.runtime.devices import Device, Probe, find_device, local_devices, probe
 from compiler.runtime.executable import Executable, open_artifact
+from compiler.runtime.selftest import self_test
 from compiler.runtime.session import DeviceError
+from compiler.runtime.timer import Candidate, KernelTimer, run_program
 
 __all__ = [
-    "Bench",
     "Candidate",
     "Device",
     "DeviceError",
     "Executable",
+    "KernelTimer",
     "Probe",
     "find_device",
     "local_devices",

@@ -1,4 +1,4 @@
-"""What a bench needs of a device."""
+"""What a timer needs of a device."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from compiler.graph.model import Port
-from compiler.link.plan import FIRST_PORT, Module, Place, Plan, Step, Variant, used_buffers
+from compiler.link.plan import FIRST_PORT, ExecutionPlan, Module, Place, Step, Variant, used_buffers
 from compiler.targets import Target
 
 POISON = 0xFF  # in every byte: NaN in each float type
@@ -41,9 +41,9 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def single_plan(module: Module, target: Target) -> Plan:
+def single_plan(module: Module, target: Target) -> ExecutionPlan:
     """The plan of one module, which takes each of its buffers from the caller."""
     buffers = used_buffers(module.program)
     places = {buffer: Place(FIRST_PORT + number, 0, buffer.bytes) for number, buffer in enumerate(buffers)}
     ports = [Port(buffer.name, (buffer.size,), buffer) for buffer in buffers]
-    return Plan(target, [module], [Variant(ports, (), [Step(module, places)])])
+    return ExecutionPlan(target, [module], [Variant(ports, (), [Step(module, places)])])

@@ -1,4 +1,4 @@
-"""A bench's backend for the CPU."""
+"""A timer's backend for the CPU."""
 
 import itertools
 import time
@@ -30,9 +30,7 @@ class CpuRunner:
         self._turns = itertools.cycle(turns) if turns else None
 
     def run(self) -> float:
-        start = time.perf_counter()
-        self._session.run(self._addresses)
-        return time.perf_counter() - start
+        return self._session.run(self._addresses)
 
     def seconds(self, count: int) -> float:
         start = time.perf_counter()

@@ -1,7 +1,6 @@
-"""CUDA devices: probing, and a bench's backend. Importing this module starts nothing."""
+"""CUDA devices: probing, and a timer's backend. Importing this module starts nothing."""
 
 import ctypes
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -101,9 +100,7 @@ class CudaRunner:
         self._graphs: dict[int, Any] = {}
 
     def run(self) -> float:
-        start = time.perf_counter()
-        self._session.run(self._addresses)
-        return time.perf_counter() - start
+        return self._session.run(self._addresses)
 
     def _capture(self, count: int) -> Any:
         call("cuStreamBeginCapture", self._stream, _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

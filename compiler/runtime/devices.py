@@ -1,17 +1,15 @@
 """This machine's devices. Drivers are asked in a child process: they do not survive a fork, and a broken one may
 crash or hang."""
 
-import json
-import signal
-import subprocess
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any
+from importlib import import_module
 
+from compiler.child import Child, Fault
 from compiler.findings import UsageError
+from compiler.records import Record
+from compiler.runtime.host import probe_cpu
 from compiler.targets import Target
 
 KINDS = ("cpu", "cuda", "opencl")
@@ -19,7 +17,7 @@ CHILD_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Device:
+class Device(Record):
     id: str  # "cpu", "cuda:0", "opencl:0"
     index: int  # CUDA's ordinal, or the rank among the OpenCL devices of one name
     target: Target
@@ -31,13 +29,6 @@ class Device:
         """Whether it runs on the host's cores, as the CPU and some OpenCL devices do."""
         return self.uuid == "cpu"
 
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "target": self.target.to_json()}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Device":
-        return cls(data["id"], data["index"], Target.from_json(data["target"]), data["driver"], data["uuid"])
-
 
 @dataclass(frozen=True)
 class Probe:
@@ -47,20 +38,33 @@ class Probe:
 
 def probe(kinds: Iterable[str] = KINDS) -> Probe:
     """Raises nothing for a missing or broken driver."""
-    from compiler.runtime.host import probe_cpu
-
     found, wanted = Probe([], {}), set(kinds)
     for kind in filter(wanted.__contains__, KINDS):
         try:
             if kind == "cpu":
                 found.devices.append(Device("cpu", 0, probe_cpu(), uuid="cpu"))
                 continue
-            answer = _ask_child("probe", kind, f"Asking the {kind} driver for its devices")
-            found.devices.extend(map(Device.from_json, answer["devices"]))
-            found.problems.update(answer["problems"])
+            with Child() as child:
+                devices, problems = child.call(_ask_driver, kind, deadlines={"probe": CHILD_SECONDS})
+            found.devices.extend(devices)
+            if problems:
+                found.problems[kind] = " ".join(problems)
+        except Fault as fault:
+            found.problems[kind] = explained(fault, f"Asking the {kind} driver for its devices")
         except UsageError as error:
             found.problems[kind] = str(error)
     return found
+
+
+def _ask_driver(kind: str) -> tuple[list[Device], list[str]]:
+    return import_module(f"compiler.runtime.{kind}").probe_devices()
+
+
+def explained(fault: Fault, doing: str) -> str:
+    """What to repair, for a child that was `doing` something that cannot fail on a sound device."""
+    if fault.status == "error":
+        return fault.summary
+    return f"{doing} failed: {fault.summary}. Check the device and its driver.\n{fault.text[-2000:]}"
 
 
 def local_devices() -> list[Device]:
@@ -74,30 +78,3 @@ def find_device(kind: str) -> Device:
     if not found.devices:
         raise UsageError(found.problems.get(kind, f"This machine has no {kind} device."))
     return found.devices[0]
-
-
-def self_test(device: Device) -> str | None:
-    """Builds and runs a small kernel. Returns what to repair, or None if its answer is right."""
-    try:
-        _ask_child("test", device.to_json(), f"Running a test kernel on {device.target.name}")
-    except UsageError as error:
-        return str(error)
-    return None
-
-
-def _ask_child(request: str, argument: Any, doing: str) -> Any:
-    root = str(Path(__file__).resolve().parents[2])
-    program = f"import sys; sys.path.insert(0, {root!r}); from compiler.runtime.child import serve; serve()"
-    command = [sys.executable, "-P", "-c", program, request, json.dumps(argument)]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=CHILD_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise UsageError(f"{doing} took over {CHILD_SECONDS} s. Check the device and its driver.") from None
-    if not done.stdout:
-        ending = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit status {done.returncode}"
-        detail = done.stderr.decode(errors="replace").strip()[-2000:]
-        raise UsageError(f"{doing} crashed ({ending}). Check the device and its driver.\n{detail}".strip())
-    answer = json.loads(done.stdout)
-    if "error" in answer:
-        raise UsageError(answer["error"])
-    return answer["result"]

@@ -1,4 +1,4 @@
-"""OpenCL devices: probing, and a bench's backend. Importing this module starts nothing."""
+"""OpenCL devices: probing, and a timer's backend. Importing this module starts nothing."""
 
 import ctypes
 import re

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p
@@ -14,7 +15,7 @@ import numpy as np
 
 from compiler.findings import UsageError
 from compiler.link.assembler import AssemblyError, llvm_binding
-from compiler.link.plan import Plan
+from compiler.link.plan import ExecutionPlan
 from compiler.link.toolchain import is_native, runtime_library
 from compiler.targets.cpus import X86
 
@@ -59,7 +60,7 @@ def _jit(generation: int) -> Any:
     return llvm_binding().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def _load_objects(plan: Plan) -> tuple[Any, Any]:
+def _load_objects(plan: ExecutionPlan) -> tuple[Any, Any]:
     """The plan's code in memory, with each symbol's address by name, and the JIT that must outlive it."""
     if not is_native(plan.target.triple):
         raise UsageError(f"Code for {plan.target.name} ({plan.target.triple}) cannot run on this machine.")
@@ -86,7 +87,9 @@ def _close(handle: c_void_p, code: Any, in_use: object) -> None:
 
 
 class Session:
-    def __init__(self, plan: Plan, threads: int = 0, device: int = 0, stream: int = 0, weights: Path = Path()) -> None:
+    def __init__(
+        self, plan: ExecutionPlan, threads: int = 0, device: int = 0, stream: int = 0, weights: Path = Path()
+    ) -> None:
         encoded = np.frombuffer(plan.encode(), np.uint8)
         tables = aligned_empty(encoded.size)
         tables[:] = encoded
@@ -103,9 +106,11 @@ class Session:
     def _split(self, addresses: Sequence[int]) -> tuple[Any, Any]:
         return _pointers(addresses[: self._inputs]), _pointers(addresses[self._inputs :])
 
-    def run(self, addresses: Sequence[int]) -> None:
-        """One run on the inputs' and then the outputs' memory, which may be the host's. Waits for it."""
+    def run(self, addresses: Sequence[int]) -> float:
+        """One run on the inputs' and then the outputs' memory, which may be the host's. Waits, and returns seconds."""
+        start = time.perf_counter()
         _check(_runtime().ty_execute(self._handle, *self._split(addresses), 0))
+        return time.perf_counter() - start
 
     def repeat(self, addresses: Sequence[int], count: int) -> None:
         """Runs on the device's memory. On a GPU they are only enqueued."""

@@ -1,6 +1,17 @@
 """Schedule families: pure functions from a kernel, a target and knobs to loop IR."""
 
 from compiler.schedule.record import VERSION, Schedule
-from compiler.schedule.space import Candidate, candidates, choices, default, families, lower, nearest
+from compiler.schedule.space import Candidate, applied, candidates, choices, default, families, lower, nearest
 
-__all__ = ["VERSION", "Candidate", "Schedule", "candidates", "choices", "default", "families", "lower", "nearest"]
+__all__ = [
+    "VERSION",
+    "Candidate",
+    "Schedule",
+    "applied",
+    "candidates",
+    "choices",
+    "default",
+    "families",
+    "lower",
+    "nearest",
+]

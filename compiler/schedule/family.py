@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
+from compiler.ir.unfused import Unfused
 from compiler.targets import Target
 
+Subject = TypeVar("Subject", Kernel, Unfused)
 Knobs: TypeAlias = Mapping[str, Any]  # values are JSON scalars: int, bool or str
 
 
@@ -22,8 +24,8 @@ class Estimate:
     features: Mapping[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Family:
+@dataclass(frozen=True, eq=False)
+class Family(Generic[Subject]):
     """Three pure functions. `space` is empty for a kernel that the family does not take.
 
     Every point of a space lowers to a correct program. A space holds a few thousand points at most, and scoring them
@@ -31,6 +33,8 @@ class Family:
     """
 
     name: str
-    space: Callable[[Kernel, Target], Iterable[Knobs]]
-    estimate: Callable[[Kernel, Target, Knobs], Estimate]
-    lower: Callable[[Kernel, Target, Knobs], Program]
+    space: Callable[[Subject, Target], Iterable[Knobs]]
+    estimate: Callable[[Subject, Target, Knobs], Estimate]
+    lower: Callable[[Subject, Target, Knobs], Program]
+    # Knobs that a released schedule may lack, each with the value that gives the code from before the knob.
+    added_knobs: Knobs = field(default_factory=dict)

@@ -8,9 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from compiler.findings import Code, Rejected, finding
-from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
-from compiler.ir.plan import Unfused
+from compiler.ir.unfused import Computation, Unfused
 from compiler.schedule import manual
 from compiler.schedule.family import Family, Knobs
 from compiler.schedule.record import Schedule
@@ -29,16 +28,16 @@ def families(target: Target) -> dict[str, Family]:
     return {family.name: family for family in package.FAMILIES}
 
 
-def _taking(kernel: Kernel, target: Target) -> list[Family]:
+def _taking(kernel: Computation, target: Target) -> list[Family]:
     return [manual.FAMILY] if isinstance(kernel, Unfused) else list(families(target).values())
 
 
 @lru_cache(maxsize=32)
-def _space(family: Family, kernel: Kernel, target: Target) -> tuple[Knobs, ...]:
+def _space(family: Family, kernel: Computation, target: Target) -> tuple[Knobs, ...]:
     return tuple(family.space(kernel, target))
 
 
-def candidates(kernel: Kernel, target: Target) -> list[Candidate]:
+def candidates(kernel: Computation, target: Target) -> list[Candidate]:
     """Every point of every family, the most promising first."""
     found = []
     for family in _taking(kernel, target):
@@ -50,11 +49,11 @@ def candidates(kernel: Kernel, target: Target) -> list[Candidate]:
     return sorted(found, key=lambda candidate: candidate.estimate)
 
 
-def default(kernel: Kernel, target: Target) -> Schedule:
+def default(kernel: Computation, target: Target) -> Schedule:
     return candidates(kernel, target)[0].schedule
 
 
-def choices(kernel: Kernel, target: Target) -> dict[str, dict[str, list[Any]]]:
+def choices(kernel: Computation, target: Target) -> dict[str, dict[str, list[Any]]]:
     """For each family that takes the kernel, the values that each knob has somewhere in its space."""
     if isinstance(kernel, Unfused):
         return {manual.FAMILY.name: manual.choices(kernel)}
@@ -66,7 +65,7 @@ def choices(kernel: Kernel, target: Target) -> dict[str, dict[str, list[Any]]]:
     return {name: {knob: sorted(values) for knob, values in knobs.items()} for name, knobs in found.items()}
 
 
-def nearest(kernel: Kernel, schedule: Schedule, target: Target) -> list[Schedule]:
+def nearest(kernel: Computation, schedule: Schedule, target: Target) -> list[Schedule]:
     """The points of a schedule's family that fit the target, those most like it first."""
     fitting = [c.schedule for c in candidates(kernel, target) if math.isfinite(c.estimate)]
     kin = [other for other in fitting if other.family == schedule.family]
@@ -82,10 +81,22 @@ def _distance(a: Knobs, b: Knobs) -> float:
     return sum(gap(a.get(name), b.get(name)) for name in sorted({*a, *b}))
 
 
-def lower(kernel: Kernel, schedule: Schedule, target: Target) -> Program:
+def applied(kernel: Computation, schedule: Schedule, target: Target) -> Schedule:
+    """A stored schedule's family and knobs as a schedule of this kernel and target, with the knobs added since."""
+    knobs = dict(schedule.knobs)
+    for family in _taking(kernel, target):
+        if family.name == schedule.family and (added := family.added_knobs.keys() - knobs.keys()):
+            # Only some kinds of kernel may have a knob.
+            used = {name for point in _space(family, kernel, target) for name in added & point.keys()}
+            knobs |= {name: family.added_knobs[name] for name in sorted(used)}
+    return Schedule(kernel.hash, target.key, schedule.family, knobs)
+
+
+def lower(kernel: Computation, schedule: Schedule, target: Target) -> Program:
     """Raises Rejected unless the schedule is a point of one of this kernel's spaces on this target."""
+    schedule = applied(kernel, schedule, target)
     family = next((one for one in _taking(kernel, target) if one.name == schedule.family), None)
-    if family is manual.FAMILY:  # its space may be only a sample of the template's
+    if family and isinstance(kernel, Unfused):  # its space may be only a sample of the template's
         return manual.lower(kernel, target, schedule.knobs)
     space = _space(family, kernel, target) if family else ()
     if family is None or not space:

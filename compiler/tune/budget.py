@@ -2,21 +2,9 @@
 
 from collections.abc import Sequence
 
-from compiler.options import MAX_TRIALS, Options
 from compiler.tune.progress import Progress
 
-TRIALS_FOR_ONE_TASK = 64
-TRIALS_FOR_EACH_OTHER = 16
 SMALL_SHARE = 0.005  # a task with less of the estimated total only has its default measured at first
-
-
-def trial_budget(options: Options, tasks: int) -> int:
-    """The trials of the whole run. The caller watches options.minutes."""
-    if options.trials is not None:
-        return options.trials
-    if options.minutes is not None:
-        return MAX_TRIALS
-    return min(MAX_TRIALS, TRIALS_FOR_ONE_TASK + TRIALS_FOR_EACH_OTHER * max(tasks - 1, 0))
 
 
 def allot(progress: Sequence[Progress], left: int, busy: Sequence[str] = (), width: int = 8) -> dict[str, int]:

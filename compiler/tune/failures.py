@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
+from compiler.child import Fault
 from compiler.findings import UsageError
-from compiler.tune.child import Fault
-from compiler.tune.records import Blame, Json, Stage, Trial
+from compiler.report import Blame, FailureGroup, TrialStage
+from compiler.tune.records import Trial
 
 # Driver and loader errors that no schedule causes, with the repair.
 NODE_FAULTS = (
@@ -20,7 +21,7 @@ NODE_FAULTS = (
     (r"ModuleNotFoundError|ImportError", "Reinstall Tuneyard on this machine: a package is missing."),
 )
 HINTS: dict[Blame, str] = {
-    "user": "The file's own schedule does this. Open its loop IR, or tune with --schedule auto.",
+    "user": "The file's own schedule does this. Open its loop IR, or let Tuneyard schedule it.",
     "bug": "This is a fault in Tuneyard, and the search goes on without this schedule. Report it with the reproducer.",
     "node": "Repair this machine as the message says, then run again.",
 }
@@ -50,11 +51,11 @@ def blame(family: str, stage: str, summary: str, environment: bool) -> tuple[Bla
 
 
 def failed(trial: Trial, fault: Fault) -> Trial:
-    who, hint = blame(trial.schedule["family"], fault.stage, fault.summary, fault.environment)
+    who, hint = blame(trial.schedule.family, fault.stage, fault.summary, fault.environment)
     return replace(
         trial,
         status=fault.status,
-        stage=cast(Stage, fault.stage),
+        stage=cast(TrialStage, fault.stage),
         summary=fault.summary[:300],
         error=fault.text,
         cause=cause(fault.status, fault.stage, fault.summary),
@@ -63,12 +64,9 @@ def failed(trial: Trial, fault: Fault) -> Trial:
     )
 
 
-def grouped(trials: Sequence[Trial]) -> tuple[Json, ...]:
-    """One entry for each cause, the commonest first."""
+def grouped(trials: Sequence[Trial]) -> tuple[FailureGroup, ...]:
+    """The commonest cause first."""
     faulty = [trial for trial in trials if not trial.ok]
-    example = {trial.cause: trial for trial in reversed(faulty)}
-    shown = ("stage", "blame", "summary", "hint")
-    return tuple(
-        {"cause": key, "count": count, **{name: getattr(example[key], name) for name in shown}}
-        for key, count in Counter(trial.cause for trial in faulty).most_common()
-    )
+    firsts = {trial.cause: trial for trial in reversed(faulty)}
+    counted = [(firsts[key], count) for key, count in Counter(trial.cause for trial in faulty).most_common()]
+    return tuple(FailureGroup(one.cause, count, one.stage, one.blame, one.summary, one.hint) for one, count in counted)

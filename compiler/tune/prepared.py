@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from compiler.compilation.defaults import Default
 from compiler.findings import Finding, errors
 from compiler.graph import Graph
 from compiler.ir.tensor import Workload
 from compiler.options import Options
 from compiler.targets import Target
 from compiler.tune.task import Task
-from compiler.verify import Verification
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Prepared:
     workloads: tuple[Workload, ...]
     graphs: tuple[Graph, ...]
     tasks: tuple[Task, ...]
-    verifications: Mapping[str, Verification]  # of each default schedule, by task key
+    defaults: Mapping[str, Default]  # by task key
     findings: tuple[Finding, ...]
 
     @property

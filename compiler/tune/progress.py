@@ -1,14 +1,16 @@
 """Where a task stands, and the report that follows, from stored rows alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from compiler.findings import Finding
-from compiler.report import Report, TaskReport
+from compiler.report import Report, ScheduleOrigin, TaskReport
+from compiler.schedule import Schedule
 from compiler.tune import failures
-from compiler.tune.records import Json, Origin, TaskState, Trial, leaders, schedule_id, times
+from compiler.tune.records import TaskState, Trial, leaders, times
 from compiler.tune.task import TaskInfo
+from compiler.verify import Check
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,14 @@ class Progress:
     @property
     def is_open(self) -> bool:
         """Whether more trials could change anything. A pinned task is only timed."""
-        return not self.state.exhausted and not (self.state.pinned and schedule_id(self.state.pinned) in self.times)
+        return not self.state.exhausted and not (self.state.pinned and self.state.pinned.id in self.times)
 
     @cached_property
     def times(self) -> dict[str, float]:
         return times(self.trials)
 
     @cached_property
-    def choice(self) -> tuple[Json, Origin]:
+    def choice(self) -> tuple[Schedule, ScheduleOrigin]:
         """The schedule that would be built now, and where it came from."""
         state = self.state
         if state.pinned:
@@ -41,54 +43,60 @@ class Progress:
         start = state.start or self.info.default
         if ranked := leaders(state, self.trials):
             best = ranked[0].schedule
-            return best, state.origin if schedule_id(best) == schedule_id(start) else "tuned"
-        unfit = {schedule_id(trial.schedule) for trial in self.trials if trial.blame != "node"} | state.pruned.keys()
+            return best, state.origin if best.id == start.id else "tuned"
+        unfit = {trial.schedule.id for trial in self.trials if trial.blame != "node"} | state.pruned.keys()
         for schedule in (start, self.info.default, *self.info.defaults):
-            if schedule["family"] not in state.excluded and schedule_id(schedule) not in unfit:
+            if schedule.family not in state.excluded and schedule.id not in unfit:
                 return schedule, state.origin if schedule is start else "fallback"
         return self.info.default, "default"
 
     @property
+    def schedule(self) -> Schedule:
+        return self.choice[0]
+
+    @property
     def best_ms(self) -> float | None:
-        return self.times.get(schedule_id(self.choice[0]))
+        return self.times.get(self.schedule.id)
 
     @property
     def floor_ms(self) -> float:
         """The least time that the task could take, by the device's measured peaks or else by its nominal ones."""
-        return self.state.ceiling["ms"] if self.state.ceiling else self.info.floor_ms
+        return self.state.ceiling.ms if self.state.ceiling else self.info.floor_ms
 
 
-def chosen(progress: Progress) -> tuple[Json, float | None]:
-    """The schedule that would be built now, and its time."""
-    return progress.choice[0], progress.best_ms
-
-
-def summarise(progress: Sequence[Progress], findings: Sequence[Finding] = ()) -> Report:
-    """The report so far. Shares of the total use the estimate for a task that has no time yet."""
+def summarise(
+    progress: Sequence[Progress],
+    findings: Sequence[Finding] = (),
+    checks: Mapping[str, tuple[Check, ...]] | None = None,
+) -> Report:
+    """The report so far, with `checks` by task key. A task that has no time yet counts with its estimate."""
     costs = [task.info.count * (task.best_ms or task.info.estimate_ms) for task in progress]
     total = sum(costs)
     return Report(
-        tasks=tuple(_task_report(task, cost / total if total else None) for task, cost in zip(progress, costs)),
+        tasks=tuple(
+            _task_report(task, cost / total if total else None, (checks or {}).get(task.info.key, ()))
+            for task, cost in zip(progress, costs)
+        ),
         findings=tuple(findings),
         tasks_ms=total if progress and all(task.best_ms for task in progress) else None,
     )
 
 
-def _task_report(task: Progress, share: float | None) -> TaskReport:
+def _task_report(task: Progress, share: float | None, checks: tuple[Check, ...]) -> TaskReport:
     info, best = task.info, task.best_ms
     schedule, origin = task.choice
     return TaskReport(
         name=info.name,
         key=info.key,
-        family=schedule["family"],
-        knobs=schedule["knobs"],
+        family=schedule.family,
+        knobs=schedule.knobs,
         origin=origin,
         count=info.count,
         nodes=info.nodes,
         trials=task.spent,
         failed=sum(trial.counts and not trial.ok for trial in task.trials),
         pruned=task.state.pruned_counts,
-        default_ms=task.times.get(schedule_id(info.default)),
+        default_ms=task.times.get(info.default.id),
         best_ms=best,
         estimate_ms=info.estimate_ms,
         flops=info.flops,
@@ -97,4 +105,5 @@ def _task_report(task: Progress, share: float | None) -> TaskReport:
         ceiling=task.state.ceiling,
         ceiling_share=task.floor_ms / best if best and task.state.ceiling else None,
         failures=failures.grouped(task.trials),
+        checks=checks,
     )

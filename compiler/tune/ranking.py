@@ -9,13 +9,16 @@ from functools import cached_property
 
 import numpy as np
 
-from compiler.tune.doubt import Doubt, positions
-from compiler.tune.records import Json, Trial, schedule_id
+from compiler.ir.unfused import Computation
+from compiler.schedule import Schedule, candidates
+from compiler.targets import Target
+from compiler.tune.records import Trial
+from compiler.tune.uncertainty import Uncertainty, positions
 
 FIRST_BATCH = 4  # measured on the analytic estimate alone
 RANDOM_EVERY = 8
-OPTIMISM = 2.0  # deviations of doubt that count in a schedule's favour
-REMEMBERED = 96  # trials that lessen doubt
+OPTIMISM = 2.0  # deviations of uncertainty that count in a schedule's favour
+REMEMBERED = 96  # trials that lessen uncertainty
 PRIOR_WEIGHT = 0.15  # of another task's trial, against one of this task's
 SLOW = math.log(4)  # how much slower than the best still matters to the ranking
 BOOSTER = {
@@ -39,24 +42,33 @@ ROUNDS = 50
 class Point:
     """One schedule of a task's space."""
 
-    id: str
-    schedule: Json
+    schedule: Schedule
     estimate_ms: float
     features: dict[str, float]
 
+    @property
+    def id(self) -> str:
+        return self.schedule.id
 
-def make_point(schedule: Json, estimate_ms: float, features: Mapping[str, float]) -> Point:
+
+def make_point(schedule: Schedule, estimate_ms: float, features: Mapping[str, float]) -> Point:
     """A point whose features are the family's own, its knobs and its estimate."""
-    family = schedule["family"]
+    family = schedule.family
     columns = {name: float(value) for name, value in features.items() if math.isfinite(value)}
     columns[f"family={family}"] = 1.0
-    for knob, value in schedule["knobs"].items():
+    for knob, value in schedule.knobs.items():
         for position, part in enumerate(value) if isinstance(value, list | tuple) else [("", value)]:
             if isinstance(part, int | float):
                 columns[f"{family}.{knob}{position}"] = float(part)
             else:
                 columns[f"{family}.{knob}{position}={part}"] = 1.0
-    return Point(schedule_id(schedule), schedule, max(estimate_ms, 1e-6), columns)
+    return Point(schedule, max(estimate_ms, 1e-6), columns)
+
+
+def points_of(kernel: Computation, target: Target) -> list[Point]:
+    """What a search chooses from: every candidate that is not known to exceed the target's limits."""
+    fitting = [one for one in candidates(kernel, target) if math.isfinite(one.estimate)]
+    return [make_point(one.schedule, one.estimate * 1e3, one.features) for one in fitting]
 
 
 class Ranker:
@@ -64,11 +76,14 @@ class Ranker:
 
     def __init__(self, points: Sequence[Point], seed: str) -> None:
         self.points = list(points)
-        self.by_id = {point.id: point for point in points}
         self._seed = seed
         self._columns = {name: i for i, name in enumerate(sorted({n for point in points for n in point.features}))}
         self._estimates = np.log([point.estimate_ms for point in points])
         self._numbers = {point.id: i for i, point in enumerate(points)}
+
+    def find(self, schedule: Schedule) -> Point | None:
+        number = self._numbers.get(schedule.id)
+        return None if number is None else self.points[number]
 
     def propose(
         self, count: int, trials: Sequence[Trial], skip: Collection[str], prior: Sequence[Trial] = ()
@@ -82,19 +97,19 @@ class Ranker:
         count = min(count, len(ranked))
         if not count:
             return []
-        tried = {trial.schedule["family"] for trial in trials}
+        tried = {trial.schedule.family for trial in trials}
         # An estimate can misjudge a whole family, and when nothing works the plainest family will.
         reach = math.inf if trials and not working else 4 * math.exp(self._estimates.min())
-        firsts = {self.points[i].schedule["family"]: i for i in reversed(ranked)}
+        firsts = {self.points[i].schedule.family: i for i in reversed(ranked)}
         owed = [i for family, i in firsts.items() if family not in tried and self.points[i].estimate_ms < reach]
         owed.sort(key=scores.__getitem__, reverse=True)
 
         # The fastest trials are the ones near which the next will lie.
         fastest = sorted(trials, key=lambda trial: trial.time_ms or math.inf)[:REMEMBERED]
-        doubt = Doubt(self._places, len(fastest) + count)
-        for name in dict.fromkeys(schedule_id(trial.schedule) for trial in fastest):
+        uncertainty = Uncertainty(self._places, len(fastest) + count)
+        for name in dict.fromkeys(trial.schedule.id for trial in fastest):
             if name in self._numbers:
-                doubt.measured(self._numbers[name])
+                uncertainty.measured(self._numbers[name])
         chance, picks = random.Random(f"{self._seed} {len(skip)}"), []
         for turn in range(len(trials) + 1, len(trials) + count + 1):
             if owed:
@@ -103,9 +118,9 @@ class Ranker:
                 left = [i for i in ranked if open_[i]]
                 pick = left[int(len(left) * chance.random() ** 3)]  # anywhere, but mostly among the plausible
             else:
-                pick = int(np.where(open_, scores - OPTIMISM * doubt.deviations, np.inf).argmin())
+                pick = int(np.where(open_, scores - OPTIMISM * uncertainty.deviations, np.inf).argmin())
             open_[pick] = False
-            doubt.measured(pick)
+            uncertainty.measured(pick)
             picks.append(self.points[pick])
         return picks
 
@@ -130,7 +145,7 @@ class Ranker:
 
         by_task = defaultdict(list)
         for trial in prior:
-            by_task[trial.schedule["workload"]].append(trial)
+            by_task[trial.schedule.workload].append(trial)
         # However many the other tasks' trials are, they must not drown this task's.
         prior_weight = min(PRIOR_WEIGHT, 24 / max(len(prior), 1))
         examples = [*_examples(trials, 1.0), *(e for g in by_task.values() for e in _examples(g, prior_weight))]

@@ -1,45 +1,25 @@
-"""What a search leaves behind. All of it is plain JSON, so a search resumes anywhere from stored rows."""
+"""What a search leaves behind. All of it is stored, so a search resumes anywhere from stored rows."""
 
-import hashlib
-import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
-Json = dict[str, Any]
+from compiler.records import Record
+from compiler.report import Blame, Ceiling, ScheduleOrigin, TrialStage
+from compiler.schedule import Schedule
+
 Status = Literal["ok", "error", "crash", "timeout", "wrong"]
-Stage = Literal["lower", "verify", "codegen", "assemble", "load", "run", "compare", "time"]
-Blame = Literal["user", "node", "bug"]
 Purpose = Literal["default", "start", "search", "retime", "requested"]
-Origin = Literal["default", "fallback", "given", "remembered", "tuned", "pinned"]
-
-
-class Record:
-    """JSON for a flat dataclass. Unknown keys are dropped and missing ones default, so fields can be added."""
-
-    def to_json(self: Any) -> Json:
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        known = {f.name for f in fields(cls)}  # type: ignore[arg-type]
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k in known})
-
-
-def schedule_id(schedule: Mapping[str, Any]) -> str:
-    """Names a schedule among those of one task and target."""
-    text = json.dumps([schedule["family"], schedule["knobs"]], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
 class Trial(Record):
     """One measurement. A failed one has `error`, `cause`, `blame`, `summary` and `hint`, and no time."""
 
-    schedule: Json  # {version, workload, target, family, knobs}
+    schedule: Schedule
     status: Status
-    stage: Stage  # the last one reached
+    stage: TrialStage  # the last one reached
     time_ms: float | None = None
     purpose: Purpose = "search"
     summary: str = ""  # the failure in one line
@@ -56,6 +36,11 @@ class Trial(Record):
         return self.status == "ok"
 
     @property
+    def condemns(self) -> bool:
+        """Whether it rules its schedule out. A broken node says nothing about a schedule."""
+        return not self.ok and self.blame != "node"
+
+    @property
     def counts(self) -> bool:
         """Whether it is paid for from the budget. Re-timings and measurements asked for by hand are not."""
         return self.purpose not in ("retime", "requested")
@@ -65,13 +50,13 @@ class Trial(Record):
 class TaskState(Record):
     """What a task's search knows besides its trials. Store it after every slice."""
 
-    start: Json | None = None  # a given or remembered schedule; measured first, and built if nothing is measured
-    origin: Origin = "default"  # of `start`; "fallback" when a given schedule did not fit
-    pinned: Json | None = None  # built whatever was measured
+    start: Schedule | None = None  # a given or remembered schedule; measured first, and built if nothing is measured
+    origin: ScheduleOrigin = "default"  # of `start`; "fallback" when a given schedule did not fit
+    pinned: Schedule | None = None  # built whatever was measured
     excluded: tuple[str, ...] = ()  # families that are neither searched nor built
-    pruned: dict[str, str] = field(default_factory=dict)  # schedule_id -> the code of the finding that ruled it out
+    pruned: dict[str, str] = field(default_factory=dict)  # schedule id -> the code of the finding that ruled it out
     exhausted: bool = False  # no candidate is left; reset it when `excluded` shrinks
-    ceiling: Json | None = None  # {bound, rate, ms}: the least time that the device's measured peaks allow
+    ceiling: Ceiling | None = None  # as measured
 
     @property
     def pruned_counts(self) -> dict[str, int]:
@@ -79,13 +64,12 @@ class TaskState(Record):
 
 
 def times(trials: Sequence[Trial]) -> dict[str, float]:
-    """The time of each schedule that has always worked, by schedule_id. A re-timing replaces earlier times."""
+    """The time of each schedule that has always worked, by schedule id. A re-timing replaces earlier times."""
     measured: dict[str, float] = {}
     for trial in trials:
         if trial.time_ms is not None:
-            measured[schedule_id(trial.schedule)] = trial.time_ms
-    # A broken node says nothing about a schedule.
-    faulty = {schedule_id(trial.schedule) for trial in trials if not trial.ok and trial.blame != "node"}
+            measured[trial.schedule.id] = trial.time_ms
+    faulty = {trial.schedule.id for trial in trials if trial.condemns}
     return {name: time for name, time in measured.items() if name not in faulty}
 
 
@@ -99,6 +83,6 @@ def leaders(state: TaskState, trials: Sequence[Trial]) -> list[Trial]:
         (i for i, t in enumerate(trials) if t.purpose == "retime" and (i == 0 or trials[i - 1].purpose != "retime")),
         default=0,
     )
-    latest = {schedule_id(t.schedule): i for i, t in enumerate(trials) if t.ok}
+    latest = {t.schedule.id: i for i, t in enumerate(trials) if t.ok}
     order = sorted((i < last_round, working[name], i) for name, i in latest.items() if name in working)
-    return [trials[i] for *_, i in order if trials[i].schedule["family"] not in state.excluded]
+    return [trials[i] for *_, i in order if trials[i].schedule.family not in state.excluded]

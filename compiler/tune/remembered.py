@@ -8,9 +8,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiler.tune.records import Json
-
-VERSION = 1
+from compiler.schedule import Schedule
+from compiler.tune import policy
+from compiler.tune.progress import Progress
+from compiler.tune.schedules_file import Entry
+from compiler.tune.task import TaskInfo
 
 
 def default_folder() -> Path | None:
@@ -24,27 +26,36 @@ def default_folder() -> Path | None:
 
 
 @dataclass(frozen=True)
-class Remembered:
+class RememberedFolder:
     """Only a cache: what cannot be read or written is done without. One file a kernel, so runs never collide."""
 
     folder: Path
     target_key: str
 
-    def _path(self, key: str) -> Path:
-        name = hashlib.sha256(f"{self.target_key} {key}".encode()).hexdigest()[:32]
-        return self.folder / f"schedules-v{VERSION}" / f"{name}.json"
+    def recall(self, task: TaskInfo) -> list[Entry]:
+        """An entry is filed under its kernel's hash and, for later compilers, under its signature."""
+        return list(filter(None, [self._get(task.key), self._get(task.signature)]))
 
-    def get(self, key: str) -> Json | None:
-        try:
-            schedule = json.loads(self._path(key).read_bytes())
-        except (OSError, ValueError):
-            return None
-        return schedule if isinstance(schedule, dict) else None
+    def remember(self, task: Progress) -> None:
+        if policy.remembers(task, self._get(task.info.key)):
+            for name in (task.info.key, task.info.signature):
+                self._put(name, Entry.of(task))
 
-    def put(self, key: str, schedule: Json) -> None:
-        path = self._path(key)
+    def _path(self, version: int, name: str) -> Path:
+        digest = hashlib.sha256(f"{self.target_key} {name}".encode()).hexdigest()[:32]
+        return self.folder / f"schedules-v{version}" / f"{digest}.json"
+
+    def _get(self, name: str) -> Entry | None:
+        with contextlib.suppress(OSError, ValueError):
+            return Entry.from_json(json.loads(self._path(2, name).read_bytes()))
+        with contextlib.suppress(OSError, ValueError):  # version 1 holds the bare schedule
+            return Entry(schedule=Schedule.from_json(json.loads(self._path(1, name).read_bytes())))
+        return None
+
+    def _put(self, name: str, entry: Entry) -> None:
+        path = self._path(2, name)
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".part", delete=False) as file:
-                json.dump(schedule, file)
+                json.dump(entry.to_json(), file)
             os.replace(file.name, path)

@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
+from compiler.child import Fault
 from compiler.findings import Rejected
+from compiler.measure import locks
+from compiler.measure.builder import Built, Outcome
+from compiler.measure.measurer import Measurer
+from compiler.measure.rig import Wrong
 from compiler.runtime import Device
+from compiler.runtime.timer import CUT_OFF
+from compiler.schedule import Schedule, applied
 from compiler.targets import Target
-from compiler.tune import failures, locks, space
-from compiler.tune.builder import Built, Outcome
-from compiler.tune.child import Fault
+from compiler.tune import failures, ranking
 from compiler.tune.failures import BrokenNode
-from compiler.tune.measure import CUT_OFF, Wrong
-from compiler.tune.ranking import Point, Ranker, make_point
-from compiler.tune.records import Json, Purpose, TaskState, Trial, leaders, schedule_id
-from compiler.tune.station import Station
+from compiler.tune.ranking import Point, Ranker
+from compiler.tune.records import Purpose, TaskState, Trial, leaders
 from compiler.tune.task import Task
 
 NODE_FAILURES = 3  # in a row, before the node is called broken
@@ -29,16 +32,18 @@ POINTS_KEPT = 40_000  # of the latest tasks' spaces, at about 2 kB each
 class Search:
     def __init__(
         self,
-        station: Station,
+        measurer: Measurer,
         ranker: Ranker,
         task: Task,
         state: TaskState,
         trials: Sequence[Trial],
         prior: Sequence[Trial],
+        streak: list[Trial],
     ) -> None:
         self.state = state  # current after every yield and at the end
         self.trials = list(trials)
-        self._station, self._ranker, self._task, self._prior = station, ranker, task, prior
+        self._measurer, self._ranker, self._task, self._prior = measurer, ranker, task, prior
+        self._streak = streak  # the latest failures in a row, shared by the searches of one device
 
     def run(self, limit: int, seconds: float, stop: Callable[[], bool] = lambda: False) -> Iterator[Trial]:
         """Up to `limit` new trials; starts none after `seconds` or once `stop()`. Raises BrokenNode.
@@ -47,12 +52,12 @@ class Search:
         """
         deadline, made, probed = time.monotonic() + seconds, 0, False
         while made < limit and not stop():
-            batch = self._next_batch(min(limit - made, self._station.batch))
+            batch = self._next_batch(min(limit - made, self._measurer.batch))
             if not batch:
                 self.state = replace(self.state, exhausted=True)
                 return
             began = time.monotonic()
-            outcomes = self._station.build(self._task, [point.schedule for point, _ in batch])
+            outcomes = self._measurer.build(self._task.kernel, [point.schedule for point, _ in batch])
             for (point, purpose), outcome in zip(batch, outcomes):
                 if isinstance(outcome, Rejected):
                     self.state = replace(self.state, pruned={**self.state.pruned, point.id: outcome.findings[0].code})
@@ -70,60 +75,62 @@ class Search:
 
     def retime(self) -> Iterator[Trial]:
         """Time the leaders and the default again, in turns; nothing if no trial came since the last re-timing."""
-        ranked, default = leaders(self.state, self.trials), schedule_id(self._task.info.default)
+        ranked, default = leaders(self.state, self.trials), self._task.info.default.id
         best = (ranked[0].time_ms or 0) if ranked else 0
         close = [t for t in ranked[:LEADERS] if (t.time_ms or 0) <= LEADER_MARGIN * best]
         # The gain over the default is reported, so both should come from the same moment.
-        behind = (t for t in ranked if schedule_id(t.schedule) == default and t not in close)
+        behind = (t for t in ranked if t.schedule.id == default and t not in close)
         close += [t for t in behind if (t.time_ms or 0) <= CUT_OFF * best]
         if len(close) < 2 or self.trials[-1].purpose == "retime":
             return
         began = time.monotonic()
         points = [self._point(trial.schedule) for trial in close]
-        outcomes = self._station.build(self._task, [point.schedule for point in points])
+        outcomes = self._measurer.build(self._task.kernel, [point.schedule for point in points])
         built = [(point, outcome) for point, outcome in zip(points, outcomes) if isinstance(outcome, Built)]
         rounds = [[self._trial(point, one, "retime") for point, one in built] for _ in range(RETIME_ROUNDS)]
         for repeats in zip(*rounds):
             yield self._keep(min(repeats, key=lambda trial: trial.time_ms or 0), began)  # a failure counts first
             began = time.monotonic()
 
-    def measure(self, schedule: Json) -> Trial:
+    def measure(self, schedule: Schedule) -> Trial:
         """One schedule that the user edited or reruns. Only its family and knobs are read."""
         (trial,) = self.measure_each([schedule])
         return trial
 
-    def measure_each(self, schedules: Sequence[Json]) -> Iterator[Trial]:
+    def measure_each(self, schedules: Sequence[Schedule]) -> Iterator[Trial]:
         """The same for several, which are built side by side."""
         began, points = time.monotonic(), [self._point(schedule) for schedule in schedules]
-        for point, outcome in zip(points, self._station.build(self._task, [point.schedule for point in points])):
+        for point, outcome in zip(
+            points, self._measurer.build(self._task.kernel, [point.schedule for point in points])
+        ):
             yield self._keep(self._trial(point, outcome, "requested"), began)
             began = time.monotonic()
 
     def _lower_ceiling(self) -> None:
-        known = [one for one in (self.state.ceiling, self._station.ceiling(self._task)) if one]
-        self.state = replace(self.state, ceiling=min(known, key=lambda one: one["ms"], default=None))
+        known = [one for one in (self.state.ceiling, self._measurer.ceiling(self._task.kernel)) if one]
+        self.state = replace(self.state, ceiling=min(known, key=lambda one: one.ms, default=None))
 
-    def _point(self, schedule: Json) -> Point:
-        ours = space.record(self._task.kernel, self._station.target, schedule["family"], schedule["knobs"])
-        return self._ranker.by_id.get(schedule_id(ours)) or replace(make_point(ours, 0, {}), features={})
+    def _point(self, schedule: Schedule) -> Point:
+        ours = applied(self._task.kernel, schedule, self._measurer.target)
+        return self._ranker.find(ours) or Point(ours, 0, {})
 
     def _next_batch(self, size: int) -> list[tuple[Point, Purpose]]:
         state, counted = self.state, [trial for trial in self.trials if trial.blame != "node"]
         if len(counted) >= HOPELESS and not any(trial.ok for trial in counted):
             return []
-        skip = {schedule_id(trial.schedule) for trial in counted} | state.pruned.keys()
-        firsts: list[tuple[Json | None, Purpose]] = [
+        skip = {trial.schedule.id for trial in counted} | state.pruned.keys()
+        firsts: list[tuple[Schedule | None, Purpose]] = [
             (state.pinned or state.start, "start"),
             (self._task.info.default, "default"),
         ]
         batch: list[tuple[Point, Purpose]] = []
         for schedule, purpose in firsts:
-            allowed = schedule and (schedule is state.pinned or schedule["family"] not in state.excluded)
+            allowed = schedule and (schedule is state.pinned or schedule.family not in state.excluded)
             if schedule and allowed and (point := self._point(schedule)).id not in skip:
                 batch.append((point, purpose))
                 skip.add(point.id)
         if len(batch) < size and not state.pinned:
-            skip.update(point.id for point in self._ranker.points if point.schedule["family"] in state.excluded)
+            skip.update(point.id for point in self._ranker.points if point.schedule.family in state.excluded)
             with locks.computing():
                 points = self._ranker.propose(size - len(batch), self.trials, skip, self._prior)
             batch += [(point, "search") for point in points]
@@ -139,14 +146,20 @@ class Search:
         result: float | Wrong | Fault
         if isinstance(outcome, Built):
             best = min((trial.time_ms for trial in self.trials if trial.time_ms), default=None)
-            number = sum(trial.counts for trial in self.trials) if trial.counts else None
-            cut_off = best if purpose == "search" else None
-            result = self._station.measure(self._task, outcome, best, cut_off, number)
+            result = self._measurer.measure(
+                self._task.kernel,
+                outcome,
+                # Without a time to go by, allow for an estimate that is wrong by a wide margin.
+                slowest_ms=50 * best if best else 1000 * self._task.info.estimate_ms,
+                rival_ms=best if purpose == "search" else None,
+                cold=self._task.info.cold,
+                number=sum(trial.counts for trial in self.trials) if trial.counts else None,
+            )
         else:
             result = outcome
         match result:
             case Wrong(text):
-                return failures.failed(trial, Fault("wrong", "compare", text.splitlines()[0], text, False))
+                return failures.failed(trial, Fault("wrong", "compare", text.splitlines()[0], text))
             case Fault():
                 return failures.failed(trial, result)
             case _:
@@ -157,14 +170,15 @@ class Search:
         return self.trials[-1]
 
     def _check_node(self) -> None:
-        streak = self._station.count(self.trials[-1])
+        streak, last = self._streak, self.trials[-1]
+        streak[:] = [] if last.ok else [*streak, last]
         # The task's stored trials count too, since each of its slices may have a new Tuner.
         for recent in (streak[-NODE_FAILURES:], self.trials[-NODE_FAILURES:]):
             if [trial.blame for trial in recent] == ["node"] * NODE_FAILURES:
                 reason = f"{recent[-1].summary.rstrip('.')}. {recent[-1].hint}"
                 raise BrokenNode(f"{NODE_FAILURES} trials in a row failed on this machine: {reason}")
         # Our own faults look the same from here, so a kernel that cannot be wrong decides.
-        if len(streak) % (2 * NODE_FAILURES) == NODE_FAILURES and (problem := self._station.self_test()):
+        if len(streak) % (2 * NODE_FAILURES) == NODE_FAILURES and (problem := self._measurer.self_test()):
             raise BrokenNode(f"{len(streak)} trials in a row failed, and so does this device's self-test: {problem}")
 
 
@@ -172,9 +186,10 @@ class Tuner:
     """Owns the children that build and measure. Keep it between slices to save starting them."""
 
     def __init__(self, target: Target, device: Device) -> None:
-        self._station = Station(target, device)
+        self._measurer = Measurer(target, device)
         self._rankers: dict[str, Ranker] = {}
-        self.width = self._station.batch
+        self._streak: list[Trial] = []
+        self.width = self._measurer.batch
 
     def __enter__(self) -> Self:
         return self
@@ -187,11 +202,11 @@ class Tuner:
         key = task.info.key
         if (ranker := self._rankers.pop(key, None)) is None:
             with locks.computing():
-                ranker = Ranker(space.points(task.kernel, self._station.target), seed=key)
+                ranker = Ranker(ranking.points_of(task.kernel, self._measurer.target), seed=key)
         while self._rankers and sum(len(kept.points) for kept in self._rankers.values()) > POINTS_KEPT:
             del self._rankers[next(iter(self._rankers))]
         self._rankers[key] = ranker
-        return Search(self._station, ranker, task, state, trials, prior)
+        return Search(self._measurer, ranker, task, state, trials, prior, self._streak)
 
     def close(self) -> None:
-        self._station.close()
+        self._measurer.close()

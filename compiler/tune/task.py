@@ -1,21 +1,32 @@
 """A task: one distinct kernel of a workload, tuned once however often it is called."""
 
 import hashlib
+import io
+import math
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from compiler.compilation.defaults import Default
+from compiler.findings import Finding
 from compiler.graph import Graph
 from compiler.ir.buffer import Buffer
 from compiler.ir.kernel import Kernel
+from compiler.ir.unfused import Computation, parts_of
+from compiler.measure import ceilings
+from compiler.records import Record
+from compiler.schedule import Schedule
 from compiler.targets import Target
-from compiler.tune.records import Json, Record
 
 NAME_LENGTH = 180
+STAMP_LENGTH = 16
+MOVED_MODULES = {"compiler.ir.findings": "compiler.findings"}  # as released blobs name them
+COLD_BYTES = 64 << 10  # fetching fewer weights than this costs less than timing it would
 
 
 @dataclass(frozen=True)
@@ -30,47 +41,67 @@ class TaskInfo(Record):
     flops: int
     traffic: int  # bytes
     families: tuple[str, ...]
-    default: Json  # the default schedule
+    default: Schedule  # the default schedule
     estimate_ms: float  # its analytic time
     floor_ms: float  # the time at the target's nominal compute or bandwidth ceiling
-    defaults: tuple[Json, ...] = ()  # each family's default, the best first
+    defaults: tuple[Schedule, ...] = ()  # each family's default, the best first
     line: int | None = None  # of a definition
     cold: bool = False  # the workload's weights outgrow the caches, so each call fetches its own from memory
+    compiler: str = ""  # the `compiler_stamp` under which `key` was worked out
+
+    def named(self, findings: Iterable[Finding]) -> list[Finding]:
+        return [replace(found, task=self.name) for found in findings]
 
 
 @dataclass(frozen=True)
 class Task:
     info: TaskInfo
-    kernel: Kernel
+    kernel: Computation
 
     def to_blob(self) -> bytes:
         """A discardable cache without weights. Load only blobs that a worker wrote: they are pickles."""
-        return _stamp() + zlib.compress(pickle.dumps((self.info.to_json(), self.kernel)), 1)
+        return compiler_stamp().encode() + zlib.compress(pickle.dumps((self.info.to_json(), self.kernel)), 1)
 
     @staticmethod
     def from_blob(blob: bytes) -> "Task | None":
-        """None if another version wrote it, or it is damaged: prepare the upload again."""
-        if not blob.startswith(_stamp()):
-            return None
-        try:
-            info, kernel = pickle.loads(zlib.decompress(blob[len(_stamp()) :]))
-        except (zlib.error, pickle.UnpicklingError, AttributeError, ImportError, TypeError):
-            return None
-        return Task(TaskInfo.from_json(info), kernel)
+        """None if another compiler wrote it, or it is damaged: prepare the upload again."""
+        content = _unpickled(blob) if blob.startswith(compiler_stamp().encode()) else None
+        return content and Task(TaskInfo.from_json(content[0]), content[1])
+
+
+def kernel_in_blob(blob: bytes) -> Kernel | None:
+    """The kernel that any compiler cached, if it is still whole under today's classes. Only for showing it."""
+    content = _unpickled(blob)
+    if content and isinstance(kernel := content[1], Kernel) and replace(kernel).hash == content[0]["key"]:
+        return kernel
+    return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(MOVED_MODULES.get(module, module), name)
+
+
+def _unpickled(blob: bytes) -> tuple[dict[str, Any], Computation] | None:
+    try:
+        return _Unpickler(io.BytesIO(zlib.decompress(blob[STAMP_LENGTH:]))).load()
+    except (zlib.error, pickle.UnpicklingError, AttributeError, ImportError, TypeError, ValueError):
+        return None
 
 
 @cache
-def _stamp() -> bytes:
-    """Follows the source of the pickled classes, which can change between two installs of one version number."""
-    folder = Path(__file__).parent.parent / "ir"
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()[:16]
+def compiler_stamp() -> str:
+    """Follows the source that turns an upload into tasks, which can change between two installs of one version."""
+    root = Path(__file__).parent.parent
+    sources = [path for name in ("frontend", "ops", "graph", "ir") for path in sorted((root / name).rglob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(__file__)])).hexdigest()[:STAMP_LENGTH]
 
 
 @dataclass(frozen=True)
 class Use:
     """How a workload uses one kernel."""
 
-    kernel: Kernel
+    kernel: Computation
     name: str
     count: int
     nodes: tuple[str, ...]
@@ -78,7 +109,7 @@ class Use:
 
 def uses(graphs: Sequence[Graph]) -> list[Use]:
     """The distinct kernels of some graphs in order of first call, under unique names."""
-    kernels: dict[str, list[Kernel]] = {}
+    kernels: dict[str, list[Computation]] = {}
     counts: Counter[str] = Counter()
     for graph in graphs:
         counts |= Counter(call.kernel.hash for call in graph.calls)
@@ -96,17 +127,41 @@ def uses(graphs: Sequence[Graph]) -> list[Use]:
     return list(found.values())
 
 
+def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
+    kernel = use.kernel
+    floor = ceilings.stated(kernel, target).ms
+    info = TaskInfo(
+        key=kernel.hash,
+        name=use.name,
+        count=use.count,
+        nodes=use.nodes,
+        signature=signature(kernel),
+        flops=kernel.flops,
+        traffic=kernel.traffic,
+        families=tuple(one.family for one in default.by_family),
+        default=default.lowered.schedule,
+        estimate_ms=default.estimate * 1e3 if math.isfinite(default.estimate) else floor,
+        floor_ms=floor,
+        defaults=default.by_family,
+        line=kernel.origin.line,
+        cold=cold and sum(buffer.bytes for buffer in kernel.inputs if buffer.constant) >= COLD_BYTES,
+        compiler=compiler_stamp(),
+    )
+    return Task(info, kernel)
+
+
 def outgrows_cache(graphs: Sequence[Graph], target: Target) -> bool:
     """Whether a CPU's last cache is too small to keep the weights from one run to the next, beside all else."""
     weights = max(sum(buffer.bytes for buffer in graph.constants) for graph in graphs)
     return not target.is_gpu and len(graphs[0].calls) > 1 and weights > max(target.l2_bytes, target.l3_bytes) // 2
 
 
-def signature(kernel: Kernel) -> str:
+def signature(kernel: Computation) -> str:
     def show(buffers: Sequence[Buffer]) -> str:
         return ", ".join(f"{'const ' * buffer.constant}{buffer.dtype}[{buffer.size}]" for buffer in buffers)
 
-    loops = [kernel.axes, *[reduction.axes for reduction in kernel.reductions[:1]]]
+    reductions = [reduction.axes for part in parts_of(kernel) for reduction in part.reductions]
+    loops = [kernel.axes if isinstance(kernel, Kernel) else (), *reductions[:1]]
     extents = " over ".join("x".join(str(axis.extent) for axis in axes) or "1" for axes in loops)
     buffers = f"{show(kernel.inputs)} -> {show(kernel.outputs)}".strip()
     return buffers if extents == "1" else f"{extents}: {buffers}"

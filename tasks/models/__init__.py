@@ -3,7 +3,18 @@
 from tasks.models.fleet import Device, Job, Node
 from tasks.models.review import Comment, Event, Failure, Occurrence
 from tasks.models.teams import Invitation, Membership, Project, Role, SignInAttempt, Token
-from tasks.models.work import Artifact, CachedKernel, Promotion, Remembered, Run, Task, Trial, Version, Workload
+from tasks.models.work import (
+    Artifact,
+    CachedKernel,
+    KeptCode,
+    Promotion,
+    Remembered,
+    Run,
+    Task,
+    Trial,
+    Version,
+    Workload,
+)
 
 __all__ = [
     "Artifact",
@@ -14,6 +25,7 @@ __all__ = [
     "Failure",
     "Invitation",
     "Job",
+    "KeptCode",
     "Membership",
     "Node",
     "Occurrence",

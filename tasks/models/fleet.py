@@ -1,11 +1,16 @@
 """Machines, their devices, and the jobs that devices claim."""
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from compiler.records import Record
+from compiler.schedule import Schedule
+from compiler.targets import Target
+from tasks.models.fields import record_field
 from tasks.models.work import Run, Task
 
 
@@ -33,7 +38,7 @@ class Device(models.Model):
     kind = models.CharField(max_length=10)
     name = models.CharField(max_length=200)
     pool = models.CharField(max_length=200)  # Equal for interchangeable devices.
-    target = models.JSONField(default=dict)  # With its limits.
+    target: Target = record_field(Target)  # With its limits.
     driver = models.CharField(max_length=200, default="")
     problem = models.TextField(default="")  # What its self-test says to repair; empty if it passed.
     tested = models.DateTimeField(null=True)
@@ -58,6 +63,15 @@ class Device(models.Model):
         return "broken" if self.problem else "draining" if self.node.draining else "ready"
 
 
+@dataclass(frozen=True)
+class Payload(Record):
+    """What a step needs besides its run and task."""
+
+    until: int = 0  # tune: the count of trials that the task should reach
+    schedule: Schedule | None = None  # measure
+    first_task: int = 0  # keep: the index to go on from
+
+
 class Job(models.Model):
     """A step of a run that waits for a device or is leased to one. Its row is deleted when it is done."""
 
@@ -67,12 +81,16 @@ class Job(models.Model):
         TUNE = "tune"
         MEASURE = "measure"
         RETIME = "retime"
+        COMPARE = "compare"  # A short search among our schedules, beside the file's own.
         BUILD = "build"
+        KEEP = "keep"  # Stores the text of an ended run's code.
+
+    ASIDE = (Step.MEASURE, Step.KEEP)  # No part of a run's outcome.
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="jobs")
     task = models.ForeignKey(Task, models.CASCADE, null=True, related_name="jobs")
     step = models.CharField(max_length=10, choices=Step.choices)
-    payload = models.JSONField(default=dict)
+    payload: Payload = record_field(Payload, default=Payload)
     needs_device = models.BooleanField(default=False)  # One that matches the run; otherwise any worker will do.
     created = models.DateTimeField(default=timezone.now)
 

@@ -4,6 +4,8 @@ from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
 
+from compiler.findings import Finding
+from tasks.models.fields import record_field
 from tasks.models.teams import Project
 from tasks.models.work import Run, Task, Workload
 
@@ -42,7 +44,7 @@ class Failure(models.Model):
     # Of the latest occurrence
     text = models.TextField(default="")
     hint = models.TextField(default="")
-    finding = models.JSONField(null=True)
+    finding: Finding | None = record_field(Finding, null=True)
     workload = models.ForeignKey(Workload, models.SET_NULL, null=True, related_name="failures")
     run = models.ForeignKey(Run, models.SET_NULL, null=True, related_name="+")
     task = models.ForeignKey(Task, models.SET_NULL, null=True, related_name="+")

@@ -1,13 +1,19 @@
 """Workloads and their versions, runs, tasks, trials, and what runs leave behind.
 
-Fields named `*_key` that hold a file are names in Django's default storage. JSON fields hold the compiler's own
-`to_json()` forms.
+Fields named `*_key` that hold a file are names in Django's default storage.
 """
 
 from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
 
+from compiler.findings import Finding
+from compiler.options import Options
+from compiler.pipeline import Automatic, Reading, TaskInfo, TaskState
+from compiler.report import Report, TaskReport
+from compiler.schedule import Schedule
+from compiler.targets import Target
+from tasks.models.fields import record_field
 from tasks.models.teams import Project
 
 
@@ -51,7 +57,7 @@ class Run(models.Model):
 
     class Phase(models.TextChoices):
         READING = "reading"
-        ASKING = "asking"  # Waits for the user to answer the questions in `description`.
+        ASKING = "asking"  # Waits for the user to answer the questions in `reading`.
         PREPARING = "preparing"
         TUNING = "tuning"
         RETIMING = "retiming"
@@ -74,24 +80,27 @@ class Run(models.Model):
 
     # What was asked for
     target_text = models.CharField(max_length=300)
-    options = models.JSONField(default=dict)
+    options: Options = record_field(Options, default=Options)
     attachments = models.JSONField(default=dict)  # Storage names of the files that options name.
     interactive = models.BooleanField(default=False)  # Whether a question waits for an answer or fails the run.
     trial_budget = models.PositiveIntegerField(null=True)  # Null until it has tasks that can be tuned and built.
     seconds_budget = models.FloatField(null=True)
+    search_seconds = models.FloatField(null=True)  # The part of that budget before re-timing starts.
 
     # Where it runs
     kind = models.CharField(max_length=10, default="")  # cpu, cuda or opencl
     pool = models.CharField(max_length=200, default="")  # The `Device.pool` that times it; empty if none does yet.
-    target = models.JSONField(null=True)
+    target: Target | None = record_field(Target, null=True)  # Null until a device stands for `cpu`, `cuda` or `opencl`.
     target_key = models.CharField(max_length=200, default="")
     target_name = models.CharField(max_length=200, default="")
 
     # What is known so far
-    description = models.JSONField(default=dict)  # The pipeline's Description: inputs, outputs, questions, choices.
-    findings = models.JSONField(default=list)
-    start_findings = models.JSONField(default=list)  # Those about the target and given schedules, which builds repeat.
-    report = models.JSONField(null=True)  # Of the latest build: comparisons with the reference, the memory plan.
+    reading: Reading | None = record_field(Reading, null=True)  # Inputs, outputs, questions and choices.
+    findings: tuple[Finding, ...] = record_field(tuple[Finding, ...], default=tuple)
+    # Those about the target and given schedules, which builds repeat.
+    start_findings: tuple[Finding, ...] = record_field(tuple[Finding, ...], default=tuple)
+    report: Report | None = record_field(Report, null=True)  # Of the latest build.
+    automatic: Automatic | None = record_field(Automatic, null=True)  # Our best, beside the file's own schedule.
     trial_count = models.PositiveIntegerField(default=0)
     failed_count = models.PositiveIntegerField(default=0)
     seconds_spent = models.FloatField(default=0)  # Time spent tuning, which `seconds_budget` limits.
@@ -113,6 +122,12 @@ class Run(models.Model):
     def active(self) -> bool:
         return self.state in self.ACTIVE
 
+    @property
+    def placed_target(self) -> Target:
+        """The target of a run that has tasks."""
+        assert self.target is not None
+        return self.target
+
 
 class Task(models.Model):
     """One distinct kernel of a run. Equal kernels share a task, and `count` says how often it is called."""
@@ -122,11 +137,11 @@ class Task(models.Model):
     name = models.TextField()
     kernel_hash = models.CharField(max_length=100)
     count = models.PositiveIntegerField(default=1)
-    info = models.JSONField()  # TaskInfo: nodes, signature, flops, traffic, families, the default schedule.
-    state = models.JSONField(default=dict)  # TaskState: its start, what is pinned, excluded and pruned.
+    info: TaskInfo = record_field(TaskInfo)
+    state: TaskState = record_field(TaskState, default=TaskState)
 
     # Derived from the above and the trials, and kept current with every trial
-    schedule = models.JSONField(null=True)  # What a build would use now.
+    schedule: Schedule = record_field(Schedule, null=True)  # What a build would use now.
     family = models.CharField(max_length=40, default="")
     origin = models.CharField(max_length=12, default="default")  # Where `schedule` came from.
     trial_count = models.PositiveIntegerField(default=0)  # Those paid for from the budget.
@@ -135,24 +150,16 @@ class Task(models.Model):
     default_ms = models.FloatField(null=True)
     best_ms = models.FloatField(null=True)
     progress = models.JSONField(default=list)  # As on a run.
-    report = models.JSONField(default=dict)  # TaskReport, as of the last improvement or the end of the last slice.
+    report: TaskReport = record_field(TaskReport)  # As of the last improvement or the end of the last slice.
 
     class Meta:
         ordering = ["index"]
         constraints = [models.UniqueConstraint(fields=["run", "index"], name="one_task_per_index")]
 
     @property
-    def pinned(self) -> dict | None:
-        return self.state.get("pinned")
-
-    @property
-    def excluded(self) -> list[str]:
-        return self.state.get("excluded", [])
-
-    @property
-    def pruned(self) -> dict[str, int]:
-        """Candidates ruled out before building, by finding code."""
-        return self.report.get("pruned", {})
+    def cost_ms(self) -> float:
+        """Its part of one run of the workload: as measured, or else as estimated."""
+        return self.count * (self.best_ms or self.info.estimate_ms)
 
 
 class CachedKernel(models.Model):
@@ -162,13 +169,25 @@ class CachedKernel(models.Model):
     blob = models.BinaryField()
 
 
+class KeptCode(models.Model):
+    """What the explorer shows for one schedule of an ended run's task. Unlike a cache, it cannot be made again."""
+
+    task = models.ForeignKey(Task, models.CASCADE, related_name="kept_code", db_index=False)
+    schedule_id = models.CharField(max_length=12)
+    text = models.BinaryField()  # An Inspection's JSON, compressed.
+    created = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["task", "schedule_id"], name="one_text_per_schedule")]
+
+
 class Trial(models.Model):
     """One measurement, with the fields of the tuner's record. `ms` is null if it failed."""
 
     task = models.ForeignKey(Task, models.CASCADE, related_name="trials", db_index=False)
     number = models.PositiveIntegerField()  # From 1 within the task, with no gaps.
     family = models.CharField(max_length=40)
-    schedule = models.JSONField()
+    schedule: Schedule = record_field(Schedule)
     purpose = models.CharField(max_length=12, default="search")
     status = models.CharField(max_length=10, default="ok")
     stage = models.CharField(max_length=12, default="time")
@@ -219,8 +238,11 @@ class Remembered(models.Model):
     target_key = models.CharField(max_length=200)
     kernel_hash = models.CharField(max_length=100)
     pool = models.CharField(max_length=200)
-    schedule = models.JSONField()
+    schedule: Schedule = record_field(Schedule)
     ms = models.FloatField()
+    # As in TaskInfo. They find the kernel again when a later compiler gives it another hash.
+    signature = models.TextField(default="")
+    compiler = models.CharField(max_length=40, default="")
 
     class Meta:
         constraints = [

@@ -4,13 +4,14 @@ from tasks.services.errors import Refused
 from tasks.services.removal import delete_project, delete_run
 from tasks.services.review import assign, drain, promote, rollback, set_failure_state
 from tasks.services.steering import add_trials, cancel, exclude, measure, pin, rebuild, rerun
-from tasks.services.submission import Attachments, answer, resubmit, submit, tune_automatically, with_weights
+from tasks.services.submission import Attachments, answer, apply_fix, resubmit, submit, with_weights
 
 __all__ = [
     "Attachments",
     "Refused",
     "add_trials",
     "answer",
+    "apply_fix",
     "assign",
     "cancel",
     "delete_project",
@@ -26,6 +27,5 @@ __all__ = [
     "rollback",
     "set_failure_state",
     "submit",
-    "tune_automatically",
     "with_weights",
 ]

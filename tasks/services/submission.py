@@ -15,8 +15,8 @@ from django.core.files.base import ContentFile
 from django.db import transaction
 
 from compiler import pipeline
-from compiler.findings import UsageError
-from compiler.options import Options
+from compiler.findings import Fix, UsageError, is_disk_full
+from compiler.options import OptionError, Options, parse, with_fix
 from compiler.targets import Target
 from compiler.targets.profiles import parse_target, target_kind
 from tasks import files, history, jobs, lifecycle, queries
@@ -81,11 +81,12 @@ def answer(run: Run, user: User, options: Options) -> Run:
         current.save()
         history.record(user, f"answered the questions of run {run.pk}", current)
         lifecycle.restart(current, Run.Phase.READING)
-    answers = {name: value for name, value in options.to_json().items() if name in ANSWERS}
+    answers = {name: getattr(options, name) for name in ANSWERS}
     for sibling in run.version.runs.filter(phase=Run.Phase.ASKING, created_by=run.created_by).exclude(pk=run.pk):
         with jobs.locked(sibling.pk) as other:
-            if other.phase == Run.Phase.ASKING and all(other.options[name] == run.options[name] for name in ANSWERS):
-                other.options |= answers
+            alike = all(getattr(other.options, name) == getattr(run.options, name) for name in ANSWERS)
+            if other.phase == Run.Phase.ASKING and alike:
+                other.options = replace(other.options, **answers)
                 other.save(update_fields=["options"])
                 lifecycle.restart(other, Run.Phase.READING)
     return current
@@ -99,12 +100,14 @@ def resubmit(run: Run, user: User, options: Options) -> Run:
 
 
 @transaction.atomic
-def tune_automatically(run: Run, user: User) -> Run:
-    """A new run that sets aside the file's own schedule, and any given ones."""
-    options = Options.from_json(run.options)
-    placement = _placement(replace(options, schedule="auto"), like=run)
-    kept = {role: key for role, key in run.attachments.items() if role != "schedules"}
-    return _start(run.version, user, parent=run, attachments=kept, interactive=True, **placement)
+def apply_fix(run: Run, user: User, fix: Fix) -> Run:
+    """A new run of the same files with a fix's options. Given schedules do not outlast a change of whose are used."""
+    try:
+        options = parse(with_fix(run.options.to_strings(), fix))
+    except (OptionError, ValueError) as error:
+        raise Refused(str(error)) from None
+    kept = {role: key for role, key in run.attachments.items() if role != "schedules" or "schedule" not in fix.options}
+    return _start(run.version, user, parent=run, attachments=kept, interactive=True, **_placement(options, like=run))
 
 
 def with_weights(run: Run, user: User, file: File | None = None, constants: Mapping[str, File] | None = None) -> Run:
@@ -113,8 +116,8 @@ def with_weights(run: Run, user: User, file: File | None = None, constants: Mapp
         raise Refused("Give the model with its new weights, or new constants.")
     if run.trial_budget is None:
         raise Refused("This run has no schedules to build from.")
-    placement = _placement(replace(Options.from_json(run.options), trials=0, minutes=None), like=run)
-    schedules = ContentFile(json.dumps(queries.schedules_file(run)).encode())
+    placement = _placement(replace(run.options, trials=0, minutes=None), like=run)
+    schedules = ContentFile(json.dumps(queries.schedules_file(run).to_json()).encode())
     given = Attachments(schedules, constants=constants or {}).by_role()
     with _stored(run.project, given if file is None else {"upload": file, **given}) as stored:
         version = run.version if file is None else _version(run.workload, user, _filename(file), stored.pop("upload"))
@@ -124,7 +127,7 @@ def with_weights(run: Run, user: User, file: File | None = None, constants: Mapp
 
 def _placement(options: Options, like: Run | None = None) -> dict[str, Any]:
     """The columns that say what a run is for. Besides the usual targets, a pool's name picks one kind of device."""
-    pool = like.pool if like and options.target == like.options["target"] else ""
+    pool = like.pool if like and options.target == like.options.target else ""
     name = like.target_name if like and pool else ""
     if device := Device.objects.filter(pool=options.target).first():
         options, pool, name = replace(options, target=device.kind), device.pool, device.name
@@ -135,13 +138,13 @@ def _placement(options: Options, like: Run | None = None) -> dict[str, Any]:
     except UsageError as error:
         raise Refused(str(error)) from None
     return {
-        "options": options.to_json(),
+        "options": options,
         "target_text": options.target,
         "kind": target_kind(options.target),
         "pool": "" if profile and options.trials == 0 else pool,
-        "target": profile and profile.to_json(),
+        "target": profile,
         "target_name": profile.name[:200] if profile else name,
-        "seconds_budget": options.minutes and options.minutes * 60,
+        **lifecycle.budget_columns(0, options.minutes),
     }
 
 
@@ -177,7 +180,7 @@ def _stored(project: Project, given: Mapping[str, File]) -> Iterator[dict[str, f
             yield dict(stored)
     except Exception as error:
         files.delete(file.key for file in stored.values())
-        if files.is_disk_full(error):
+        if is_disk_full(error):
             raise Refused("The server's disk is full. Free some space, or delete old runs, and try again.") from error
         if isinstance(error, files.StorageError):
             raise Refused(f"{error}. Nothing was submitted.") from error

@@ -82,7 +82,7 @@ class TestOneServer:
 
 
 def test_check_imports_neither_django_nor_celery():
-    code = "import sys; sys.modules.update(django=None, celery=None); from webapp.cli import main; sys.exit(main())"
+    code = "import sys; sys.modules.update(django=None, celery=None); from tuneyard.cli import main; sys.exit(main())"
     words = ["check", EXAMPLES / "definitions/tiny_dense.py", "--target", "avx2"]
     done = subprocess.run([sys.executable, "-c", code, *words], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

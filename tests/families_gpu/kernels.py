@@ -59,7 +59,7 @@ def last_positive(rows, length):
     x, k = operand((rows, length)), tensor.axis("k", length)
     left, right = (tensor.Var(name, dtype=FLOAT32) for name in ("left", "right"))
     last = tensor.Reducer("last", (left,), (right,), (arith.select(right > 0, right, left),), (arith.lift(0.0),), False)
-    return tensor.compute((rows,), lambda i: tensor.fold(last, [x[i, k]], [k])[0], "y")
+    return tensor.compute((rows,), lambda i: tensor.reduce_with(last, [x[i, k]], [k])[0], "y")
 
 
 CASES = {
@@ -123,12 +123,12 @@ def check(kernel, records, target, device):
     """Schedules made for `target` must pass its checks, and give the reference's answer when built for `device`."""
     inputs = random_inputs(kernel)
     expected = reference.run_kernel(kernel, inputs)
-    with runtime.Bench(device, kernel, inputs) as bench:
+    with runtime.KernelTimer(device, kernel, inputs) as timer:
         for record in records:
             program = schedule.lower(kernel, record, target)
             checks = {check.name: check.status for check in verify(program, target, quick=True).checks}
             assert "failed" not in checks.values() and checks["bounds"] == "passed", (record.knobs, checks)
-            with bench.load(program, link.assemble(codegen.emit(program, target), device.target)) as candidate:
+            with timer.load(program, link.assemble(codegen.emit(program, target), device.target)) as candidate:
                 outputs = candidate.run()
             for got, wanted in zip(outputs, expected):
                 rounded = got.dtype == np.float16 or target.precision == "tf32"

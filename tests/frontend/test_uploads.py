@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from compiler import frontend, graph
 from compiler.findings import UsageError, errors
-from compiler.frontend import child, definition, source, upload
+from compiler.frontend import capped, definition, source, upload
 from compiler.options import Options
 from compiler.targets.profiles import PROFILES
 from tests.frontend.scripts import error, evaluate, read
@@ -122,7 +122,7 @@ def test_a_missing_file_is_wrong_usage(tmp_path):
 
 
 def test_a_child_that_runs_out_of_memory_is_a_finding(saved, monkeypatch):
-    monkeypatch.setattr(child, "SCRIPT_BYTES", 1)
+    monkeypatch.setattr(capped, "SCRIPT_BYTES", 1)
     (found,) = frontend.read(saved("x = [" + "1," * 50_000 + "]"), Options()).findings
     assert found.severity == "error" and found.hint
 

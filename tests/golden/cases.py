@@ -9,7 +9,7 @@ from compiler import codegen, graph, schedule
 from compiler.frontend import upload
 from compiler.ir.printer import format_kernel, format_program
 from compiler.options import parse
-from compiler.tune.targets import resolve_target
+from compiler.tune.placement import resolve_target
 from tests.families_gpu.kernels import CASES as GPU_KERNELS
 from tests.families_gpu.kernels import CUDA_CASES, kernel_of
 from tests.onnx import models

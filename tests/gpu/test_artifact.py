@@ -1,4 +1,4 @@
-"""The CUDA artifact and the bench on a real driver."""
+"""The CUDA artifact and the timer on a real driver."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -113,9 +113,9 @@ def test_the_bench_runs_times_and_poisons(card):
     (call,), (program,) = built.calls, programs.values()
     inputs = [built.constants.get(buffer, sample()) for buffer in call.inputs]
     binary = link.assemble(codegen.emit(program, card.target), card.target)
-    with runtime.Bench(card, call.kernel, inputs) as bench:
-        with bench.load(program, binary) as candidate:
+    with runtime.KernelTimer(card, call.kernel, inputs) as timer:
+        with timer.load(program, binary) as candidate:
             assert_close(candidate.run()[0], expected(sample(), layers=1).reshape(-1))
             assert min(candidate.time()) > 0
-        with bench.load(replace(program, launches=()), binary) as idle:
+        with timer.load(replace(program, launches=()), binary) as idle:
             assert np.isnan(idle.run()[0]).all()

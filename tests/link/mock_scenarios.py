@@ -130,14 +130,14 @@ def too_old(folder):
         model.load(folder)
 
 
-def bench(folder):
+def timer(folder):
     first, second = runtime.probe(["cuda"]).devices
     assert "libcuda" not in Path("/proc/self/maps").read_text()
     assert (second.id, second.target.key) == ("cuda:1", first.target.key) and first.uuid != second.uuid
     assert (first.target.sm, first.target.bandwidth, first.target.shared_bytes) == (90, 3352, 227 << 10)
     program = addition()
     binary = link.assemble(codegen.emit(program, first.target), first.target)
-    with runtime.Bench(first, program.kernel, [X, BIAS]) as table, table.load(program, binary) as candidate:
+    with runtime.KernelTimer(first, program.kernel, [X, BIAS]) as table, table.load(program, binary) as candidate:
         np.testing.assert_array_equal(candidate.run()[0], X + BIAS)
         np.testing.assert_allclose(candidate.time(), 0.002, rtol=1e-5)
     assert counter("live").value == 1  # the context

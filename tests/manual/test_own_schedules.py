@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from compiler import pipeline, runtime, schedule
+from compiler.compilation import choose_default
 from compiler.findings import Rejected, errors
 from compiler.ir.buffer import Scope
 from compiler.ir.loop import Barrier, For, Loop, walk
 from compiler.options import Options
 from compiler.schedule import manual
 from compiler.targets.profiles import PROFILES, parse_target
-from compiler.tune import own
 from compiler.verify import verify
 from tests.frontend.scripts import error, read
 from tests.manual.drawn import CONV_TEMPLATE, PACKED_TEMPLATE, assert_runs, draw, own_kernel
@@ -177,11 +177,11 @@ def test_check_counts_a_templates_points_and_a_search_starts_with_them_pruned():
 def test_a_template_fails_only_if_no_point_is_valid():
     text = example("template").replace("i, num_outputs=2", "i, num_outputs=2, filter=lambda e: e.size[1] > 128")
     text = text.replace("[1, 4, 16]", "[0, 4]")
-    assert own.survey(own_kernel(text, H100), H100).verification.ok
+    assert not choose_default(own_kernel(text, H100), H100).lowered.errors
     small = replace(H100, max_threads=128)
-    survey = own.survey(own_kernel(text, small), small)
-    assert [found.code for found in errors(survey.verification.findings)] == ["threads-per-block"]
-    assert "0 of the template's 16 points" in survey.findings[0].message
+    default = choose_default(own_kernel(text, small), small)
+    assert [found.code for found in default.lowered.errors] == ["threads-per-block"]
+    assert "0 of the template's 16 points" in default.notes[0].message
 
 
 def test_knobs_may_shape_the_tensors_in_between():

@@ -11,7 +11,7 @@ from compiler import codegen, graph, link, reference, runtime, schedule, verify
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from compiler.ir.expr import Reducer, Var
-from compiler.ir.tensor import Workload, axis, compute, constant, define, fold, placeholder, reduce, topological
+from compiler.ir.tensor import Workload, axis, compute, constant, define, placeholder, reduce, reduce_with, topological
 from compiler.ops import linalg, nn
 from compiler.targets.cpus import CPUS, X86, cpu_target
 from compiler.targets.profiles import PROFILES
@@ -57,7 +57,7 @@ def last_positive(x):
     """A reduction whose order matters."""
     left, right, k = Var("left", dtype=FLOAT32), Var("right", dtype=FLOAT32), axis("k", x.shape[0])
     last = Reducer("last", (left,), (right,), (arith.select(right > 0, right, left),), (arith.lift(0.0),), False)
-    return define([], fold(last, [x[k]], [k])[0], "last")
+    return define([], reduce_with(last, [x[k]], [k])[0], "last")
 
 
 CASES = {

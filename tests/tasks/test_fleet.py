@@ -35,7 +35,7 @@ def simulation(monkeypatch):
     monkeypatch.setattr(runtime, "self_test", lambda device: None)
 
 
-def build_only_a_manifest(prepared, progress, out, device, findings):
+def build_only_a_manifest(prepared, progress, out, device, findings, automatic):
     out.mkdir()
     (out / "manifest.json").write_text("{}")
     return pipeline.summarise(progress)
@@ -78,15 +78,16 @@ def test_a_long_run_does_not_starve_a_short_one(submit, ada):
         worker.do_next_job()
     services.cancel(long, ada)
     long.refresh_from_db()
-    assert 0 < long.trial_count <= 32 and long.state == "cancelled" and not worker.do_next_job()
-    assert queries.report(long)["tasks"][0]["trials"] == Trial.objects.filter(task__run=long).count()
+    worker.work()
+    assert 0 < long.trial_count <= 32 and long.state == "cancelled" and not Job.objects.exists()
+    assert queries.report(long).tasks[0].trials == Trial.objects.filter(task__run=long).count()
 
 
 def test_a_budget_in_minutes_ends_the_search(submit, monkeypatch):
     monkeypatch.setattr(simulated.Tuner, "seconds_per_trial", 0.02)
     run = submit(minutes=0.005)
     work.drive(run)
-    assert run.state == "succeeded" and run.seconds_spent >= 0.3 and 0 < run.trial_count <= 17
+    assert run.state == "succeeded" and run.seconds_spent >= run.search_seconds > 0.27 and 0 < run.trial_count <= 17
 
 
 def test_a_worker_that_lost_its_lease_writes_nothing_and_three_losses_end_the_run(submit):
@@ -97,7 +98,7 @@ def test_a_worker_that_lost_its_lease_writes_nothing_and_three_losses_end_the_ru
         assert job.lost == attempt and jobs.claim(worker.device) is None
         expire_leases()
         with pytest.raises(jobs.LeaseLost):
-            steps.perform(job, worker._bench)
+            steps.perform(job, worker._workspace)
     run.refresh_from_db()
     assert (run.state, Trial.objects.count()) == ("failed", 0) and "tried 3 times" in run.error
 
@@ -148,7 +149,12 @@ def test_a_full_disk_is_named_and_leaves_no_half_written_file(submit, ada, file_
         full.setattr(file_store, "_save", half)
         with pytest.raises(services.Refused, match="disk is full"):
             submit("definitions/softmax.py")
-        work.drive(run)
+        worker = join("node")
+        for attempt in range(3):
+            worker.work()
+            assert Job.objects.get().lost == attempt
+            expire_leases()
+    run.refresh_from_db()
     assert (run.state, run.artifact, run.trial_count) == ("failed", None, 4) and "disk is full" in run.error
     assert (len(stored_files()), Run.objects.count()) == (1, 1)
     services.rebuild(run, ada)

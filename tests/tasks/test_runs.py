@@ -6,6 +6,7 @@ import zipfile
 import pytest
 from django.core.files.base import ContentFile
 
+from compiler.findings import USE_OUR_SCHEDULES
 from compiler.options import Options
 from tasks import kernels, queries, services
 from tasks.models import CachedKernel, Failure, Job, Run
@@ -21,9 +22,9 @@ def in_artifact(file_store, run, name):
 def test_a_run_is_tuned_continued_overridden_and_remembered(submit, ada, file_store, stored_files, mailoutbox):
     run = submit("definitions/steep_softmax.py", trials=3)
     work.drive(run)
-    [task] = queries.report(run)["tasks"]
-    assert (run.state, task["trials"], task["failed"]) == ("succeeded", 3, 0)
-    assert run.latency_ms > 0 and run.best_ms == task["best_ms"] <= task["default_ms"] == run.default_ms
+    [task] = queries.report(run).tasks
+    assert (run.state, task.trials, task.failed) == ("succeeded", 3, 0)
+    assert run.latency_ms > 0 and run.best_ms == task.best_ms <= task.default_ms == run.default_ms
     assert run.artifact.tested and run.progress[-1][1] == run.best_ms
     assert [(mail.to, f"/runs/{run.pk}" in mail.body) for mail in mailoutbox] == [([ada.email], True)]
 
@@ -40,7 +41,7 @@ def test_a_run_is_tuned_continued_overridden_and_remembered(submit, ada, file_st
     services.rebuild(run, ada)
     work.drive(run, task)
     assert (task.schedule, task.origin) == (slowest.schedule, "pinned")
-    assert json.loads(in_artifact(file_store, run, "schedules.json")) == queries.schedules_file(run)
+    assert json.loads(in_artifact(file_store, run, "schedules.json")) == queries.schedules_file(run).to_json()
     assert len(stored_files()) == 2  # The upload and the last artifact.
 
     second = submit("definitions/steep_softmax.py", trials=1)
@@ -57,7 +58,7 @@ def test_failed_trials_are_grouped_and_a_resolved_cause_reopens(submit, ada, mon
     work.drive(run)
     failure = Failure.objects.get()
     assert (run.state, run.failed_count, failure.count, failure.nodes) == ("succeeded", 2, 2, ["test-node"])
-    first, second = ({"family": trial.family, **trial.schedule["knobs"]} for trial in failure.trials.all())
+    first, second = ({"family": trial.family, **trial.schedule.knobs} for trial in failure.trials.all())
     assert failure.shared_knobs == {name: value for name, value in first.items() if second.get(name) == value}
 
     services.set_failure_state(failure, ada, "resolved")
@@ -82,11 +83,11 @@ def test_a_missing_dimension_is_asked_for_on_a_page_and_an_error_for_a_script(su
     asked = submit("definitions/dynamic_batch.py", interactive=True, trials=0)
     scripted = submit("definitions/dynamic_batch.py", trials=0)
     work.drive(asked, scripted)
-    assert (scripted.state, scripted.findings[0]["code"]) == ("failed", "unbound-dimension")
+    assert (scripted.state, scripted.findings[0].code) == ("failed", "unbound-dimension")
     assert asked.phase == "asking" and not Job.objects.exists()
     services.answer(asked, ada, Options(trials=0, dims={"n": (2,)}))
     work.drive(asked)
-    assert (asked.state, asked.findings) == ("succeeded", [])
+    assert (asked.state, asked.findings) == ("succeeded", ())
 
 
 def test_a_kernel_that_fails_verification_can_be_inspected_and_tuned_automatically(submit, ada):
@@ -98,7 +99,7 @@ def test_a_kernel_that_fails_verification_can_be_inspected_and_tuned_automatical
     assert kernels.load(task).info.key == task.kernel_hash
     with pytest.raises(services.Refused, match="anything to tune or build"):
         services.rebuild(run, ada)
-    automatic = services.tune_automatically(run, ada)
+    automatic = services.apply_fix(run, ada, USE_OUR_SCHEDULES)
     work.drive(automatic)
     assert (automatic.state, automatic.parent) == ("succeeded", run)
 
@@ -120,7 +121,7 @@ def test_an_excluded_family_is_not_built(submit, ada):
     run = submit("definitions/steep_softmax.py", trials=0)
     work.drive(run)
     task = run.tasks.get()
-    first, *others = sorted(task.info["families"], key=lambda family: family != task.family)
+    first, *others = sorted(task.info.families, key=lambda family: family != task.family)
     for family in [first, *others[:-1]]:
         services.exclude(task, ada, family)
     with pytest.raises(services.Refused, match="last family"):
@@ -128,4 +129,4 @@ def test_an_excluded_family_is_not_built(submit, ada):
     services.rebuild(run, ada)
     work.drive(run)
     assert run.state == "succeeded", (run.error, run.findings)
-    assert run.report["tasks"][0]["family"] == others[-1]
+    assert run.report.tasks[0].family == others[-1]

@@ -5,18 +5,19 @@ from dataclasses import replace
 import pytest
 
 from compiler import pipeline, runtime
+from compiler.measure import ceilings
 from compiler.pipeline import Progress, TaskState, Tuner
+from compiler.report import Ceiling
 from compiler.targets.profiles import PROFILES
-from compiler.tune import ceilings
 from tests.support import require
 
 
 def test_the_longer_of_the_two_times_binds(dense):
     kernel = dense.tasks[0].kernel
     slow_sums, slow_copies = (ceilings.ceiling(kernel, dense.target, *rates) for rates in [(1, 1000), (1000, 1)])
-    assert slow_sums == {"bound": "compute", "rate": 1, "ms": kernel.flops / 1e6}
-    assert slow_copies == {"bound": "bandwidth", "rate": 1, "ms": 4 * (24 * 40 + 32 * 40 + 24 * 32) / 1e6}
-    assert ceilings.ceiling(kernel, replace(PROFILES["a100"], precision="tf32"), 1, 1e9)["rate"] == 8
+    assert slow_sums == Ceiling("compute", 1, kernel.flops / 1e6)
+    assert slow_copies == Ceiling("bandwidth", 1, 4 * (24 * 40 + 32 * 40 + 24 * 32) / 1e6)
+    assert ceilings.ceiling(kernel, replace(PROFILES["a100"], precision="tf32"), 1, 1e9).rate == 8
     assert 0.8 < ceilings.copy_size(kernel) / kernel.traffic < 1.25
 
 
@@ -26,7 +27,7 @@ def test_a_search_measures_its_ceiling_and_the_report_shows_the_share(dense, pla
         search = tuner.search(task, TaskState(), ())
         (trial,) = search.run(1, 600)
     (report,) = pipeline.summarise([Progress(task.info, search.state, [trial])]).tasks
-    assert report.ceiling["rate"] > 0 and report.ceiling_share == report.ceiling["ms"] / trial.time_ms
+    assert report.ceiling.rate > 0 and report.ceiling_share == report.ceiling.ms / trial.time_ms
     assert pipeline.unmeasured(dense).tasks[0].ceiling_share is None
 
 

@@ -6,13 +6,19 @@ import random
 import statistics
 
 from compiler.options import Options
-from compiler.pipeline import Progress, TaskInfo, TaskState, Trial, allot, chosen, trial_budget
+from compiler.pipeline import Progress, TaskInfo, TaskState, Trial, allot
+from compiler.schedule import Schedule
 from compiler.tune import failures
+from compiler.tune.policy import trial_budget
 from compiler.tune.ranking import Ranker, make_point
 
 
 def schedule(family="map", workload="w", **knobs):
-    return {"version": 1, "workload": workload, "target": "t", "family": family, "knobs": knobs}
+    return Schedule(workload, "t", family, knobs)
+
+
+def chosen(progress):
+    return progress.schedule, progress.best_ms
 
 
 def info(key, estimate=1.0, floor=0.0, count=1):
@@ -40,7 +46,7 @@ def trials_to_reach_the_best(seed, prior=()):
 
 
 def measured(point):
-    a, b, c, d = point.schedule["knobs"].values()
+    a, b, c, d = point.schedule.knobs.values()
     time = (1 + 0.2 * a) * (1 + 0.3 * abs(b - 3)) * (1 + 0.2 * abs(c - 1)) * (1 + 0.1 * d)
     return Trial(point.schedule, "ok", "time", time, estimate_ms=point.estimate_ms, features=point.features)
 

@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 from compiler import pipeline
-from compiler.cli import main
 from compiler.report import Report
 from tests.support import EXAMPLES
+from tuneyard.commands import main
 
 # In float16, the first node that rounds anything is the product.
 MODEL = """
@@ -111,7 +111,7 @@ def test_check_prints_the_place_and_the_fix(capsys):
 
 
 def test_wrong_usage_exits_with_2_before_any_work(run, dense_file, tmp_path, monkeypatch):
-    monkeypatch.delattr(pipeline, "prepare")
+    monkeypatch.delattr(pipeline.local, "prepare")
     (tmp_path / "precious.txt").write_text("mine")
     assert "does not exist" in run("check", tmp_path / "missing.py", status=2)
     assert "--trials" in run("check", dense_file, "--trials", "many", status=2)

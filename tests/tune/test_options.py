@@ -56,7 +56,7 @@ def test_no_request_can_name_a_local_file():
         ("minutes", "nan", "above 0"),
         ("dim", "n", "NAME=VALUE"),
         ("dim", "n=", "needs a size"),
-        ("dim", "n=1x8", "--shape"),
+        ("dim", "n=1x8", "input shape"),
         ("dim", "a=1,2,3,4,5\nb=1,2,3,4", "20 combinations"),
         ("shape", "x=1\nx=2", "twice"),
         ("args", "open('x')", "numbers, words"),

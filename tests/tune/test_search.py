@@ -9,9 +9,9 @@ import pytest
 from compiler import pipeline
 from compiler.options import Options
 from compiler.pipeline import Progress, Task, TaskState, Trial, Tuner
-from compiler.tune import space
+from compiler.schedule import Schedule
+from compiler.tune import ranking
 from compiler.tune.ranking import make_point
-from compiler.tune.records import schedule_id
 
 
 def stored(record):
@@ -47,7 +47,7 @@ def test_a_run_whose_only_trial_fails_goes_on_until_one_works(dense, placement, 
     run.tune(placement.target, placement.device, 1, None)
     (task,) = run.progress
     assert [trial.status for trial in task.trials] == ["wrong", "ok"]
-    assert pipeline.chosen(task) == (task.trials[1].schedule, task.trials[1].time_ms)
+    assert (task.schedule, task.best_ms) == (task.trials[1].schedule, task.trials[1].time_ms)
 
 
 def test_a_broken_node_stops_within_three_trials_and_says_what_to_repair(dense, placement, monkeypatch):
@@ -69,7 +69,7 @@ def test_a_search_resumes_from_stored_rows_and_repeats_nothing(dense, tuner):
         search = tuner.search(task, state, trials)
         trials += [stored(trial) for trial in search.run(4, 600)]
         state = stored(search.state)
-    assert len({schedule_id(trial.schedule) for trial in trials}) == 12
+    assert len({trial.schedule.id for trial in trials}) == 12
     assert all(trial.ok for trial in trials)
     assert [trial.purpose for trial in trials] == ["default"] + ["search"] * 11
 
@@ -77,14 +77,14 @@ def test_a_search_resumes_from_stored_rows_and_repeats_nothing(dense, tuner):
     search = tuner.search(task, state, level)
     again = list(search.retime())
     assert [(trial.purpose, trial.counts) for trial in again] == [("retime", False)] * 4
-    assert pipeline.chosen(Progress(task.info, state, search.trials))[1] == min(trial.time_ms for trial in again)
+    assert Progress(task.info, state, search.trials).best_ms == min(trial.time_ms for trial in again)
     assert list(search.retime()) == []
 
 
 def test_pruned_candidates_are_counted_once_and_an_empty_space_ends_the_search(dense, placement, monkeypatch):
     (task,) = dense.tasks
-    unfit = [make_point({**task.info.default, "knobs": {"tile": n}}, 1.0, {}) for n in range(9)]
-    monkeypatch.setattr(space, "points", lambda kernel, target: unfit)
+    unfit = [make_point(replace(task.info.default, knobs={"tile": n}), 1.0, {}) for n in range(9)]
+    monkeypatch.setattr(ranking, "points_of", lambda kernel, target: unfit)
     state, trials = TaskState(), []
     with Tuner(placement.target, placement.device) as tuner:
         for _ in range(12):
@@ -99,7 +99,7 @@ def test_excluded_families_are_not_searched_and_a_pin_is_only_timed(dense, tuner
     (task,) = dense.tasks
     others = tuple(family for family in task.info.families if family != "map")
     trials = list(tuner.search(task, TaskState(excluded=others), ()).run(2, 600))
-    assert others and [trial.schedule["family"] for trial in trials] == ["map", "map"]
+    assert others and [trial.schedule.family for trial in trials] == ["map", "map"]
     pinned = TaskState(pinned=trials[1].schedule)
     timed = list(tuner.search(task, pinned, ()).run(20, 600))
     assert len(timed) <= 2 and timed[0].schedule == pinned.pinned
@@ -107,7 +107,7 @@ def test_excluded_families_are_not_searched_and_a_pin_is_only_timed(dense, tuner
 
 
 def test_an_edit_that_is_no_schedule_comes_back_as_a_failed_trial(dense, tuner):
-    trial = tuner.search(dense.tasks[0], TaskState(), ()).measure({"family": "map", "knobs": {"unroll": 999}})
+    trial = tuner.search(dense.tasks[0], TaskState(), ()).measure(Schedule("", "", "map", {"unroll": 999}))
     assert (trial.status, trial.blame, trial.cause, trial.counts) == (
         "error",
         "user",
@@ -120,7 +120,7 @@ def test_a_reproducer_replays_its_trial(dense, dense_file, placement, tmp_path):
     (task,) = dense.tasks
     trial = Trial(task.info.defaults[-1], "crash", "run", error="killed")
     path = tmp_path / "trial.json"
-    path.write_text(json.dumps(pipeline.reproducer(task.info, trial, Options(threads=1), placement.target)))
+    path.write_text(json.dumps(pipeline.reproducer(task.info, trial, Options(threads=1), placement.target).to_json()))
     again = pipeline.replay(path, dense_file, {})
     assert again.ok and again.schedule == trial.schedule
 

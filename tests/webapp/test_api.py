@@ -26,7 +26,7 @@ def test_a_submission_takes_options_files_and_several_targets(world, ada):
     assert (response.status_code, body["url"]) == (201, f"http://testserver/runs/{body['id']}")
     runs = [Run.objects.get(pk=run["id"]) for run in body["runs"]]
     assert [run.target_text for run in runs] == ["cpu", "t4"]
-    assert (runs[1].options["dims"], set(runs[1].attachments)) == ({"n": [8], "m": [1, 2]}, set(files))
+    assert (runs[1].options.dims, set(runs[1].attachments)) == ({"n": (8,), "m": (1, 2)}, set(files))
     assert ada.get(response["Location"]).json()["state"] == "queued"
 
 

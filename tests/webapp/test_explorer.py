@@ -24,7 +24,7 @@ def test_the_explorer_settles_on_the_trial_in_use_and_links_its_lines(world, ada
 
 
 def test_a_failed_run_s_finding_is_marked_in_the_ir_and_the_definition(world, ada):
-    page, line = code(ada, world.tall.tasks.get()).text, world.tall.findings[0]["ir_line"]
+    page, line = code(ada, world.tall.tasks.get()).text, world.tall.findings[0].ir_line
     assert f'id="ir-{line}" class="line marked is-error"' in page and 'id="line-12" class="line marked' in page
     assert "Cannot run" in page and '<svg class="bar is-failed" role="img" aria-label="100%">' in page
 
@@ -39,8 +39,8 @@ def test_another_target_gives_its_own_report(world, ada, target):
 
 @pytest.mark.parametrize("value", ["0", "-1", "1e999", '"x"', "[[]]", "null", "99999999999999999999", "{"])
 def test_an_impossible_knob_is_a_finding_and_is_not_measured(world, ada, value):
-    schedule = world.task.info["default"]
-    name = next(name for name, current in schedule["knobs"].items() if type(current) is int and current > 1)
+    schedule = world.task.info.default
+    name = next(name for name, current in schedule.knobs.items() if type(current) is int and current > 1)
     fields = knobs.as_fields(schedule) | {f"knob.{name}": value}
     response = code(ada, world.task, changed=f"knob.{name}", **fields)
     assert response.status_code == 400 or response.context["blocked"]
@@ -64,7 +64,7 @@ def test_every_value_in_a_knob_s_menu_leads_to_code(world, ada):
 def test_a_hand_written_schedule_is_checked_against_another_target(world, ada):
     task = world.tall.tasks.get()
     shown = code(ada, task, target="h100", changed="target", **code(ada, task).context["fields"]).context
-    assert (shown["knobs"], [finding["code"] for finding in shown["findings"]]) == ([], ["grid-limit"])
+    assert (shown["knobs"], [finding.code for finding, _ in shown["findings"]]) == ([], ["grid-limit"])
 
 
 def test_an_unknown_family_or_target_is_explained(world, ada):
@@ -83,7 +83,7 @@ def test_a_failed_trial_can_be_read_rerun_and_reproduced_but_not_pinned(world, a
     trial = world.task.trials.filter(ms=None).first()
     address = f"/tasks/{world.task.pk}/trials/{trial.number}"
     assert "tuneyard replay" in ada.get(address).text
-    assert json.dumps(trial.schedule["knobs"]) in json.dumps(ada.get(f"{address}/reproducer").json())
+    assert json.dumps(trial.schedule.knobs) in json.dumps(ada.get(f"{address}/reproducer").json())
     assert "cannot be pinned" in ada.post(f"{address}/pin", follow=True).text
     assert "1 requested measurement" in ada.post(f"{address}/rerun", follow=True).text
     work.drive()
@@ -93,14 +93,14 @@ def test_a_failed_trial_can_be_read_rerun_and_reproduced_but_not_pinned(world, a
 def test_a_pin_and_an_exclusion_ask_for_a_rebuild_and_reach_the_schedules_file(world, ada):
     task = world.task
     trial = next(trial for trial in task.trials.exclude(ms=None) if trial.schedule != task.schedule)
-    other = next(family for family in task.info["families"] if family != trial.family)
+    other = next(family for family in task.info.families if family != trial.family)
     assert "built with another schedule" in ada.post(f"/tasks/{task.pk}/trials/{trial.number}/pin", follow=True).text
     assert "Excluded" in ada.post(f"/tasks/{task.pk}/exclude", {"family": other}, follow=True).text
     ada.post(f"/runs/{world.tuned.pk}/rebuild")
     work.drive()
     assert "built with another schedule" not in ada.get(f"/tasks/{task.pk}").text
     saved = json.dumps(ada.get(f"/runs/{world.tuned.pk}/download/schedules").json())
-    assert json.dumps(trial.schedule["knobs"]) in saved and f'"excluded": ["{other}"]' in saved
+    assert json.dumps(trial.schedule.knobs) in saved and f'"excluded": ["{other}"]' in saved
 
 
 def test_a_line_s_comment_stays_with_its_schedule(world, ada):

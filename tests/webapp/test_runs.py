@@ -2,6 +2,7 @@
 
 import html
 import re
+from dataclasses import replace
 
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -9,7 +10,7 @@ from onnx import TensorProto, helper
 
 from compiler.options import SPECS
 from tasks import services
-from tasks.models import Job, Run
+from tasks.models import Run
 from tests import work
 from tests.webapp.scripts import SCRIPT
 
@@ -34,6 +35,14 @@ def newest():
     return Run.objects.latest("pk")
 
 
+def press(client, page, label):
+    """Post the form of a fix's button. Returns the run that it leads to."""
+    form = next(form for form in re.findall("<form.*?</form>", page, re.S) if f">{label}</button>" in form)
+    fields = {name: html.unescape(value) for name, value in re.findall(r'name="(\w+)" value="([^"]*)"', form)}
+    response = client.post(re.search('action="([^"]+)"', form)[1], fields)
+    return Run.objects.get(pk=response["Location"].rpartition("/")[2])
+
+
 def test_the_form_has_every_option_and_loads_examples(ada):
     page = ada.get("/runs/new?example=tall_grid").text
     assert all(f'name="{name}"' in page for name in ("schedules", "samples", "constants", *(s.name for s in SPECS)))
@@ -52,7 +61,7 @@ def test_one_submission_goes_to_several_targets(ada):
     constant = SimpleUploadedFile("b.npy", b"0")
     response = start(ada, source=SCRIPT, targets=["t4", "neon"], name="dense", constants=[constant])
     runs = Run.objects.filter(workload__name="dense").order_by("pk")
-    assert [(run.target_text, run.options["trials"]) for run in runs] == [("t4", 0), ("neon", 0), ("cpu", None)]
+    assert [(run.target_text, run.options.trials) for run in runs] == [("t4", None), ("neon", None), ("cpu", None)]
     assert {(run.version_id, *run.attachments) for run in runs} == {(runs[0].version_id, "constant:b")}
     assert response["Location"] == f"/workloads/{runs[0].workload_id}"
 
@@ -62,7 +71,7 @@ def test_running_again_makes_a_version_only_if_the_script_changed(world, ada):
     assert html.escape(SCRIPT) in ada.get(address).text
     for fields in ({}, {"source": SCRIPT.replace("\n", "\r\n")}):
         start(ada, address, name=name, filename=name, threads=1, **fields)
-        assert (newest().version, newest().options["threads"]) == (world.tuned.version, 1)
+        assert (newest().version, newest().options.threads) == (world.tuned.version, 1)
     start(ada, address, name=name, filename=name, source=SCRIPT + "# fixed\n")
     assert (newest().workload, newest().version.number) == (world.workload, world.tuned.version.number + 1)
 
@@ -97,7 +106,7 @@ def test_a_dimension_is_asked_for_by_name(world, ada):
     assert "is not a whole number" in ada.post(f"{address}/answer", {"answer_0": "eight"}).text
     ada.post(f"{address}/answer", {"answer_0": "8, 1"})
     world.asking.refresh_from_db()
-    assert (world.asking.options["dims"], world.asking.phase) == ({"n": [1, 8]}, "reading")
+    assert (world.asking.options.dims, world.asking.phase) == ({"n": (1, 8)}, "reading")
 
 
 def test_the_page_polls_only_while_the_run_goes_on_and_says_why_it_waits(world, ada):
@@ -107,7 +116,7 @@ def test_the_page_polls_only_while_the_run_goes_on_and_says_why_it_waits(world, 
     fragment = ada.get(address, headers={"HX-Request": "true"}).text
     assert "hx-trigger" in fragment and "<html" not in fragment and "starts when one joins" in fragment
     page = ada.post(f"{address}/cancel", follow=True).text
-    assert "Cancelled" in page and "hx-trigger" not in page and not Job.objects.filter(run=world.tuned)
+    assert "Cancelled" in page and "hx-trigger" not in page and not world.tuned.jobs.exclude(step="keep")
 
 
 def test_only_an_artifact_that_never_ran_says_so(world, ada):
@@ -150,13 +159,14 @@ def test_a_model_s_unsupported_nodes_are_all_shown_with_a_cut(ada):
     work.drive(run := newest())
     page = ada.get(f"/runs/{run.pk}").text
     assert "find y" in page and "find z" in page
-    cut = html.unescape(re.search(r'href="([^"]+)">Cut the model there', page)[1])
-    assert ada.get(cut).context["form"]["outputs"].value() == "it's active"
+    assert "--outputs" not in page
+    work.drive(cut := press(ada, page, "End the model before it"))
+    assert (cut.state, cut.parent, cut.options.outputs) == ("succeeded", run, ("it's active",))
 
 
 def test_a_template_s_pruned_points_are_counted_and_tuneyard_s_best_is_beside_it(world, ada):
     Run.objects.filter(pk=world.tall.pk).update(trial_budget=8)
-    world.tall.tasks.update(report={"pruned": {"shared-memory": 12}})
+    world.tall.tasks.update(report=replace(world.tall.tasks.get().report, pruned={"shared-memory": 12}))
     assert "shared-memory <b>12</b>" in ada.get(f"/runs/{world.tall.pk}/failures").text
     ada.post(f"/runs/{world.tall.pk}/automatic")
     Run.objects.filter(parent=world.tall).update(best_ms=0.25, target_key=world.tall.target_key)

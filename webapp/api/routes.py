@@ -61,6 +61,19 @@ def _address(request: Request, run: Run) -> dict[str, Any]:
     return {"id": run.pk, "url": request.build_absolute_uri(reverse("run", args=[run.pk]))}
 
 
+def _report(request: Request, run: Run) -> JsonResponse:
+    state = {
+        "state": run.state,
+        "phase": run.phase,
+        "target": run.target_text,
+        "trials": run.trial_count,
+        "trial_budget": run.trial_budget if run.seconds_budget is None else None,
+        "waiting": queries.waiting_reason(run),
+        "error": run.error or None,
+    }
+    return JsonResponse(queries.report(run).to_json() | state | _address(request, run))
+
+
 def _project(request: Request, name: str) -> Project:
     """By its slug, name or id. With none given, the first that the user owns, or else is a member of."""
     if not name:
@@ -119,7 +132,7 @@ def create_run(request: Request) -> JsonResponse:
 @endpoint("GET")
 def run_report(request: Request, pk: int) -> JsonResponse:
     run = access.run(request, pk)
-    return JsonResponse(queries.report(run) | _address(request, run))
+    return _report(request, run)
 
 
 @endpoint("POST")
@@ -127,7 +140,7 @@ def cancel(request: Request, pk: int) -> JsonResponse:
     run = access.run(request, pk, Role.MEMBER)
     services.cancel(run, request.user)
     run.refresh_from_db()
-    return JsonResponse(queries.report(run) | _address(request, run))
+    return _report(request, run)
 
 
 @endpoint("GET")

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from django.core.exceptions import BadRequest
 from django.http import QueryDict
 
 from compiler import schedule as schedules
-from compiler.ir.kernel import Kernel
+from compiler.ir.unfused import Computation
+from compiler.schedule import Schedule
 from compiler.targets import Target
-from compiler.tune import space
 from tasks.storable import storable
 
 PREFIX = "knob."
@@ -26,21 +26,19 @@ class Knob:
     changed: bool
 
 
-def read(fields: QueryDict, kind: str) -> dict[str, Any] | None:
-    """The edited schedule; an empty dict for the target's default; None if there is no edit.
+def read(fields: QueryDict, base: Schedule, kind: str) -> Schedule | None:
+    """`base` as the form has edited it; None for the default of a target of this `kind`.
 
     `knobs_of` says what the knobs in the form were drawn for. After a change of family or of kind of device, they mean
     nothing.
     """
-    family = fields.get("family")
-    if not family:
-        return None
+    family = fields.get("family", "")
     drawn_kind, _, drawn_family = fields.get("knobs_of", f"{kind}:{family}").partition(":")
     if drawn_kind != kind:
-        return {}
+        return None
     given = {name.removeprefix(PREFIX): str(text) for name, text in fields.items() if name.startswith(PREFIX)}
     knobs = {name: _value(name, text) for name, text in given.items()} if drawn_family == family else {}
-    return {"family": family, "knobs": knobs}
+    return replace(base, family=family, knobs=knobs)
 
 
 def _value(name: str, text: str) -> Any:
@@ -50,35 +48,35 @@ def _value(name: str, text: str) -> Any:
         raise BadRequest(f"The value of the knob {name[:40]} is not JSON.") from None
 
 
-def fitted(edit: dict[str, Any], changed: str, kernel: Kernel, target: Target) -> dict[str, Any]:
+def fitted(edit: Schedule, changed: str, kernel: Computation, target: Target) -> Schedule:
     """Knobs depend on each other, so after a change to the field `changed` the others follow as little as they must.
 
     A combination that exists but is over a limit stays: its report is what the user wants to see.
     """
-    record = schedules.Schedule.from_json(space.record(kernel, target, edit["family"], edit["knobs"]))
+    record = schedules.applied(kernel, edit, target)
     exists = any(candidate.schedule == record for candidate in schedules.candidates(kernel, target))
-    if exists or not edit["knobs"] or edit["family"] == "manual":
+    if exists or not edit.knobs or edit.family == "manual":
         return edit
     name = changed.removeprefix(PREFIX)
-    close = (one for one in schedules.nearest(kernel, record, target) if one.knobs.get(name) == edit["knobs"].get(name))
-    return next((one.to_json() for one in close), edit)
+    close = (one for one in schedules.nearest(kernel, record, target) if one.knobs.get(name) == edit.knobs.get(name))
+    return next(close, edit)
 
 
-def _editable(schedule: Mapping[str, Any]) -> dict[str, Any]:
+def _editable(schedule: Schedule) -> dict[str, Any]:
     """A hand-written schedule's record also spells out its primitives. Inspection fills in what a form leaves out."""
-    return {name: value for name, value in schedule["knobs"].items() if name != "primitives"}
+    return {name: value for name, value in schedule.knobs.items() if name != "primitives"}
 
 
-def as_fields(schedule: Mapping[str, Any]) -> dict[str, str]:
-    return {"family": schedule["family"], **{PREFIX + name: json.dumps(v) for name, v in _editable(schedule).items()}}
+def as_fields(schedule: Schedule) -> dict[str, str]:
+    return {"family": schedule.family, **{PREFIX + name: json.dumps(v) for name, v in _editable(schedule).items()}}
 
 
-def controls(schedule: Mapping[str, Any], choices: Mapping[str, list[Any]], base: Mapping[str, Any]) -> list[Knob]:
+def controls(schedule: Schedule, choices: Mapping[str, list[Any]], base: Schedule) -> list[Knob]:
     """One menu a knob, holding the family's values and the current one. `base` is what the edit started from."""
     knobs = []
     for name, current in _editable(schedule).items():
         values = {json.dumps(value): value for value in [*choices.get(name, ()), current]}
         options = [(text, (value or "none") if isinstance(value, str) else text) for text, value in values.items()]
-        changed = base["family"] == schedule["family"] and json.dumps(base["knobs"].get(name)) != json.dumps(current)
+        changed = base.family == schedule.family and json.dumps(base.knobs.get(name)) != json.dumps(current)
         knobs.append(Knob(name, json.dumps(current), options, changed))
     return knobs

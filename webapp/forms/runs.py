@@ -14,6 +14,7 @@ from django.utils.html import format_html
 
 from compiler import options
 from compiler.findings import UsageError
+from compiler.frontend.reading import Choice, Question, Reading
 from compiler.options import Options
 from compiler.targets.profiles import PROFILES, parse_target
 from tasks import queries
@@ -169,18 +170,16 @@ class NewRunForm(forms.Form):
         return data
 
 
-def _question_field(question: Mapping[str, Any], choices: Sequence[Mapping[str, Any]]) -> forms.Field:
-    name, detail = question["name"], question["detail"]
-    if question["option"] == "function":
-        labels = [
-            (c["name"], (c["detail"] or c["name"]) + (f", line {c['line']}" if c["line"] else "")) for c in choices
-        ]
+def _question_field(question: Question, choices: Sequence[Choice]) -> forms.Field:
+    name, detail = question.name, question.detail
+    if question.option == "function":
+        labels = [(c.name, (c.detail or c.name) + (f", line {c.line}" if c.line else "")) for c in choices]
         return forms.ChoiceField(label="Which workload?", choices=labels, widget=forms.RadioSelect)
     label, example = {
         "dim": (f"Size of {name}", "8, or 1,8 to build both"),
         "shape": (f"Shape of {name}", "1x3x224x224"),
         "args": (f"Arguments of {name}", "32,8"),
-    }[question["option"]]
+    }[question.option]
     widget = forms.TextInput({"placeholder": example, "autocomplete": "off"})
     return forms.CharField(label=label, help_text=detail, max_length=1000, widget=widget)
 
@@ -190,14 +189,14 @@ class AnswersForm(forms.Form):
 
     def __init__(self, run: Run, data: Mapping[str, Any] | None = None) -> None:
         super().__init__(data)
-        self.options = Options.from_json(run.options)
-        self.questions = {f"answer_{index}": asked for index, asked in enumerate(run.description.get("questions", ()))}
+        self.options, reading = run.options, run.reading or Reading("unknown")
+        self.questions = {f"answer_{index}": asked for index, asked in enumerate(reading.questions)}
         for name, question in self.questions.items():
-            self.fields[name] = _question_field(question, run.description.get("choices", ()))
+            self.fields[name] = _question_field(question, reading.choices)
 
     def clean(self) -> dict[str, Any]:
         for name, text in list(self.cleaned_data.items()):
-            option, subject = self.questions[name]["option"], self.questions[name]["name"]
+            option, subject = self.questions[name].option, self.questions[name].name
             try:
                 self.options = self._with(option, subject, text)
             except options.OptionError as error:

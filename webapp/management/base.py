@@ -25,7 +25,7 @@ class ServerCommand(BaseCommand):
     }
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        # webapp.cli.manage has already applied it; it is declared here for --help.
+        # webapp.manage has already applied it; it is declared here for --help.
         parser.add_argument("--data", metavar="DIR", help=f"the data folder (now {settings.DATA_DIR})".replace("%", ""))
 
     def execute(self, *args: Any, **options: Any) -> str | None:

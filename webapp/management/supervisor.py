@@ -44,7 +44,7 @@ class Child:
         if environment.in_checkout():  # It may not be installed.
             paths = [str(environment.PACKAGE.parent), os.environ.get("PYTHONPATH")]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        command = [sys.executable, "-P", "-m", "webapp.cli", *self.words]
+        command = [sys.executable, "-P", "-m", "tuneyard", *self.words]
         self.process = subprocess.Popen(
             command, env=variables, stdin=subprocess.PIPE, pass_fds=self.descriptors, start_new_session=True
         )

@@ -12,8 +12,9 @@ from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
+from compiler.findings import Finding
 from tasks.models import Run
-from webapp import discussion, units
+from webapp import discussion, findings, units
 from webapp.access import Request
 
 register = template.Library()
@@ -90,6 +91,13 @@ def bar(part: float | None, whole: float | None = 1, tone: str = "") -> SafeStri
         units.percent(share),
         round(max(share, 0.01 if part else 0) * 100, 1),
     )
+
+
+@register.simple_tag(takes_context=True)
+def fix_button(context: RequestContext, finding: Finding) -> findings.Button | None:
+    """A page offers fixes by giving `fixable`, the run that they would apply to, or `typed`, its form's options."""
+    run = context.get("fixable")
+    return findings.button(finding, run if run and may(context["request"], "member") else None, context.get("typed"))
 
 
 def _link(href: str, label: str, current: bool, count: int = 0) -> SafeString:

@@ -38,7 +38,7 @@ def on_workload(request: Request, pk: int) -> HttpResponse:
 def on_run(request: Request, pk: int) -> HttpResponse:
     run, anchor = access.run(request, pk, Role.MEMBER), request.POST.get("finding")
     if finding := next((found for found in run.findings if discussion.finding_anchor(found) == anchor), None):
-        place = {"anchor": anchor, "quote": finding["message"]}
+        place = {"anchor": anchor, "quote": finding.message}
         _add(request, run, f"a finding of run {pk}", workload=run.workload, run=run, **place)
         return redirect(reverse("run", args=[pk]) + "#findings")
     _add(request, run, f"run {pk}", workload=run.workload, run=run)
@@ -61,7 +61,7 @@ def on_line(request: Request, pk: int) -> HttpResponse:
     )
     if not line:
         raise BadRequest("A comment on the loop IR needs its line.")
-    schedule = access.trial(request, pk, number).schedule if number else task.schedule or task.info["default"]
+    schedule = access.trial(request, pk, number).schedule if number else task.schedule
     place = {"workload": task.run.workload, "run": task.run, "task": task}
     anchor = discussion.line_anchor(schedule, number, line)
     _add(request, task.run, f"line {line} of the loop IR of {task.name}", anchor=anchor, **place)

@@ -4,6 +4,7 @@ from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
+from compiler.findings import Finding
 from tasks.models import Run, Task
 from webapp import access
 from webapp.access import Request
@@ -23,10 +24,10 @@ def _paired(old: list[Task], new: list[Task]) -> list[tuple[Task | None, Task | 
     return [*((partners.get(task.pk), task) for task in new), *((task, None) for task in old if task.pk not in taken)]
 
 
-def _only_in(run: Run, other: Run) -> list[dict]:
+def _only_in(run: Run, other: Run) -> list[Finding]:
     """A finding that has only moved to another line is the same finding."""
-    known = {(finding["code"], finding["message"]) for finding in other.findings}
-    return [finding for finding in run.findings if (finding["code"], finding["message"]) not in known]
+    known = {(finding.code, finding.message) for finding in other.findings}
+    return [finding for finding in run.findings if (finding.code, finding.message) not in known]
 
 
 def runs(request: Request) -> HttpResponse:

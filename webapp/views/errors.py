@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
 from django.template.loader import render_to_string
 
-from tasks.files import is_disk_full
+from compiler.findings import is_disk_full
 from webapp import units
 
 

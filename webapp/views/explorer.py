@@ -13,18 +13,19 @@ from django.utils.http import urlencode
 from django.views.decorators.http import require_POST
 
 from compiler import pipeline
-from compiler.findings import UsageError
+from compiler.findings import Finding, UsageError, errors
 from compiler.inspection import Inspection, Line, inspect
-from compiler.options import Options
+from compiler.schedule import Schedule
 from compiler.targets import Target
 from compiler.targets.profiles import PROFILES
-from compiler.tune.records import schedule_id
-from tasks import kernels, services
+from compiler.verify import Check
+from tasks import kept_code, kernels, services
 from tasks.models import Role, Task, Trial
 from tasks.services import Refused
 from tasks.storable import storable
 from webapp import access, discussion, listings
 from webapp.access import Request
+from webapp.findings import Links
 from webapp.forms import knobs
 from webapp.views import tasks
 from webapp.views.common import outcome, render_unstored, whole, wholes
@@ -37,14 +38,14 @@ class Subject:
     """What an address asks for: a trial's schedule or the one in use, perhaps edited or for another target."""
 
     trial: Trial | None
-    base: dict[str, Any]
+    base: Schedule
     target: Target
     inspection: Inspection
     followed: dict[str, Any]  # knobs that moved to go with the one that was changed
 
     @property
     def edited(self) -> bool:
-        return schedule_id(self.inspection.schedule) != schedule_id(self.base)
+        return not self.inspection.schedule.extends(self.base)
 
 
 def _current_trial(task: Task) -> Trial | None:
@@ -56,19 +57,24 @@ def _subject(request: Request, task: Task, assemble: bool) -> Subject:
     """Raises UsageError for a target that is none, or a kernel that this version no longer makes."""
     number = whole(request.GET, "trial")
     trial = access.trial(request, task.pk, number) if number else None
-    base = trial.schedule if trial else task.schedule or task.info["default"]
-    target = own = Target.from_json(task.run.target)
+    base, run, edited = trial.schedule if trial else task.schedule, task.run, bool(request.GET.get("family"))
+    target = run.placed_target
     if text := request.GET.get("target"):
-        options = replace(Options.from_json(task.run.options), target=text[:300], target_host=None)
-        target, _ = pipeline.resolve_target(options)
-    loaded, asked = kernels.load(task), knobs.read(request.GET, target.kind)
-    schedule, followed = asked, {}
-    if asked and (changed := request.GET.get("changed")):
-        schedule = knobs.fitted(asked, changed, loaded.kernel, target)
-        followed = {name: value for name, value in schedule["knobs"].items() if asked["knobs"].get(name) != value}
-    if schedule is None and target.kind == own.kind:
-        schedule = base
-    return Subject(trial, base, target, inspect(loaded, target, schedule or None, assemble=assemble), followed)
+        target, _ = pipeline.resolve_target(replace(run.options, target=text[:300], target_host=None))
+    elif not edited:
+        return Subject(trial, base, target, _unedited(task, base, assemble), {})
+    loaded, followed = kernels.load(task), {}
+    schedule = knobs.read(request.GET, base, target.kind) if edited else base if target.kind == run.kind else None
+    if edited and schedule and (changed := request.GET.get("changed")):
+        asked, schedule = schedule, knobs.fitted(schedule, changed, loaded.kernel, target)
+        followed = {name: value for name, value in schedule.knobs.items() if asked.knobs.get(name) != value}
+    return Subject(trial, base, target, inspect(loaded, target, schedule, assemble=assemble), followed)
+
+
+def _unedited(task: Task, schedule: Schedule, assemble: bool) -> Inspection:
+    """The text that the run kept, if it did. Assembly is not kept."""
+    kept = None if assemble else kept_code.read(task, schedule)
+    return kept or inspect(kernels.load(task), task.run.placed_target, schedule, assemble=assemble)
 
 
 def _language(form: str, inspection: Inspection) -> str:
@@ -81,7 +87,7 @@ def _lines(form: str, inspection: Inspection) -> Sequence[Line]:
     return getattr(inspection, form)
 
 
-def _panes(request: Request, task: Task, subject: Subject, findings: list[dict[str, Any]]) -> dict[str, Any]:
+def _panes(request: Request, task: Task, subject: Subject, findings: list[Finding]) -> dict[str, Any]:
     """The loop IR, and the form that is shown beside it."""
     inspection, script = subject.inspection, listings.script(task.run.version)
     beside = {"definition": "Definition"} if script else {}
@@ -106,14 +112,13 @@ def _panes(request: Request, task: Task, subject: Subject, findings: list[dict[s
     return {"ir": ir, "companion": companion, "view": view, "beside": beside, "lasting": lasting}
 
 
-def _checks(task: Task, subject: Subject) -> list[dict[str, Any]]:
+def _checks(task: Task, subject: Subject) -> list[Check]:
     """The build has assembled its schedule and verified it at length, so it decides more than a quick look does."""
     checks, built = subject.inspection.checks, tasks.as_built(task)
-    same = built and schedule_id(built) == schedule_id(subject.inspection.schedule)
-    if built and same and subject.target.key == task.run.target_key:
-        thorough = {check["name"]: check for check in built["checks"]}
-        checks = tuple(thorough.get(c["name"], c) if c["status"] == "undecided" else c for c in checks)
-    return sorted(checks, key=lambda check: check["status"] == "skipped")
+    if built and tasks.was_built(built, subject.inspection.schedule) and subject.target.key == task.run.target_key:
+        thorough = {check.name: check for check in built.checks}
+        checks = tuple(thorough.get(c.name, c) if c.status == "undecided" else c for c in checks)
+    return sorted(checks, key=lambda check: check.status == "skipped")
 
 
 def explore(request: Request, pk: int) -> HttpResponse:
@@ -127,20 +132,18 @@ def explore(request: Request, pk: int) -> HttpResponse:
     except UsageError as error:
         return render_unstored(request, template, tasks.frame(task) | {"problem": str(error)})
     inspection, schedule = subject.inspection, subject.inspection.schedule
-    findings = listings.by_severity(finding.to_json() for finding in inspection.findings)
-    for finding in findings:
-        finding["ir_url"] = f"#ir-{finding['ir_line']}" if finding["ir_line"] else ""
+    findings = listings.by_severity(inspection.findings)
     kept = {name: request.GET[name] for name in ("trial", "target", "view", "wide") if request.GET.get(name)}
     checks = _checks(task, subject)
     context = {
         "subject": subject,
         "schedule": schedule,
-        "findings": findings,
-        "blocked": any(finding["severity"] == "error" for finding in findings),
+        "findings": [(found, Links(ir_url=f"#ir-{found.ir_line}" if found.ir_line else "")) for found in findings],
+        "blocked": bool(errors(findings)),
         "checks": checks,
-        "statuses": Counter(check["status"] for check in checks),
-        "families": list(dict.fromkeys([*inspection.choices, schedule["family"]])),
-        "knobs": knobs.controls(schedule, inspection.choices.get(schedule["family"], {}), subject.base),
+        "statuses": Counter(check.status for check in checks),
+        "families": list(dict.fromkeys([*inspection.choices, schedule.family])),
+        "knobs": knobs.controls(schedule, inspection.choices.get(schedule.family, {}), subject.base),
         "fields": knobs.as_fields(schedule),
         "profiles": PROFILES,
         "reset_query": urlencode({name: value for name, value in kept.items() if name != "target"}),
@@ -165,7 +168,8 @@ def measure(request: Request, pk: int) -> HttpResponse:
     task = access.task(request, pk, Role.MEMBER)
     with outcome(request):
         try:
-            services.measure(task, request.user, knobs.read(request.POST, task.run.kind) or task.info["default"])
+            edit = knobs.read(request.POST, task.schedule, task.run.kind) if request.POST.get("family") else None
+            services.measure(task, request.user, edit or task.info.default)
         except UsageError as error:
             raise Refused(str(error)) from None
     return tasks.to_latest_trials(pk)
@@ -187,11 +191,10 @@ def diff(request: Request, pk: int) -> HttpResponse:
         return redirect("task", pk)
     view = request.GET["view"] if request.GET.get("view") in ("source", "assembly") else "ir"
     try:
-        kernel, target = kernels.load(task), Target.from_json(task.run.target)
+        old, new = (_unedited(task, trial.schedule, assemble=view == "assembly") for trial in pair)
     except UsageError as error:
         raise BadRequest(str(error)) from None
-    old, new = (inspect(kernel, target, trial.schedule, assemble=view == "assembly") for trial in pair)
-    settings = [{"family": trial.family, **trial.schedule["knobs"]} for trial in pair]
+    settings = [{"family": trial.family, **trial.schedule.knobs} for trial in pair]
     context = {
         "pair": pair,
         "view": view,

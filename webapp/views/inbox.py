@@ -54,13 +54,11 @@ def _reviewers(failure: Failure) -> QuerySet[User]:
 def failure(request: Request, pk: int) -> HttpResponse:
     found = access.failure(request, pk)
     trials = list(found.trials.select_related("task").defer("error", "details").order_by("-pk")[:LATEST_TRIALS])
-    finding, places = found.finding or {}, []
-    if found.run_id and finding.get("line"):
-        places.append(
-            (f"{reverse('run-source', args=[found.run_id])}#line-{finding['line']}", f"Line {finding['line']}")
-        )
-    if found.task_id and finding.get("ir_line"):
-        places.append((discussion.line_address(found.task_id, None, finding["ir_line"]), "Show in the loop IR"))
+    finding, places = found.finding, []
+    if found.run_id and finding and finding.line:
+        places.append((f"{reverse('run-source', args=[found.run_id])}#line-{finding.line}", f"Line {finding.line}"))
+    if found.task_id and finding and finding.ir_line:
+        places.append((discussion.line_address(found.task_id, None, finding.ir_line), "Show in the loop IR"))
     elif trials:
         places.append((f"{reverse('explorer', args=[trials[0].task_id])}?trial={trials[0].number}", "Show the loop IR"))
     # What was said on the finding itself, or on the lines of the kernels that failed, is part of this discussion.
@@ -69,6 +67,7 @@ def failure(request: Request, pk: int) -> HttpResponse:
         related |= Q(workload_id=found.workload_id, anchor=discussion.finding_anchor(finding))
     context = {
         "failure": found,
+        "fixable": found.run,
         "places": places,
         "trials": trials,
         "page": page_of(request, found.occurrences.select_related("run__workload", "task").order_by("-last_seen")),

@@ -15,6 +15,7 @@ from compiler.frontend import tvm_log
 from compiler.targets.profiles import target_kind
 from tasks import queries
 from tasks.storable import storable
+from webapp.findings import Links
 from webapp.forms.runs import LogForm
 from webapp.views.common import render_unstored
 
@@ -38,7 +39,7 @@ def read(request: HttpRequest) -> HttpResponse:
             on_disk = isinstance(file, TemporaryUploadedFile)
             log = tvm_log.read(Path(file.temporary_file_path()) if on_disk else file.read())
         except Rejected as rejected:
-            context["findings"] = rejected.findings
+            context["findings"] = [(finding, Links()) for finding in rejected.findings]
         else:
             offered = {offer.kind: offer.value for offer in queries.offered_targets()}
             context |= {

@@ -1,9 +1,12 @@
 """What a member can do to a run."""
 
+from django.db import transaction
 from django.http import HttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
 
+from compiler.findings import USE_OUR_SCHEDULES, Fix
+from compiler.options import SPECS
 from tasks import services
 from tasks.models import Role
 from webapp import access
@@ -50,7 +53,21 @@ def rebuild(request: Request, pk: int) -> HttpResponse:
 def tune_automatically(request: Request, pk: int) -> HttpResponse:
     run = access.run(request, pk, Role.MEMBER)
     with outcome(request):
-        run = services.tune_automatically(run, request.user)
+        run = services.apply_fix(run, request.user, USE_OUR_SCHEDULES)
+    return redirect("run", run.pk)
+
+
+@require_POST
+def fix(request: Request, pk: int) -> HttpResponse:
+    """A finding's button: it names a task to unpin, or the options of a new run."""
+    run = access.run(request, pk, Role.MEMBER)
+    with outcome(request), transaction.atomic():
+        if "unpin" in request.POST:
+            services.pin(get_object_or_404(run.tasks, name=request.POST["unpin"]), request.user, None)
+            services.rebuild(run, request.user)
+        else:
+            options = {spec.name: request.POST[spec.name] for spec in SPECS if spec.name in request.POST}
+            run = services.apply_fix(run, request.user, Fix("", options))
     return redirect("run", run.pk)
 
 

@@ -1,7 +1,5 @@
 """The list of runs, and the tabs of one run."""
 
-import re
-import shlex
 from collections import Counter
 from typing import Any
 
@@ -9,23 +7,20 @@ from django.contrib import messages
 from django.db.models import Q, QuerySet
 from django.http import Http404, HttpResponse, HttpResponseBase
 from django.shortcuts import redirect, render
-from django.urls import reverse
-from django.utils.http import urlencode
 
-from compiler.findings import Code
-from compiler.options import Options
+from compiler.findings import USE_OUR_SCHEDULES, Code, Finding
+from compiler.report import Report
 from tasks import queries
 from tasks.files import CONSTANT
 from tasks.models import Run
 from tasks.services import Refused
-from webapp import access, charts, discussion, downloads, listings
+from webapp import access, charts, discussion, downloads, findings, listings
 from webapp.access import Request
 from webapp.forms.runs import AnswersForm, WeightsForm
 from webapp.views.common import PAGE_SIZE, page_of
 
 # Columns that grow with a model, and that no list shows.
-BULKY = ("description", "report", "findings", "start_findings", "progress", "target", "attachments")
-PROPOSED_CUT = re.compile(r"""with --outputs ((?:[\w@%+=:,./-]|'[^']*'|"'")+)""")  # one word, quoted for a shell
+BULKY = ("reading", "report", "findings", "start_findings", "progress", "target", "attachments")
 DOWNLOADS = {
     "artifact": downloads.latest_artifact,
     "schedules": downloads.schedules,
@@ -62,7 +57,7 @@ def index(request: Request) -> HttpResponse:
 
 def _frame(run: Run) -> dict[str, Any]:
     """What the heading and the tabs need."""
-    return {"run": run, "causes": run.occurrences.values("failure").distinct().count()}
+    return {"run": run, "fixable": run, "causes": run.occurrences.values("failure").distinct().count()}
 
 
 def _task_rows(run: Run) -> list[Any]:
@@ -70,57 +65,46 @@ def _task_rows(run: Run) -> list[Any]:
     tasks: list[Any] = list(run.tasks.defer("state", "schedule", "progress"))
     busy = set(run.jobs.exclude(lease="").values_list("task_id", flat=True))
     for task in tasks:
-        task.cost = task.count * (task.best_ms or task.info["estimate_ms"] or 0)
         task.busy = task.pk in busy
-    total = sum(task.cost for task in tasks)
+    total = sum(task.cost_ms for task in tasks)
     for task in tasks:
-        task.share = task.cost / total if total else None
-    return tasks if run.active else sorted(tasks, key=lambda task: -task.cost)
+        task.share = task.cost_ms / total if total else None
+    return tasks if run.active else sorted(tasks, key=lambda task: -task.cost_ms)
 
 
-def _located(run: Run, tasks: list[Any]) -> list[dict[str, Any]]:
-    """The run's findings, each with links to its places, and to the cut that it proposes."""
-    task_ids = {task.name: task.pk for task in tasks}
+def _findings(run: Run, tasks: list[Any]) -> list[tuple[Finding, findings.Links]]:
     # The form of questions and the notice of an artifact that never ran say these already.
     told = (Code.AMBIGUOUS, Code.UNBOUND_DIMENSION) if run.phase == Run.Phase.ASKING else (Code.NEVER_RUN,)
-    untold = [finding for finding in run.findings if finding["code"] not in told]
-    findings = discussion.with_comments(listings.by_severity(untold), run.workload_id)
-    for finding in findings:
-        if finding.get("line"):
-            finding["line_url"] = f"{reverse('run-source', args=[run.pk])}#line-{finding['line']}"
-        if task_id := task_ids.get(finding.get("task")):
-            finding["task_url"] = reverse("explorer", args=[task_id])
-        if cut := PROPOSED_CUT.search(finding.get("hint") or ""):
-            query = urlencode({"from": str(run.pk), "outputs": shlex.split(cut[1])[0]})
-            finding["cut_url"] = f"{reverse('new-run')}?{query}"
-    return findings
+    untold = [finding for finding in run.findings if finding.code not in told]
+    return findings.of_run(run, untold, {task.name: task.pk for task in tasks})
 
 
 def _counterpart(run: Run) -> Run | None:
     """Beside the file's own schedule, Tuneyard's best for the same upload on the same device."""
     alike = run.version.runs.filter(target_key=run.target_key, pool=run.pool, best_ms__isnull=False)
-    same = {
-        f"options__{name}": run.options[name] for name in ("dims", "shapes", "args", "function") if run.options[name]
-    }
+    stored = run.options.to_json()
+    same = {f"options__{name}": stored[name] for name in ("dims", "shapes", "args", "function") if stored[name]}
     return alike.filter(options__schedule="auto", **same).defer(*BULKY).order_by("best_ms").first()
 
 
 def overview(request: Request, pk: int, answers: AnswersForm | None = None) -> HttpResponse:
     run = access.run(request, pk)
-    tasks, asking, own = _task_rows(run), run.phase == Run.Phase.ASKING, run.options["schedule"] == "own"
+    tasks, asking, own = _task_rows(run), run.phase == Run.Phase.ASKING, run.options.schedule == "own"
+    counterpart = _counterpart(run) if own else None
+    has_button = any(finding.fix == USE_OUR_SCHEDULES for finding in run.findings)
     context = _frame(run) | {
         "live": run.active and not asking,
         "answers": (answers or AnswersForm(run)) if asking else None,
         "waiting": None if asking else queries.waiting_reason(run),
         "tasks": tasks,
-        "findings": _located(run, tasks),
+        "findings": _findings(run, tasks),
         "chart": charts.trial_chart(run.progress, run.trial_count, run.default_ms),
-        "pruned": dict(sum((Counter(task.pruned) for task in tasks), Counter())),
+        "pruned": dict(sum((Counter(task.report.pruned) for task in tasks), Counter())),
         "fallbacks": sum(task.origin == "fallback" for task in tasks),
-        "estimate_ms": sum(task.count * (task.info["estimate_ms"] or 0) for task in tasks) or None,
-        "comparisons": (run.report or {}).get("comparisons") if not run.active else None,
-        "own": own,
-        "counterpart": _counterpart(run) if own else None,
+        "estimate_ms": sum(task.count * task.info.estimate_ms for task in tasks) or None,
+        "comparisons": run.report.comparisons if run.report and not run.active else None,
+        "offer_ours": own and not (run.active or counterpart or has_button),
+        "counterpart": counterpart,
     }
     return render(request, "runs/overview_live.html" if request.htmx else "runs/overview.html", context)
 
@@ -130,7 +114,7 @@ def source(request: Request, pk: int) -> HttpResponse:
     text = listings.script(run.version)
     context = _frame(run) | {
         "listing": listings.script_listing(text, run.findings) if text else None,
-        "options": Options.from_json(run.options).to_strings(),
+        "options": run.options.to_strings(),
         "attached": [role.replace(CONSTANT, "constant ") for role in run.attachments],
     }
     return render(request, "runs/source.html", context)
@@ -139,18 +123,18 @@ def source(request: Request, pk: int) -> HttpResponse:
 def failures(request: Request, pk: int) -> HttpResponse:
     run = access.run(request, pk)
     groups = run.occurrences.select_related("failure", "task").order_by("-count", "pk")
-    pruned = [task for task in run.tasks.only("name", "report", "run") if task.pruned]
+    pruned = [task for task in run.tasks.only("name", "report", "run") if task.report.pruned]
     return render(request, "runs/failures.html", _frame(run) | {"page": page_of(request, groups), "pruned": pruned})
 
 
 def build(request: Request, pk: int) -> HttpResponse:
     run = access.run(request, pk)
-    report, target = run.report or {}, queries.target_slug(run)
-    memory = report.get("memory") or {}
-    blocks = [(b["name"], b["offset"], b["bytes"], b["first"], b["last"]) for b in memory.get("blocks", ())]
+    report, target = run.report or Report(), queries.target_slug(run)
+    memory = report.memory
+    blocks = [(b.name, b.offset, b.bytes, b.first, b.last) for b in memory.blocks] if memory else []
     promotion = queries.current_promotion(run.workload, target)
     context = _frame(run) | {
-        "comparisons": report.get("comparisons"),
+        "comparisons": report.comparisons,
         "memory": memory,
         "unshared_bytes": sum(size for _, _, size, _, _ in blocks),
         "chart": charts.memory_chart(blocks),

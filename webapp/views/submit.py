@@ -16,10 +16,9 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from compiler import pipeline
-from compiler.findings import UsageError
+from compiler.findings import NodeFault, UsageError
 from compiler.options import SPECS, Options
-from compiler.targets import Target
-from compiler.targets.profiles import parse_target, target_kind
+from compiler.targets.profiles import parse_target, runs_on, target_kind
 from tasks import jobs, queries, services
 from tasks.files import CONSTANT
 from tasks.models import Role, Run
@@ -55,7 +54,7 @@ def _initial(request: Request, earlier: Run | None) -> dict[str, Any]:
     initial: dict[str, Any] = {}
     if earlier:
         initial = {"project": earlier.project.slug, "name": earlier.workload.name, "keep": True}
-        initial |= Options.from_json(earlier.options).to_strings()
+        initial |= earlier.options.to_strings()
         if script := listings.script(earlier.version):
             initial |= {"source": script, "filename": earlier.version.filename}
     for examples in _examples().values():
@@ -74,14 +73,7 @@ def _has_device(target: str) -> bool:
     profile = parse_target(target)[0]
     if profile is None:
         return any(device.kind == target_kind(target) for device in devices)
-    return any(pipeline.can_measure(profile, Target.from_json(device.target)) for device in devices)
-
-
-def _for_target(options: Options, target: str) -> Options:
-    """With no budget given, a profile that no device can run is built untuned instead of waiting for one."""
-    no_budget = options.trials is None and options.minutes is None
-    unattended = no_budget and not _has_device(target) and parse_target(target)[0] is not None
-    return replace(options, target=target, trials=0 if unattended else options.trials)
+    return any(runs_on(profile, device.target) for device in devices)
 
 
 def _submit(request: Request, form: NewRunForm, options: Options) -> Run:
@@ -117,7 +109,7 @@ def _submit(request: Request, form: NewRunForm, options: Options) -> Run:
 
 
 def _start(request: Request, form: NewRunForm) -> HttpResponse:
-    first, *others = (_for_target(form.options, target) for target in form.cleaned_data["all_targets"])
+    first, *others = (replace(form.options, target=target) for target in form.cleaned_data["all_targets"])
     run = _submit(request, form, first)
     if not others:
         return redirect("run", run.pk)
@@ -167,10 +159,17 @@ def preview(request: Request) -> HttpResponse:
     with tempfile.TemporaryDirectory(dir=settings.SCRATCH_DIR) as folder:
         path = Path(folder, "upload" + Path(upload.name or "").suffix[:10])
         path.write_bytes(b"".join(upload.chunks()))
-        description = pipeline.describe(path, form.options).to_json()
-    findings = listings.by_severity(description["findings"])
-    context = {"description": description, "findings": findings, "trials": description["suggested"].get("trials")}
-    if target := description["suggested"].get("target"):
+        try:
+            reading = pipeline.read(path, form.options)
+        except NodeFault as fault:
+            return render(request, "runs/preview.html", {"problem": str(fault)})
+    context: dict[str, Any] = {
+        "reading": reading,
+        "findings": listings.by_severity(reading.findings),
+        "typed": form.options.to_strings(),
+        "trials": reading.suggested.get("trials"),
+    }
+    if target := str(reading.suggested.get("target", "")):
         with suppress(UsageError):
             profile = parse_target(target)[0]
             context |= {"target": target if profile else target_kind(target), "attached": _has_device(target)}

@@ -9,7 +9,8 @@ from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
-from compiler.tune.records import schedule_id
+from compiler.report import TaskReport
+from compiler.schedule import Schedule
 from tasks import queries, services
 from tasks.models import Job, Role, Task
 from webapp import access, charts, downloads
@@ -19,17 +20,28 @@ from webapp.views.common import outcome, page_of
 ORDERS = {"fastest": (F("ms").asc(nulls_last=True), "number"), "latest": ("-number",)}
 
 
-def as_built(task: Task) -> dict[str, Any] | None:
+def as_built(task: Task) -> TaskReport | None:
     """The task's part of the latest build's report, with the family, knobs and checks of what was built."""
-    return next((row for row in (task.run.report or {}).get("tasks", ()) if row["key"] == task.kernel_hash), None)
+    report = task.run.report
+    return next((row for row in report.tasks if row.key == task.kernel_hash), None) if report else None
+
+
+def was_built(built: TaskReport, schedule: Schedule) -> bool:
+    return (built.family, built.knobs) == (schedule.family, schedule.knobs)
 
 
 def frame(task: Task) -> dict[str, Any]:
     """What the heading and the tabs need."""
     run = task.run
     built = as_built(task)
-    stale = run.artifact_id and built and task.schedule and schedule_id(built) != schedule_id(task.schedule)
-    return {"task": task, "run": run, "causes": task.occurrences.count(), "stale": stale and not run.active}
+    stale = run.artifact_id and built and not was_built(built, task.schedule)
+    return {
+        "task": task,
+        "run": run,
+        "fixable": run,
+        "causes": task.occurrences.count(),
+        "stale": stale and not run.active,
+    }
 
 
 def _chart(task: Task) -> charts.TrialChart | None:

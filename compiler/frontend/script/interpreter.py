@@ -171,7 +171,7 @@ class Interpreter(Evaluator):
 
     def _stop(self, node: ast.stmt, message: str) -> None:
         """The script's own check fails. Once it is only scheduling, that matters only if its schedule is used."""
-        if self.session.schedule_line is None or self.session.own:
+        if self.session.schedule_line is None or self.session.keeps_schedule:
             found = Failure(message, "Change the sizes or the arguments so that it passes.", line=node.lineno).finding
             self.session.failures.append(found)
             if self._depth:
@@ -293,7 +293,9 @@ class Interpreter(Evaluator):
         used = {part: self._peek(part, scope) for part in inner if isinstance(part, ast.Name)}
         if self.session.schedule_line is not None:
             changes = any(isinstance(part, ast.Attribute) and part.attr in Stage.exposed for part in inner)
-            return self.session.own and changes and any(isinstance(v, Schedule | Stage) for v in used.values())
+            return (
+                self.session.keeps_schedule and changes and any(isinstance(v, Schedule | Stage) for v in used.values())
+            )
         keeps = any(isinstance(part, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return) for part in inner)
         return keeps and any(isinstance(value, Tensor) and name not in inspected for name, value in used.items())
 

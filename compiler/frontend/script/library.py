@@ -88,7 +88,11 @@ class Module(Host):
     def attribute(self, name: str) -> Any:
         if (found := self.find(name)) is not None:
             return found
-        if self.name.startswith("topi") and ("schedule" in name or name == "traverse_inline") and not current().own:
+        if (
+            self.name.startswith("topi")
+            and ("schedule" in name or name == "traverse_inline")
+            and not current().keeps_schedule
+        ):
             return Builtin(name, lambda *_args, **_keywords: current().skip_schedule(), "tolerant")
         computing = self.name in _COMPUTING and not name.startswith(_DRIVER_NAMES)
         if not computing and not (self.name == "tvm" and name in _ELSEWHERE):

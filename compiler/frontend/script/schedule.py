@@ -12,9 +12,9 @@ from compiler.frontend.script import operators, scalars, te
 from compiler.frontend.script.scalars import Axis
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Failure, Host, describe, leaves, too_large, unsupported
-from compiler.ir import arith, plan, tensor
+from compiler.ir import arith, manual, tensor
 from compiler.ir.expr import Expr, Read, Reduce, Var
-from compiler.ir.plan import THREAD_TAGS, Fuse, Mark, Plan, Split
+from compiler.ir.manual import THREAD_TAGS, Fuse, ManualSchedule, ManualStage, Mark, Split
 from compiler.ir.rewrite import nodes, substitute, transform
 from compiler.ir.tensor import Tensor, topological
 
@@ -33,14 +33,14 @@ def _thread_axis(dom: Any = None, tag: Any = "", name: Any = "", span: Any = Non
     tag = "vthread" if tag.startswith(("vthread", "cthread")) else tag
     if tag not in (*THREAD_TAGS, "vthread"):
         raise unsupported(f"the thread axis {tag[:40]!r}", "Use blockIdx.x, threadIdx.x, their y and z, or vthread.")
-    return ThreadAxis(plan.thread_index(tag))
+    return ThreadAxis(manual.thread_index(tag))
 
 
 @te.TE.define("create_schedule", "tolerant")
 def _create_schedule(ops: Any) -> Any:
     session = current()
     skipped = session.skip_schedule()
-    if not session.own:
+    if not session.keeps_schedule:
         return skipped
     if unknown := operators.first_unknown(ops):
         raise unknown.needed()
@@ -77,7 +77,7 @@ class Stage(Host):
     methods = "builder"
 
     schedule: "Schedule"
-    data: plan.Stage
+    data: ManualStage
     reducing: set[Var]
 
     @property
@@ -228,7 +228,7 @@ def _scope(name: Any) -> str:
 class StageOperation(te.Operation):
     """`s[t].op`, which differs from `t.op` once the stage has been cached or factored."""
 
-    stage: plan.Stage | None = None
+    stage: ManualStage | None = None
 
     @property
     def reduce_axis(self) -> list[Axis]:
@@ -239,7 +239,7 @@ class StageOperation(te.Operation):
         return list(dict.fromkeys(read.tensor for read in _reads(self.stage))) if self.stage else []
 
 
-def _reads(stage: plan.Stage) -> list[Read]:
+def _reads(stage: ManualStage) -> list[Read]:
     return [node for node in nodes(*stage.bodies) if isinstance(node, Read)]
 
 
@@ -288,7 +288,7 @@ class Schedule(Host):
         inner, base = reductions[0].axes if reductions else (), te.operation(first).name
         taken = {stage.data.name for stage in self.order}
         name = next(n for n in (base, *[f"{base}_{n}" for n in range(2, len(taken) + 2)]) if n not in taken)
-        data = plan.Stage(
+        data = ManualStage(
             name, outputs, first.axes, inner, bodies, [*first.axes, *inner], first.origin.line, scope=scope
         )
         self.order.insert(position, Stage(self, data, set(inner)))
@@ -347,11 +347,13 @@ class Schedule(Host):
         at = {**fresh, **{var: values[var] for var in data.reduce_axes}}
         axes, place = list(fresh.values()), scalars.whole(factor_axis) % (len(fresh) + 1)
         axes.insert(place, kept)
-        partial = tensor.fold(reduction.reducer, [substitute(source, at) for source in reduction.args], rest, inside)
+        partial = tensor.reduce_with(
+            reduction.reducer, [substitute(source, at) for source in reduction.args], rest, inside
+        )
         parts = self._define(axes, partial, f"{data.name}.rf", self.order.index(stage), "")
         again = tensor.axis(f"{kept.name}.v", kept.extent)
         indices = (*data.axes[:place], again, *data.axes[place:])
-        totals = tensor.fold(reduction.reducer, [t[indices] for t in parts.data.tensors], [again])
+        totals = tensor.reduce_with(reduction.reducer, [t[indices] for t in parts.data.tensors], [again])
         bodies = [transform(b, lambda n: totals[n.which] if isinstance(n, Reduce) else n) for b in data.bodies]
         self._rewrite(stage, bodies, (again,))
         parts.record("rfactor", data.name, kept, place)
@@ -363,22 +365,22 @@ class Schedule(Host):
         data.bodies, data.reduce_axes, data.loops = tuple(bodies), reduce_axes, [*data.axes, *reduce_axes]
         data.relations, data.marks, stage.reducing = [], {}, set(reduce_axes)
 
-    def snapshot(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Plan:
-        copies = {s.data: plan.Stage(**vars(s.data)) for s in self.order}
+    def snapshot(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> ManualSchedule:
+        copies = {s.data: ManualStage(**vars(s.data)) for s in self.order}
         for copy in copies.values():
             copy.loops, copy.relations, copy.marks = list(copy.loops), list(copy.relations), dict(copy.marks)
             copy.at = copy.at and (copies.get(copy.at[0], copy.at[0]), copy.at[1])
-        return Plan(tuple(inputs), tuple(outputs), tuple(copies.values()), tuple(self.primitives), self.line)
+        return ManualSchedule(tuple(inputs), tuple(outputs), tuple(copies.values()), tuple(self.primitives), self.line)
 
 
-def _roots(stage: plan.Stage, loops: dict[Var, Expr]) -> tuple[dict[Var, Expr], Expr]:
+def _roots(stage: ManualStage, loops: dict[Var, Expr]) -> tuple[dict[Var, Expr], Expr]:
     """The variables that `loops` were made from, and the condition that no split's tail is overrun."""
     extents = {relation.inner: relation.inner.extent for relation in stage.relations}
-    values = plan.loop_values(stage.relations, loops, extents)
+    values = manual.loop_values(stage.relations, loops, extents)
     return values, arith.all_of(*[value < var.extent for var, value in values.items()])
 
 
-def _leaves(stage: plan.Stage) -> dict[Var, Expr]:
+def _leaves(stage: ManualStage) -> dict[Var, Expr]:
     """Each loop's value in terms of the stage's axes."""
     values: dict[Var, Expr] = {axis: axis for axis in stage.axes}
     for relation in stage.relations:

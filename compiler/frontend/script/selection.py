@@ -12,7 +12,7 @@ from compiler.frontend.script.functions import MISTAKES, Function, call, explain
 from compiler.frontend.script.interpreter import Interpreter
 from compiler.frontend.script.session import Offer
 from compiler.frontend.script.values import Failure, Unknown, leaves
-from compiler.ir.plan import Plan
+from compiler.ir.manual import ManualSchedule
 from compiler.ir.tensor import Tensor, topological
 
 MAX_CHOICES = 200
@@ -119,7 +119,7 @@ class Selector:
         for offer in offers[:MAX_CHOICES]:
             try:
                 key: Any = _fingerprint((done := self.realise(offer)).tensors)
-                key = (key, done.schedule.primitives) if isinstance(done.schedule, Plan) else key
+                key = (key, done.schedule.primitives) if isinstance(done.schedule, ManualSchedule) else key
             except Rejected as rejected:
                 key = rejected.findings
             kept.setdefault(key, offer)

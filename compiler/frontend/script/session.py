@@ -74,7 +74,7 @@ class Session:
     skipped: set[int] = field(default_factory=set)
 
     @property
-    def own(self) -> bool:
+    def keeps_schedule(self) -> bool:
         return self.options.schedule == "own"
 
     @contextmanager

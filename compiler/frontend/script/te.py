@@ -167,7 +167,7 @@ def _reduce(
     sources = [_sized(source) for source in (expr if several else [expr])]
     how = make([source.dtype for source in sources])
     mask = arith.all_of(*[one.inside for one in axes], TRUE if where is None else condition(where))
-    results = tensor.fold(how, sources, [one.loop for one in axes], mask)
+    results = tensor.reduce_with(how, sources, [one.loop for one in axes], mask)
     if init is not None:
         first = [scalars.convert(x, r.dtype) for x, r in zip(init if several else [init], results, strict=True)]
         results = _step(how, first, results)

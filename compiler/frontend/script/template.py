@@ -151,7 +151,7 @@ class Config(Host):
         return True
 
     def raise_error(self, msg: Any) -> None:
-        if current().own:
+        if current().keeps_schedule:
             message = f"the template rejects these knobs: {operators.text(msg)}"
             current().failures.append(Failure(message, "Choose other knobs.", line=current().line).finding)
 

@@ -67,9 +67,11 @@ class _Array(NamedTuple):
 
 
 class _Binding(NamedTuple):
-    context: c_void_p
+    function: Any
+    shapes: tuple[tuple[int, ...], ...]
     inputs: Any
     outputs: Any
+    results: dict[str, Any]
     owners: object  # keeps the memory alive
 
 
@@ -123,47 +125,49 @@ class Model:
         On CUDA, any array may be on the device. If all are, `wait=False` returns once the run is on the stream; keep
         the arrays alive until `wait()`. Raises ValueError for a wrong name, type or shape, and ModelError.
         """
-        return self._bind(inputs, outputs, wait, False)()
+        with self._lock:
+            return self._call(self._bind(inputs, outputs, wait, ""))
 
     def bind(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, wait: bool = True
     ) -> Callable[[], dict[str, Any]]:
         """`run` with its checks done once. Each call of the result reads and writes these same arrays, in place."""
-        return self._bind(inputs, outputs, wait, True)
+        with self._lock:
+            bound = self._bind(inputs, outputs, wait, "Bound input")
 
-    def _bind(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, wait: bool, in_place: bool
-    ) -> Callable[[], dict[str, Any]]:
+        def run() -> dict[str, Any]:
+            with self._lock:
+                self._check_open()
+                if bound.shapes != self._selected:
+                    self._select(bound.shapes)
+                return self._call(bound)
+
+        return run
+
+    def _bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, wait: bool, role: str) -> _Binding:
+        """Checks the arrays and selects their sizes. The caller holds the lock."""
         if not isinstance(inputs, Mapping):
             raise ValueError(f"Give the inputs as a dict with the keys {[tensor.name for tensor in self._inputs]}.")
         if inputs.keys() != self._input_names:
             _refuse_names("input", inputs, self._inputs, [t.name for t in self._inputs if t.name not in inputs])
-        with self._lock:
-            self._check_open()
-            role = "Bound input" if in_place else ""
-            sources = [self._array(inputs[tensor.name], tensor, role) for tensor in self._inputs]
-            shapes = tuple([source.shape for source in sources])
-            wanted = self._select(shapes)
-            if outputs and not outputs.keys() <= {tensor.name for tensor in wanted}:
-                _refuse_names("output", outputs, wanted, [])
-            results = {t.name: outputs[t.name] if outputs and t.name in outputs else _empty(t) for t in wanted}
-            targets = [self._array(results[tensor.name], tensor, "Output") for tensor in wanted]
+        self._check_open()
+        sources = [self._array(inputs[tensor.name], tensor, role) for tensor in self._inputs]
+        shapes = tuple([source.shape for source in sources])
+        wanted = self._select(shapes)
+        if outputs and not outputs.keys() <= {tensor.name for tensor in wanted}:
+            _refuse_names("output", outputs, wanted, [])
+        results = {t.name: outputs[t.name] if outputs and t.name in outputs else _empty(t) for t in wanted}
+        targets = [self._array(results[tensor.name], tensor, "Output") for tensor in wanted]
         for tensor, target in zip(wanted, targets):
             if target.shape != tensor.shape:
                 raise ValueError(f"Output {tensor.name!r} has shape {target.shape}; it must have {tensor.shape}.")
         # OpenCL's device arrays are not pointers, so from Python it always copies and waits.
         function = self._c["run" if wait or self._kind != "cuda" else "enqueue"]
-        bound = _Binding(self._context, _addresses(sources), _addresses(targets), (sources, targets))
+        return _Binding(function, shapes, _addresses(sources), _addresses(targets), results, (sources, targets))
 
-        def run() -> dict[str, Any]:
-            with self._lock:
-                self._check_open()
-                if shapes != self._selected:
-                    self._select(shapes)
-                self._check(function(bound.context, bound.inputs, bound.outputs))
-            return results
-
-        return run
+    def _call(self, bound: _Binding) -> dict[str, Any]:
+        self._check(bound.function(self._context, bound.inputs, bound.outputs))
+        return bound.results
 
     def wait(self) -> None:
         """Waits for the runs that were started with `wait=False`."""

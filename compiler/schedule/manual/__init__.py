@@ -9,9 +9,9 @@ import random
 from functools import lru_cache
 
 from compiler.findings import Code, Rejected
-from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
-from compiler.ir.plan import Plan, Template, Unfused
+from compiler.ir.manual import ManualSchedule, Template
+from compiler.ir.unfused import Unfused
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.manual import cost, emit
 from compiler.schedule.manual.nests import refuse
@@ -29,15 +29,14 @@ def size(kernel: Unfused) -> int:
 
 
 def choices(kernel: Unfused) -> dict[str, list[int | bool | str]]:
-    if isinstance(kernel.own, Template):
-        return {name: list(values) for name, values in kernel.own.knobs.items()}
-    return {"primitives": ["; ".join(text for text, _ in kernel.own.primitives)]}
+    if isinstance(kernel.manual, Template):
+        return {name: list(values) for name, values in kernel.manual.knobs.items()}
+    return {"primitives": ["; ".join(text for text, _ in kernel.manual.primitives)]}
 
 
-def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
+def lower(kernel: Unfused, target: Target, knobs: Knobs) -> Program:
     """Any point, also one that `space` leaves out. Raises Rejected."""
-    assert isinstance(kernel, Unfused)
-    known, line = choices(kernel), kernel.own.line
+    known, line = choices(kernel), kernel.manual.line
     for name in {**known, **knobs}:
         if name not in knobs or knobs[name] not in known.get(name, ()):
             hint = f"It can be: {', '.join(map(str, known[name][:12]))}." if name in known else "Leave it out."
@@ -54,16 +53,18 @@ def _program(kernel: Unfused, target: Target, point: Point) -> Program:
     return emit.lower(kernel, _plan(kernel, dict(point)), target)
 
 
-def _plan(kernel: Unfused, knobs: Knobs) -> Plan:
-    if isinstance(kernel.own, Plan):
-        return kernel.own
+def _plan(kernel: Unfused, knobs: Knobs) -> ManualSchedule:
+    if isinstance(kernel.manual, ManualSchedule):
+        return kernel.manual
     from compiler.frontend.definition import instantiate
 
-    plan = instantiate(kernel.own, knobs)
-    ours, theirs = kernel.own.inputs + kernel.workload.outputs, plan.inputs + plan.outputs
+    plan = instantiate(kernel.manual, knobs)
+    ours, theirs = kernel.manual.inputs + kernel.workload.outputs, plan.inputs + plan.outputs
     if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in theirs]:
         hint = "Let knobs shape only the tensors in between."
-        raise refuse(Code.UNSUPPORTED, "These knobs change the shape of an input or an output.", hint, kernel.own.line)
+        raise refuse(
+            Code.UNSUPPORTED, "These knobs change the shape of an input or an output.", hint, kernel.manual.line
+        )
     return plan
 
 
@@ -73,7 +74,7 @@ def _estimates(_kernel: str, _target: Target) -> dict[Point, Estimate]:
     return {}
 
 
-def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
+def estimate(kernel: Unfused, target: Target, knobs: Knobs) -> Estimate:
     known, point = _estimates(kernel.hash, target), tuple(knobs.items())
     if point not in known:
         try:
@@ -83,9 +84,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     return known[point]
 
 
-def space(kernel: Kernel, target: Target) -> list[Knobs]:
-    if not isinstance(kernel, Unfused):
-        return []
+def space(kernel: Unfused, target: Target) -> list[Knobs]:
     known = choices(kernel)
     if size(kernel) <= MOST_POINTS:
         return [dict(zip(known, values)) for values in itertools.product(*known.values())]

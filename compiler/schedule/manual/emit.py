@@ -16,9 +16,10 @@ from compiler.ir.builder import Builder
 from compiler.ir.dtype import DType
 from compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Read, Reduce, Var
 from compiler.ir.loop import Barrier, For, If, Launch, Let, Loop, Program, Statement, Store
-from compiler.ir.plan import THREAD_TAGS, Plan, Unfused, thread_index
+from compiler.ir.manual import THREAD_TAGS, ManualSchedule, thread_index
 from compiler.ir.rewrite import combine, nodes, ordered, replace, substitute, transform
 from compiler.ir.tensor import Tensor
+from compiler.ir.unfused import Unfused
 from compiler.schedule.manual.nests import Level, Names, Nest, place, refuse
 from compiler.targets import Target
 
@@ -28,7 +29,7 @@ _MOST_COPIES = 512  # of an unrolled loop's body, and lanes of a GPU's vector lo
 Statements = list[Statement]
 
 
-def lower(kernel: Unfused, plan: Plan, target: Target) -> Program:
+def lower(kernel: Unfused, plan: ManualSchedule, target: Target) -> Program:
     """Raises Rejected for a schedule that has no meaning. Its other mistakes are kept, for the verifier to find."""
     names = Names()
     nests = place(plan, target, names)

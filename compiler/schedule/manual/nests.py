@@ -9,7 +9,7 @@ from compiler.graph.bounds import guard
 from compiler.ir import arith
 from compiler.ir.buffer import Scope
 from compiler.ir.expr import ZERO, Expr, Read, Var
-from compiler.ir.plan import THREAD_TAGS, Fuse, Mark, Plan, Split, Stage, loop_values
+from compiler.ir.manual import THREAD_TAGS, Fuse, ManualSchedule, ManualStage, Mark, Split, loop_values
 from compiler.ir.rewrite import nodes, replace, substitute, transform
 from compiler.ir.tensor import Tensor
 from compiler.schedule.manual.regions import Span, covering
@@ -47,7 +47,7 @@ class Level:
 
 @dataclass(eq=False)
 class Nest:
-    stage: Stage
+    stage: ManualStage
     root: "Nest | None"  # of its launch; None if it is that itself
     path: list[Level]  # the loops of other stages around it, outermost first
     scope: Scope
@@ -80,10 +80,10 @@ class Names:
         return name
 
 
-def place(plan: Plan, target: Target, names: Names) -> list[Nest]:
+def place(plan: ManualSchedule, target: Target, names: Names) -> list[Nest]:
     """Producers first. Raises Rejected for a schedule that has no meaning."""
     bodies = _inlined(plan)
-    placed: dict[Stage, Nest] = {}
+    placed: dict[ManualStage, Nest] = {}
     readers: dict[Tensor, list[tuple[Nest, Read]]] = {}
     for stage in reversed(bodies):
         reads = [use for tensor in stage.tensors for use in readers.get(tensor, [])]
@@ -104,9 +104,9 @@ def place(plan: Plan, target: Target, names: Names) -> list[Nest]:
     return list(reversed(placed.values()))
 
 
-def _inlined(plan: Plan) -> dict[Stage, list[Expr]]:
+def _inlined(plan: ManualSchedule) -> dict[ManualStage, list[Expr]]:
     """The bodies of the stages that are not inlined."""
-    inline: dict[Tensor, tuple[Stage, Expr]] = {}
+    inline: dict[Tensor, tuple[ManualStage, Expr]] = {}
     kept = {}
 
     def expand(node: Expr) -> Expr:
@@ -133,7 +133,11 @@ def _inlined(plan: Plan) -> dict[Stage, list[Expr]]:
 
 
 def _attach(
-    stage: Stage, placed: Mapping[Stage, Nest], reads: list[tuple[Nest, Read]], is_output: bool, target: Target
+    stage: ManualStage,
+    placed: Mapping[ManualStage, Nest],
+    reads: list[tuple[Nest, Read]],
+    is_output: bool,
+    target: Target,
 ) -> Nest:
     assert stage.at is not None
     host, loop = stage.at
@@ -167,7 +171,7 @@ def _attach(
     return nest
 
 
-def _extents(stage: Stage, spans: list[Span]) -> dict[Var, int]:
+def _extents(stage: ManualStage, spans: list[Span]) -> dict[Var, int]:
     bound = {loop for loop, mark in stage.marks.items() if mark.kind in THREAD_TAGS}
     for relation in reversed(stage.relations):
         match relation:
@@ -188,7 +192,7 @@ def _extents(stage: Stage, spans: list[Span]) -> dict[Var, int]:
     return extents
 
 
-def _reducing(stage: Stage) -> set[Var]:
+def _reducing(stage: ManualStage) -> set[Var]:
     found = set(stage.reduce_axes)
     for relation in stage.relations:
         match relation:

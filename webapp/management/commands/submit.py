@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.management import BaseCommand
 
-from webapp.management import client
+from tuneyard import client
 
 
 class Command(BaseCommand):

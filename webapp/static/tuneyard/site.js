@@ -68,6 +68,18 @@ on("htmx:afterSwap", "#preview", (preview) => {
   }
 });
 
+// A fix in the preview fills in its options, and the script is read again.
+on("click", "[data-fills]", (button) => {
+  for (const [name, value] of Object.entries(JSON.parse(button.dataset.fills))) {
+    const field = button.form.elements[name];
+    if (!field) continue;
+    if (field.type !== "file") field.value = value;
+    field.closest("details")?.setAttribute("open", "");
+    field.focus();
+  }
+  htmx.trigger("#preview", "fixed");
+});
+
 on("htmx:configRequest", "#knobs", (form, { detail }) => {
   detail.parameters.changed = detail.triggeringEvent.target.name;
 });

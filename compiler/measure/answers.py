@@ -1,0 +1,117 @@
+"""Random inputs, and how far an answer may lie from the reference's."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from compiler.ir.dtype import FLOAT16
+from compiler.ir.expr import Expr, Op
+from compiler.ir.index import volume
+from compiler.ir.rewrite import nodes
+from compiler.ir.unfused import Computation, parts_of
+from compiler.report import OutputError
+from compiler.targets import Target
+
+BLOCK = 1_048_573  # larger inputs repeat this many random values; a prime, so that no stride lines up with it
+OUTLIERS = 0.005  # a step function of a rounded value lands on the other side now and then
+STEPS = ("floor", "ceil", "round", "trunc", "mod", "fmod", "sign")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    relative: float  # to the largest finite magnitude expected
+    outliers: float = 0.0  # the share of elements that may lie outside it
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How the outputs of a whole workload are judged."""
+
+    tolerance: float
+    outliers: float = 0.0  # the share of elements that is left out, the worst first
+    in_norm: bool = False  # the error is the norm of the difference, not its largest element
+
+    def judge(self, name: str, got: np.ndarray, expected: np.ndarray) -> OutputError:
+        """The error of an integer output is the share of its elements that differ."""
+        got, expected = got.reshape(-1), expected.reshape(-1)
+        distance = deviations(got, expected) if got.size == expected.size else np.array([math.inf])
+        spared = int(self.outliers * distance.size)
+        if not distance.any():
+            error = 0.0
+        elif self.in_norm and np.isfinite(distance).all():
+            finite = np.abs(expected[np.isfinite(expected)].astype(np.float64))
+            error = float(np.linalg.norm(distance) * (finite.max() or 1) / (np.linalg.norm(finite) or 1))
+        elif expected.dtype.kind != "f":
+            error = max(int(np.count_nonzero(distance)) - spared, 0) / distance.size
+        else:
+            error = float(np.partition(distance, -1 - spared)[-1 - spared] if spared else distance.max())
+        shown = error if math.isfinite(error) else None
+        return OutputError(name, shown, self.tolerance, error <= self.tolerance)
+
+
+def random_array(dtype: np.dtype, size: int, rng: np.random.Generator, positive: bool = False) -> np.ndarray:
+    """Flat. `positive` keeps floats between 0.25 and 1, where logarithms, roots and inverse sines are defined."""
+    count = min(size, BLOCK)
+    values: np.ndarray
+    if dtype.kind == "f":
+        values = rng.uniform(0.25, 1, count) if positive else rng.standard_normal(count)
+    elif dtype.kind == "b":
+        values = rng.integers(0, 2, count)
+    else:
+        # Bytes are quantised values. Wider integers are mostly indices or divisors.
+        values = rng.integers(*((0, 256) if dtype.itemsize == 1 else (1, 64)), count)
+    block = values.astype(dtype)
+    return block if count == size else np.resize(block, size)
+
+
+def _nodes(kernel: Computation) -> list[Expr]:
+    return list(nodes(*[expression for part in parts_of(kernel) for expression in part.expressions]))
+
+
+def has_steps(kernel: Computation) -> bool:
+    """Whether it applies a step function, such as quantising or argmax, to floats."""
+    return any(
+        isinstance(node, Op)
+        and any(arg.dtype.is_float for arg in node.args)
+        and (node.op in STEPS or not node.dtype.is_float)
+        for node in _nodes(kernel)
+    )
+
+
+def kernel_tolerance(kernel: Computation, target: Target, dtype: np.dtype) -> Tolerance:
+    """For one of a kernel's outputs: rounding may differ, as the order of a sum does."""
+    every, outliers = _nodes(kernel), OUTLIERS * has_steps(kernel)
+    if dtype.kind != "f":
+        return Tolerance(0.0, outliers)
+    types = {node.dtype.bytes for node in every if node.dtype.is_float} | {dtype.itemsize}
+    sums = [volume(reduction.axes) for part in parts_of(kernel) for reduction in part.reductions]
+    terms = max(sums, default=1)
+    relative = 1e-10 if types == {8} else max(1e-4, 4e-7 * math.sqrt(terms))
+    if FLOAT16.bytes in types or target.precision in ("tf32", "fp16"):
+        relative = max(relative, 4e-3)
+    # Among a few sums, even the largest can be small by cancellation.
+    few = sums and max(buffer.size for buffer in kernel.outputs) < 8
+    return Tolerance(relative * (10 if few else 1), outliers)
+
+
+def deviations(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each element's distance over the largest finite magnitude expected. Infinite where only one side is finite."""
+    same = (got == expected) | ((got != got) & (expected != expected))
+    with np.errstate(all="ignore"):
+        wanted = expected.astype(np.float64)
+        scale = np.abs(wanted).max(initial=0.0, where=np.isfinite(wanted)) or 1.0
+        # Integers too large for float64 can differ and still subtract to zero.
+        distance = np.maximum(np.abs(got.astype(np.float64) - wanted) / scale, 1e-300)
+    return np.where(same, 0.0, np.nan_to_num(distance, nan=math.inf, posinf=math.inf))
+
+
+def mismatch(positions: np.ndarray, got: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> str | None:
+    """What is wrong with the sampled elements `got`, if anything. The first line stands alone."""
+    distance = deviations(got, expected)
+    outside = np.flatnonzero(distance > tolerance.relative)
+    if len(outside) <= tolerance.outliers * len(distance):
+        return None
+    lines = [f"{len(outside)} of {len(distance)} sampled elements are wrong, by up to {distance.max():.3g} relative"]
+    lines += [f"element {positions[i]} is {got[i]}, not {expected[i]}" for i in outside[:8]]
+    return "\n".join([*lines, f"the tolerance is {tolerance.relative:.3g}"])

@@ -1,0 +1,99 @@
+"""One device with the children that build for it and measure on it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from compiler import runtime
+from compiler.child import Child, Fault
+from compiler.ir.unfused import Computation
+from compiler.measure import builder, ceilings, injection, locks
+from compiler.measure.builder import Builders, Built, Outcome
+from compiler.measure.rig import Rig, Wrong
+from compiler.report import Ceiling
+from compiler.runtime import Device
+from compiler.schedule import Schedule
+from compiler.targets import Target
+
+SEARCH_SECONDS = 0.03  # of timing, for each candidate
+CAREFUL_SECONDS = 0.06  # for a leader, a default or a schedule that the user asked for
+LEAST_DEADLINE = 10.0
+CPU_PROBES = 4  # of each peak, at different times, since a neighbour may have had the cores for one
+LOAD_DEADLINE = 300.0  # inputs, packed weights and OpenCL's own compiler
+
+
+def exclusive(device: Device) -> AbstractContextManager[None]:
+    return locks.timing(None if device.is_cpu else device.uuid or device.id)
+
+
+class Measurer:
+    def __init__(self, target: Target, device: Device) -> None:
+        self.target, self.device = target, device
+        self._faults = injection.planned()
+        self._builders = Builders()
+        self._timer = Child()
+        self._peaks: dict[tuple[Any, ...], list[float]] = {}
+        self.batch = max(4, self._builders.width)  # candidates chosen and built together
+
+    def build(self, kernel: Computation, schedules: Sequence[Schedule]) -> Iterable[Outcome]:
+        self._timer.start()
+        outcomes = self._builders.map(builder.build, [(kernel, one, self.target) for one in schedules])
+        # A GPU measures each as it arrives; cores cannot be timed until all are built.
+        return list(outcomes) if self.device.is_cpu else outcomes
+
+    def measure(
+        self,
+        kernel: Computation,
+        built: Built,
+        *,
+        slowest_ms: float,
+        rival_ms: float | None,
+        cold: bool,
+        number: int | None,
+    ) -> float | Wrong | Fault:
+        """A run that takes much longer than `slowest_ms` has hung. One far behind `rival_ms` is timed only roughly.
+
+        `cold` fetches the weights from memory. `number` is the trial's within its task, if the budget pays for it.
+        """
+        fault = self._faults.get(str(number), self._faults.get("*"))
+        deadline = LEAST_DEADLINE + (slowest_ms + kernel.traffic / 1e5) / 1e3
+        deadlines = {"load": LOAD_DEADLINE, "run": deadline, "compare": LOAD_DEADLINE, "time": 3 * deadline}
+        if fault == "hang":
+            deadlines["run"] = injection.HANG_DEADLINE
+        seconds = SEARCH_SECONDS if rival_ms else CAREFUL_SECONDS
+        try:
+            self._timer.start()
+            if self._timer.kept != kernel.hash:
+                with locks.computing():
+                    self._timer.keep(kernel.hash, Rig, self.device, kernel, self.target, deadlines=deadlines)
+            with exclusive(self.device):
+                result = self._timer.ask(Rig.measure, built, seconds, rival_ms, cold, fault, deadlines=deadlines)
+        except Fault as failure:
+            return failure
+        if isinstance(result, Wrong):
+            self._timer.close()  # code that writes wrong answers may have written over the inputs too
+        return result
+
+    def ceiling(self, kernel: Computation) -> Ceiling | None:
+        """None if the device's peaks cannot be measured now, which is no reason to stop a search."""
+        try:
+            rates = self._peak(ceilings.gflops), self._peak(ceilings.bandwidth, ceilings.copy_size(kernel))
+        except Fault:
+            return None
+        return ceilings.ceiling(kernel, self.target, *rates)
+
+    def _peak(self, probe: Callable[..., float], *args: int) -> float:
+        seen = self._peaks.setdefault((probe, *args), [])
+        if len(seen) < (CPU_PROBES if self.target.kind == "cpu" else 1):
+            deadlines = {"load": LOAD_DEADLINE, "time": 3 * LEAST_DEADLINE}
+            with exclusive(self.device):
+                seen.append(self._timer.call(probe, self.device, self.target, *args, deadlines=deadlines))
+        return max(seen)
+
+    def self_test(self) -> str | None:
+        with exclusive(self.device):
+            return runtime.self_test(self.device)
+
+    def close(self) -> None:
+        self._builders.close()
+        self._timer.close()

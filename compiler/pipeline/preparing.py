@@ -1,0 +1,83 @@
+"""From an upload to its tasks, each with a verified default and the schedule that it starts from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from compiler import graph
+from compiler.compilation import choose_default
+from compiler.findings import Finding, Rejected, errors
+from compiler.frontend import Reading, read
+from compiler.last_check import samples
+from compiler.options import Options
+from compiler.report import Report
+from compiler.targets import Target
+from compiler.tune import policy, reuse, schedules_file
+from compiler.tune.prepared import Prepared
+from compiler.tune.progress import Progress, summarise
+from compiler.tune.records import TaskState
+from compiler.tune.task import make_task, outgrows_cache, uses
+from compiler.verify import device_memory
+
+
+def prepare(
+    path: Path, options: Options, target: Target, notes: Sequence[Finding] = (), reading: Reading | None = None
+) -> Prepared:
+    """Raises Rejected when there is no graph. Errors of verification are in the result, beside their tasks.
+
+    `reading` saves reading the upload again, if the caller has `read` it with the same options.
+    """
+    reading = reading or read(path, options)
+    if not reading.ready:
+        raise Rejected(reading.findings)
+    graphs = tuple(graph.build(workload, target) for workload in reading.workloads)
+    findings = [*reading.findings, *(found for one in graphs for found in one.findings)]
+    if errors(findings):
+        raise Rejected(dict.fromkeys(findings))
+    if options.samples:
+        findings += samples.problems(options.samples, graphs)
+    cold, tasks, defaults = outgrows_cache(graphs, target), [], {}
+    for use in uses(graphs):
+        default = defaults[use.kernel.hash] = choose_default(use.kernel, target)
+        tasks.append(make_task(use, default, target, cold))
+        findings += tasks[-1].info.named([*default.lowered.findings, *default.notes])
+    if not errors(findings):
+        findings += _memory_findings(graphs, target)
+    return Prepared(
+        path=path,
+        format=reading.format,
+        options=options,
+        target=target,
+        workloads=reading.workloads,
+        graphs=graphs,
+        tasks=tuple(tasks),
+        defaults=defaults,
+        findings=tuple(dict.fromkeys([*notes, *findings])),
+    )
+
+
+def _memory_findings(graphs: Sequence[graph.Graph], target: Target) -> Sequence[Finding]:
+    """Each kernel's buffers are verified with it; the weights and the ports must also fit all at once."""
+    largest = max(graphs, key=lambda one: sum(port.buffer.bytes for port in one.inputs + one.outputs))
+    parts = [(port.name, port.buffer.bytes) for port in largest.inputs + largest.outputs]
+    weights = ("the weights", sum(buffer.bytes for buffer in largest.constants))
+    return device_memory([*parts, weights], target, *[call.kernel.origin for call in largest.calls[:1]]).findings
+
+
+def starting_states(
+    prepared: Prepared, recall: reuse.Recall | None = None
+) -> tuple[dict[str, TaskState], list[Finding]]:
+    """By task key: from the given schedules, else from remembered ones, else the default. Raises Rejected."""
+    options, tasks, target = prepared.options, prepared.tasks, prepared.target
+    states, findings = {task.info.key: TaskState() for task in tasks}, list[Finding]()
+    if options.schedules:
+        states, findings = reuse.given(tasks, target, schedules_file.load(options.schedules))
+    elif recall and policy.recalls(options):
+        states = {task.info.key: reuse.recalled(task, target, recall) for task in tasks}
+    return {key: replace(state, pruned=dict(prepared.defaults[key].pruned)) for key, state in states.items()}, findings
+
+
+def unmeasured(prepared: Prepared) -> Report:
+    """The report of the default schedules."""
+    progress = [Progress(task.info, TaskState()) for task in prepared.tasks]
+    return summarise(progress, prepared.findings, {key: one.lowered.checks for key, one in prepared.defaults.items()})

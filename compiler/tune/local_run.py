@@ -1,0 +1,65 @@
+"""A whole run's tuning in this process, on one device."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from compiler.runtime import Device
+from compiler.targets import Target
+from compiler.tune import policy
+from compiler.tune.budget import allot
+from compiler.tune.progress import Progress
+from compiler.tune.records import TaskState, Trial
+from compiler.tune.search import Search, Tuner
+from compiler.tune.task import Task
+
+PRIOR_TRIALS = 2000
+
+
+class LocalRun:
+    """`progress` is whole after every trial, so an interrupted run keeps what it measured."""
+
+    def __init__(self, tasks: Sequence[Task], states: Mapping[str, TaskState]) -> None:
+        self._tasks = {task.info.key: task for task in tasks}
+        self._progress = {key: Progress(task.info, states[key]) for key, task in self._tasks.items()}
+        self._began: float | None = None
+
+    @property
+    def progress(self) -> list[Progress]:
+        return list(self._progress.values())
+
+    def tune(
+        self,
+        target: Target,
+        device: Device,
+        trials: int,
+        minutes: float | None,
+        on_trial: Callable[[Task, Trial], None] = lambda task, trial: None,
+    ) -> None:
+        """Raises BrokenNode and NodeFault. Called again, it goes on within the same budget."""
+        self._began = began = self._began or time.monotonic()
+        seconds = 60 * minutes if minutes else math.inf
+        prior: list[Trial] = []
+        with Tuner(target, device) as tuner:
+
+            def advance(key: str, step: Callable[[Search], Iterator[Trial]]) -> None:
+                task, before = self._tasks[key], self._progress[key]
+                others = [trial for trial in prior[-PRIOR_TRIALS:] if trial.schedule.workload != key]
+                search = tuner.search(task, before.state, before.trials, others)
+                try:
+                    for trial in step(search):
+                        prior.extend([trial] * trial.counts)
+                        on_trial(task, trial)
+                finally:
+                    self._progress[key] = Progress(task.info, search.state, search.trials)
+
+            while True:
+                seconds_left = began + policy.search_seconds(seconds) - time.monotonic()
+                left = trials - sum(task.spent for task in self.progress) if seconds_left > 0 else 0
+                if not (slices := allot(self.progress, left, width=max(tuner.width, 8))):
+                    break
+                key, limit = next(iter(slices.items()))
+                advance(key, lambda search: search.run(limit, seconds_left))  # noqa: B023 - called at once
+            for key in policy.to_retime(self.progress):
+                if time.monotonic() < began + seconds:
+                    advance(key, Search.retime)

@@ -1,0 +1,75 @@
+"""From the options' target to a Target, and to the device of this machine that can measure it."""
+
+from dataclasses import dataclass, replace
+
+from compiler import runtime
+from compiler.findings import Action, Code, Finding, Fix, UsageError, finding
+from compiler.options import Options
+from compiler.targets import Target
+from compiler.targets.profiles import PROFILES, parse_host, parse_target, runs_on, target_kind
+
+STAND_INS = {"cpu": "avx2", "cuda": "t4", "opencl": "mali"}  # the most modest profile of each kind
+
+
+@dataclass(frozen=True)
+class Placement:
+    target: Target
+    device: runtime.Device | None  # None: nothing can be measured or run here
+    notes: tuple[Finding, ...]
+
+
+def resolve_target(options: Options, device: Target | None = None) -> tuple[Target, list[Finding]]:
+    """The target with threads, precision and host applied. Probes nothing. Raises UsageError.
+
+    `device` is a probed device's Target, which `cpu`, `cuda` and `opencl` stand for.
+    """
+    target, notes = parse_target(options.target, options.target_host)
+    kind = target_kind(options.target)
+    if target is None:
+        if device is None or device.kind != kind:
+            names = ", ".join(name for name, profile in PROFILES.items() if profile.kind == kind)
+            raise UsageError(
+                f"The target {kind} means a real device, but none is attached. Attach one, or use {names}."
+            )
+        host = parse_host(options.target_host)[0] if options.target_host and device.is_gpu else None
+        target = replace(device, host=host)
+    elif device and kind == "cpu" and runs_on(target, device):
+        # A CPU's name says which instructions it has, not how many cores.
+        target = replace(target, threads=min(target.threads, device.threads))
+    if device and options.trials != 0 and target.name != device.name:
+        message = f"Times are measured on {device.name}, which runs code for {target.name}."
+        notes.append(finding(Code.STAND_IN, message, "Tune on the device that you deploy to.", severity="note"))
+    if options.threads and target.is_gpu:
+        message, fix = "The number of CPU threads is ignored on a GPU.", Fix("Remove it", {"threads": ""})
+        notes.append(finding(Code.IGNORED, message, "", severity="note", fix=fix))
+    elif options.threads:
+        target = replace(target, threads=options.threads)
+    if options.precision == "tf32" and target.sm < 80:
+        message = f"{target.name} has no TF32, so float32 stays as it is."
+        notes.append(finding(Code.IGNORED, message, "TF32 needs sm_80 or newer.", severity="note"))
+        return target, notes
+    return replace(target, precision=options.precision), notes
+
+
+def place(options: Options, *, must_measure: bool, may_run: bool = True) -> Placement:
+    """Find this machine's device for the target. Without one, raises UsageError if `must_measure`."""
+    kind, named = target_kind(options.target), parse_target(options.target, options.target_host)[0]
+    found = runtime.probe([kind]) if may_run or named is None else runtime.Probe([], {})
+    device = next((one for one in found.devices if named is None or runs_on(named, one.target)), None)
+    notes = []
+    if device is None:
+        others = ", ".join(one.target.name for one in found.devices)
+        cause = found.problems.get(kind) or f"It has {others or 'no such device'}."
+        if must_measure:
+            raise UsageError(
+                f"This machine cannot measure for {named.name if named else kind}. {cause}"
+                " Tune where the device is, or use --trials 0 to build without measuring."
+            )
+        if named is None:
+            options = replace(options, target=STAND_INS[kind])
+            message = f"No {kind} device can be used here, so the profile {options.target} stands in. {cause}"
+            fix = Fix("Choose a profile", {"target": options.target}, Action.ASK)
+            advice = "Name your device's profile as the target."
+            notes.append(finding(Code.STAND_IN, message, advice, severity="warning", fix=fix))
+    target, ignored = resolve_target(options, device.target if device else None)
+    return Placement(target, device if may_run else None, (*ignored, *notes))

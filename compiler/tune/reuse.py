@@ -1,0 +1,133 @@
+"""Applies stored schedules to today's tasks: those of a schedules file, remembered ones, and an earlier run's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from compiler import schedule as schedules
+from compiler.compilation import lower_and_verify
+from compiler.findings import Code, Finding, finding
+from compiler.targets import Target
+from compiler.tune.progress import Progress
+from compiler.tune.records import TaskState
+from compiler.tune.schedules_file import Entry, SchedulesFile
+from compiler.tune.task import Task, TaskInfo
+
+Item = TypeVar("Item")
+Recall = Callable[[TaskInfo], Sequence[Entry]]  # what is remembered under a task's key or its signature
+
+RETUNE = "Tune again to get a schedule for it, or give the file that came with this workload and target."
+TARGET_FIELDS = ("kind", "name", "arch", "triple", "features", "threads", "precision")
+
+
+def _distance(entry: Entry, task: TaskInfo) -> int | None:
+    """0 for the same hash. Another compiler may hash the same computation differently, so its entries also match by
+    signature: 1 with the same name, and 2 without. None for no match."""
+    if entry.schedule.workload == task.key:
+        return 0
+    if entry.compiler != task.compiler and entry.signature == task.signature:
+        return 1 if entry.name == task.name else 2
+    return None
+
+
+def _nearest(pairs: Iterable[tuple[int | None, Item]]) -> Item | None:
+    matching = [(distance, item) for distance, item in pairs if distance is not None]
+    return min(matching, key=lambda pair: pair[0])[1] if matching else None
+
+
+def entry_for(task: TaskInfo, entries: Sequence[Entry]) -> Entry | None:
+    return _nearest((_distance(entry, task), entry) for entry in entries)
+
+
+def task_for(entry: Entry, tasks: Sequence[Task]) -> Task | None:
+    return _nearest((_distance(entry, task.info), task) for task in tasks)
+
+
+def recalled(task: Task, target: Target, recall: Recall) -> TaskState:
+    entry = entry_for(task.info, recall(task.info))
+    if entry is None or _problem(task, entry, target):
+        return TaskState()
+    return TaskState(schedules.applied(task.kernel, entry.schedule, target), "remembered")
+
+
+def given(tasks: Sequence[Task], target: Target, file: SchedulesFile) -> tuple[dict[str, TaskState], list[Finding]]:
+    """Each task's state by its key, and a warning for whatever does not fit."""
+    states, findings = {}, []
+    differences = [
+        f"{field} {_shown(getattr(file.target, field))} there and {_shown(getattr(target, field))} here"
+        for field in TARGET_FIELDS
+        if getattr(file.target, field) != getattr(target, field)
+    ]
+    if differences and any(entry.schedule.target != target.key for entry in file.tasks):
+        message = f"The schedules were made for another target: {'; '.join(differences)}. Those that fit are used."
+        hint = "They may be slower here than they were there. Tune again to be sure."
+        findings.append(finding(Code.SCHEDULE_MISMATCH, message, hint, severity="warning"))
+    for task in tasks:
+        entry = entry_for(task.info, file.tasks)
+        excluded = tuple(family for family in task.info.families if entry and family in entry.excluded)
+        excluded = () if excluded == task.info.families else excluded
+        reason = _problem(task, entry, target) if entry else _absence(task.info, file.tasks)
+        if entry and not reason:
+            schedule = schedules.applied(task.kernel, entry.schedule, target)
+            states[task.info.key] = TaskState(schedule, "given", schedule if entry.pinned else None, excluded)
+        else:
+            states[task.info.key] = TaskState(origin="fallback", excluded=excluded)
+            findings += _falls_back(task, reason, RETUNE)
+    return states, findings
+
+
+def continued(
+    tasks: Sequence[Task], target: Target, stored: Sequence[Progress]
+) -> tuple[list[Progress], list[Finding]]:
+    """A stored run's progress for each of the tasks that today's compiler makes of its upload."""
+    by_key, entries = {one.info.key: one for one in stored}, [Entry.of(one) for one in stored]
+    progress, findings = [], []
+    for task in tasks:
+        earlier = by_key.get(task.info.key)
+        if earlier and earlier.info.compiler == task.info.compiler:
+            progress.append(earlier)
+            continue
+        entry = entry_for(task.info, entries)
+        reason = _problem(task, entry, target) if entry else "the run was tuned when the workload was split otherwise."
+        if entry and not reason:
+            earlier = by_key[entry.schedule.workload]
+            progress.append(replace(earlier, info=replace(earlier.info, key=task.info.key, count=task.info.count)))
+        else:
+            progress.append(Progress(task.info, TaskState(origin="fallback")))
+            findings += _falls_back(task, reason, "Submit the workload again to tune it.")
+    return progress, findings
+
+
+def original_target(file: SchedulesFile, local: Target) -> Target:
+    """`local` with the cores, threads and cache sizes of the file's target, which shape a kernel's space."""
+    sizes = {name: getattr(file.target, name) for name in local.to_json() if type(getattr(local, name)) is int}
+    sane = all(min(getattr(local, name), 1) <= size < 2**50 for name, size in sizes.items())
+    same = all(getattr(file.target, name) == getattr(local, name) for name in ("kind", "arch", "triple", "features"))
+    return replace(local, **sizes) if sane and same else local
+
+
+def _problem(task: Task, entry: Entry, target: Target) -> str:
+    """Why the entry's schedule cannot be the task's; empty if it can."""
+    if (version := entry.schedule.version) != schedules.VERSION:
+        return f"its record has version {version}, and this Tuneyard reads version {schedules.VERSION}."
+    faults = lower_and_verify(task.kernel, entry.schedule, target).errors
+    return f"{faults[0].message} {faults[0].advice}"[:600] if faults else ""
+
+
+def _absence(task: TaskInfo, entries: Sequence[Entry]) -> str:
+    namesake = next((entry for entry in entries if entry.name == task.name), None)
+    if namesake is None:
+        return "the file has no schedule for it."
+    if namesake.signature != task.signature:
+        return f"the file's is for {namesake.signature[:400]}, and this workload has {task.signature}."
+    return "the file's is for buffers of the same sizes, but another computation or layout."
+
+
+def _falls_back(task: Task, reason: str, hint: str) -> list[Finding]:
+    message = f"{task.info.name} falls back to its default schedule: {reason}"
+    return task.info.named([finding(Code.SCHEDULE_MISMATCH, message, hint, task.kernel.origin, "warning")])
+
+
+def _shown(value: object) -> str:
+    text = " ".join(value) if isinstance(value, tuple) else str(value or "")
+    return text[:200] or "none"

@@ -1,0 +1,7 @@
+"""`python -m tuneyard`: the `tuneyard` command."""
+
+import sys
+
+from tuneyard.cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""Checking, tuning and loading on this machine, from Python."""
+
+from pathlib import Path
+from typing import Any
+
+from compiler import pipeline
+from compiler.findings import Rejected
+from compiler.link.shipped import model
+from compiler.report import Report
+from tuneyard.arguments import File, existing, options_of
+from tuneyard.terminal import TerminalObserver, format_finding
+
+
+class BuildFailed(Rejected):
+    """The workload has an error, so no artifact was written. `report` has the findings and whatever was measured."""
+
+    def __init__(self, report: Report, file: str = "") -> None:
+        super().__init__(report.findings)
+        self.report, self.file = report, file
+        self.args = (report, file)  # so that it survives pickling
+
+    def __str__(self) -> str:
+        return "\n".join(format_finding(found, self.file) for found in self.findings if found.severity == "error")
+
+
+def check(file: File, **options: Any) -> Report:
+    """Read, lower and verify a model or definition, as `tuneyard check` does. Runs nothing and needs no device.
+
+    A fault in the workload is in the report: see `ok` and `findings`. Raises UsageError for a wrong option or file.
+    """
+    with options_of(options) as parsed:
+        return pipeline.check(existing(file), parsed, TerminalObserver())
+
+
+def tune(file: File, *, out: File, progress: bool = True, **options: Any) -> Report:
+    """Tune on this machine and write the artifact to the folder `out`, as `tuneyard tune` does.
+
+    Raises BuildFailed if the workload has an error, since `out` may still hold an earlier artifact. Raises UsageError
+    for a wrong option or a missing device. `progress=False` keeps standard error silent.
+    """
+    with options_of(options) as parsed:
+        report = pipeline.tune(existing(file), parsed, Path(out), TerminalObserver() if progress else None)
+    if not report.ok:
+        raise BuildFailed(report, str(file))
+    return report
+
+
+def load(folder: File, *, threads: int = 0, device: int = 0, stream: int | None = None) -> model.Model:
+    """The artifact in `folder`, as its own `model.load()` gives it. Raises ModelError."""
+    return model.load(Path(folder), threads=threads, device=device, stream=stream)

@@ -1,0 +1,119 @@
+"""Reports and progress, as text for a terminal."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from compiler.findings import Finding
+from compiler.pipeline import Observer, Task, Trial
+from compiler.report import Report, TaskReport
+
+NAME_WIDTH = 44
+LOG_EVERY = 10.0  # seconds between lines of progress when the output is no terminal
+
+
+def printable(text: str) -> str:
+    """Names come from uploads, and must not be able to steer the terminal."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    return f"{ms * 1e3:.3g} us" if ms < 0.9995 else f"{ms:.3g} ms" if ms < 999.5 else f"{ms / 1e3:.3g} s"
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    aligned = [
+        [(str.ljust if n < left else str.rjust)(*cell) for n, cell in enumerate(zip(row, widths))] for row in rows
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in aligned)
+
+
+def print_report(report: Report, file: str = "") -> None:
+    parts = [_tasks(report.tasks)] if report.tasks else []
+    for task in report.tasks:
+        parts += [
+            f"{task.name}: {group.count} failed in the {group.stage} stage: {group.summary}\n  {group.hint}"
+            for group in task.failures
+        ]
+    parts += [format_finding(found, file) for found in report.findings]
+    for one in report.comparisons:
+        errors = [output.error for output in one.outputs]
+        worst = "not finite" if None in errors else f"{max(filter(None, errors), default=0):.2g}"
+        sizes = "".join(f" {name}={size}" for name, size in one.dims.items())
+        theirs = f"; {one.reference} takes {duration(one.reference_ms)} on the CPU" if one.reference_ms else ""
+        parts.append(f"Latency{sizes}: {duration(one.latency_ms)}{theirs}. Error against {one.reference}: {worst}.")
+    print(printable("\n".join(parts) or "Nothing to compute, and no findings."))
+
+
+def _tasks(tasks: Sequence[TaskReport]) -> str:
+    def shortened(name: str) -> str:
+        return name if len(name) <= NAME_WIDTH else "..." + name[3 - NAME_WIDTH :]
+
+    if not any(task.trials for task in tasks):
+        rows = [[shortened(t.name), t.family, t.origin, str(t.count), duration(t.estimate_ms)] for t in tasks]
+        return table([["task", "family", "schedule", "calls", "estimate"], *rows], left=3)
+    header = ["task", "family", "schedule", "calls", "trials", "failed", "pruned", "default", "best", "GFLOP/s"]
+    rows = [
+        [
+            *(shortened(task.name), task.family, task.origin),
+            *map(str, (task.count, task.trials, task.failed, sum(task.pruned.values()))),
+            *(duration(task.default_ms), duration(task.best_ms), f"{task.gflops:,.1f}" if task.gflops else "-"),
+        ]
+        for task in tasks
+    ]
+    return table([header, *rows], left=3)
+
+
+def format_finding(found: Finding, file: str) -> str:
+    place = f"{file}:{found.line}: " if found.line else f"node {found.node}: " if found.node else ""
+    return f"{place}{found.severity}: {found.message} [{found.code}]" + (f"\n  {found.hint}" if found.hint else "")
+
+
+class TerminalObserver(Observer):
+    def say(self, text: str) -> None:
+        print(printable(text), file=sys.stderr)
+
+    @contextmanager
+    def searching(self, trials: int, minutes: float | None, tasks: int) -> Iterator[Callable[[Task, Trial], None]]:
+        with closing(ProgressBar(trials, minutes, tasks)) as bar:
+            yield bar.update
+
+
+class ProgressBar:
+    """On standard error: a bar in a terminal, and now and then a line in a log."""
+
+    def __init__(self, trials: int, minutes: float | None, tasks: int) -> None:
+        from tqdm import tqdm
+
+        self._trials, self._minutes, self._tasks = trials, minutes, tasks
+        self._began = self._logged = time.monotonic()
+        self._done = self._failed = 0
+        self._best: dict[str, float] = {}
+        shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining} {desc}"
+        self._bar = tqdm(total=1000, bar_format=shape, disable=None, leave=False, file=sys.stderr)
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def update(self, task: Task, trial: Trial) -> None:
+        now, key = time.monotonic(), task.info.key
+        self._done += trial.counts
+        self._failed += trial.counts and not trial.ok
+        if trial.time_ms:
+            self._best[key] = min(task.info.count * trial.time_ms, self._best.get(key, float("inf")))
+        covered = f" in {len(self._best)} of {self._tasks} tasks" if len(self._best) < self._tasks else ""
+        best = duration(sum(self._best.values()) or None)
+        text = f"{self._done} trials, {self._failed} failed, best {best}{covered}"
+        share = max(self._done / self._trials, (now - self._began) / (60 * self._minutes) if self._minutes else 0)
+        if not self._bar.disable:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(int(1000 * min(share, 1)) - self._bar.n)
+        elif now - self._logged >= LOG_EVERY:
+            self._logged = now
+            print(f"{min(share, 1):.0%}: {text}", file=sys.stderr)
