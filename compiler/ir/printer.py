@@ -126,7 +126,7 @@ def _signature(kernel: Computation) -> Listing:
     return listing
 
 
-def _origin_of(kernel: Kernel, value: Expr) -> Origin:
+def _origin_of(kernel: Computation, value: Expr) -> Origin:
     used = (kernel.labels[load.buffer.name][1] for load in loads(value) if load.buffer.name in kernel.labels)
     return next(used, kernel.origin)
 

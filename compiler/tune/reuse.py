@@ -91,7 +91,8 @@ def continued(
         reason = _problem(task, entry, target) if entry else "the run was tuned when the workload was split otherwise."
         if entry and not reason:
             earlier = by_key[entry.schedule.workload]
-            progress.append(replace(earlier, info=replace(earlier.info, key=task.info.key, count=task.info.count)))
+            # The earlier default stays, since that is the one that was timed.
+            progress.append(replace(earlier, info=replace(task.info, default=earlier.info.default)))
         else:
             progress.append(Progress(task.info, TaskState(origin="fallback")))
             findings += _falls_back(task, reason, "Submit the workload again to tune it.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from compiler import __version__, records
@@ -36,7 +36,7 @@ class Entry(Record):
         return cls(
             name=task.info.name,
             signature=task.info.signature,
-            schedule=task.schedule,
+            schedule=replace(task.schedule, workload=task.info.key),  # its trial may be of another compiler
             time_ms=task.best_ms,
             pinned=task.state.pinned is not None,
             excluded=task.state.excluded,

@@ -24,6 +24,7 @@ from compiler.schedule import Schedule
 from compiler.targets import Target
 
 NAME_LENGTH = 180
+STAMPED = ("frontend", "ops", "graph", "ir")
 STAMP_LENGTH = 16
 MOVED_MODULES = {"compiler.ir.findings": "compiler.findings"}  # as released blobs name them
 COLD_BYTES = 64 << 10  # fetching fewer weights than this costs less than timing it would
@@ -89,11 +90,15 @@ def _unpickled(blob: bytes) -> tuple[dict[str, Any], Computation] | None:
         return None
 
 
-@cache
 def compiler_stamp() -> str:
     """Follows the source that turns an upload into tasks, which can change between two installs of one version."""
+    return _stamp_of(STAMPED)
+
+
+@cache
+def _stamp_of(folders: tuple[str, ...]) -> str:
     root = Path(__file__).parent.parent
-    sources = [path for name in ("frontend", "ops", "graph", "ir") for path in sorted((root / name).rglob("*.py"))]
+    sources = [path for name in folders for path in sorted((root / name).rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(__file__)])).hexdigest()[:STAMP_LENGTH]
 
 

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from compiler import runtime
+from compiler.findings import UsageError
 from compiler.runtime.host import probe_cpu
 from compiler.targets.cpus import ARM, X86
 from tests.link import models
@@ -72,3 +73,12 @@ def test_an_arm_machine_gets_what_all_its_cores_have(tmp_path, monkeypatch):
     target = probe_cpu(machine(tmp_path, files), ARM)
     assert (target.features, target.vector_bytes, target.vector_registers) == (("dotprod", "neon"), 16, 32)
     assert (target.l1_bytes, target.l2_bytes, target.memory_bytes) == (64 << 10, 1 << 20, 1_000_000)
+
+
+def test_a_driver_without_the_system_s_loader_names_the_package(monkeypatch):
+    models.device("opencl")
+    from compiler.runtime import opencl
+
+    monkeypatch.setattr(opencl, "_loads", lambda library: False)
+    with pytest.raises(UsageError, match="ocl-icd-libopencl1"):
+        opencl.probe_devices()

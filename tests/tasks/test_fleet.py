@@ -16,7 +16,7 @@ from tasks.health import health
 from tasks.models import Device, Failure, Job, Run, Trial
 from tasks.storable import storable
 from tasks.worker import Worker
-from tests import work
+from tests import faults, work
 from tests.tasks import simulated
 
 THREE_TASKS = """
@@ -187,3 +187,30 @@ def test_what_postgresql_refuses_is_replaced():
 
 def test_the_migrations_match_the_models():
     call_command("makemigrations", "--check", "--dry-run")
+
+
+@pytest.mark.parametrize("fault", faults.STRIKES)
+@pytest.mark.parametrize(("times", "state", "blames"), [(2, "succeeded", []), (3, "failed", ["node"])])
+def test_a_fault_of_the_node_while_reading_is_tried_again(submit, monkeypatch, fault, times, state, blames):
+    faults.strike(monkeypatch, "read", fault, times)
+    worker, run = join("node"), submit(trials=0)
+    for _ in range(3):
+        worker.work()
+        expire_leases()
+    run.refresh_from_db()
+    assert (run.state, run.findings, [failure.blame for failure in Failure.objects.all()]) == (state, (), blames)
+
+
+def test_retiming_has_its_share_of_the_minutes_and_no_more(submit, ada, monkeypatch):
+    retimed = []
+    monkeypatch.setattr(simulated.Search, "retime", lambda search: retimed.append(search) or ())
+    worker, run = join("node"), submit(trials=4, minutes=10)
+    worker.work()
+    assert len(retimed) == 1
+    Run.objects.update(seconds_spent=600)
+    services.add_trials(run, ada, 4, minutes=1)
+    run.refresh_from_db()
+    assert (run.search_seconds, run.seconds_budget) == (pytest.approx(655.2), 660)
+    Run.objects.update(seconds_spent=660)
+    worker.work()
+    assert len(retimed) == 1 and Run.objects.get().state == "succeeded"

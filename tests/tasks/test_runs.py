@@ -6,12 +6,14 @@ import zipfile
 import pytest
 from django.core.files.base import ContentFile
 
+from compiler import pipeline
 from compiler.findings import USE_OUR_SCHEDULES
 from compiler.options import Options
 from tasks import kernels, queries, services
 from tasks.models import CachedKernel, Failure, Job, Run
 from tests import work
 from tests.deployment.workloads import write_model
+from tests.support import ROOT
 
 
 def in_artifact(file_store, run, name):
@@ -130,3 +132,20 @@ def test_an_excluded_family_is_not_built(submit, ada):
     work.drive(run)
     assert run.state == "succeeded", (run.error, run.findings)
     assert run.report.tasks[0].family == others[-1]
+
+
+def test_a_profile_with_no_device_and_no_budget_is_built_untuned_as_on_the_command_line(submit):
+    run = submit(target="t4")
+    work.drive(run)
+    assert (run.state, run.trial_budget, [found.code for found in run.findings]) == ("succeeded", 0, ["never-run"])
+
+
+def test_our_best_is_searched_for_once_beside_the_file_s_own_schedule(ada, project, monkeypatch):
+    script = (ROOT / "tests/golden/cpu_schedule.py").read_bytes()
+    [run] = services.submit(project, ada, ContentFile(script, "own.py"), Options(schedule="own", trials=2))
+    work.drive(run)
+    assert run.report.automatic_ms == run.automatic.time_ms and "own-schedule" in [one.code for one in run.findings]
+    monkeypatch.delattr(pipeline.LocalRun, "tune")
+    services.rebuild(run, ada)
+    work.drive(run)
+    assert (run.state, run.report.automatic_ms) == ("succeeded", run.automatic.time_ms)

@@ -7,6 +7,7 @@ import pytest
 
 from compiler import pipeline
 from compiler.report import Report
+from tests import faults
 from tests.support import EXAMPLES
 from tuneyard.commands import main
 
@@ -117,3 +118,16 @@ def test_wrong_usage_exits_with_2_before_any_work(run, dense_file, tmp_path, mon
     assert "--trials" in run("check", dense_file, "--trials", "many", status=2)
     assert "not a target" in run("check", dense_file, "--target", "tpu", status=2)
     assert "other files" in run("tune", dense_file, "--out", tmp_path, status=2)
+
+
+@pytest.mark.parametrize(("step", "fault"), [("read", "killed"), ("read", "disk full"), ("run", "killed")])
+def test_a_fault_of_the_machine_is_tried_again_and_never_blamed_on_the_workload(
+    run, dense_file, tmp_path, monkeypatch, step, fault
+):
+    monkeypatch.setattr(pipeline.local, "RETRY_SECONDS", 0)
+    words = ["tune", dense_file, "--trials", 0, "--out", tmp_path / "out"]
+    calls = faults.strike(monkeypatch, step, fault, times=4)
+    said = run(*words, status=2)
+    assert len(calls) == 3 and "on this machine" in said and "Free" in said
+    report = run(*words)
+    assert (len(calls), report["ran"], report["findings"]) == (5, True, [])

@@ -195,3 +195,30 @@ def test_a_promoted_artifact_is_never_deleted_silently(world, ada):
 def test_an_odd_address_is_no_server_error(world, ada, query):
     pages = ("/", "/inbox", "/runs/new", "/runs/compare", f"/tasks/{world.task.pk}", f"/tasks/{world.task.pk}/diff")
     assert {ada.get(f"{page}?{query}").status_code for page in pages} <= {200, 302, 400}
+
+
+def test_a_fix_that_needs_a_value_opens_the_form_with_it(world, ada, as_):
+    start(ada, source=(work.EXAMPLES / "definitions/dynamic_batch.py").read_text(), trials=0)
+    Run.objects.filter(pk=newest().pk).update(interactive=False)
+    work.drive(run := newest())
+    page = ada.get(f"/runs/{run.pk}").text
+    address = html.unescape(re.search(r'href="([^"]+)">Set the size', page)[1])
+    assert "--dim" not in page and ada.get(address).context["form"]["dim"].value() == "n=1"
+    assert "Set the size" in ada.get(f"/failures/{run.occurrences.get().failure_id}").text
+    assert "Set the size" not in as_(world.vera).get(f"/runs/{run.pk}").text
+
+
+def test_a_pin_that_failed_is_removed_with_one_click(world, ada):
+    failed = world.task.trials.filter(ms=None).first()
+    world.tuned.tasks.update(state=replace(world.task.state, pinned=failed.schedule))
+    services.rebuild(world.tuned, world.ada)
+    work.drive(world.tuned)
+    assert [found.code for found in world.tuned.findings] == ["run-failure"]
+    work.drive(run := press(ada, ada.get(f"/runs/{world.tuned.pk}").text, "Unpin it and rebuild"))
+    assert (run, run.state, run.tasks.get().state.pinned) == (world.tuned, "succeeded", None)
+
+
+def test_a_fix_with_a_wrong_option_is_refused(world, ada):
+    before = newest()
+    assert "is not a whole number" in ada.post(f"/runs/{world.tuned.pk}/fix", {"trials": "x"}, follow=True).text
+    assert newest() == before
