@@ -17,9 +17,11 @@ from tasks.storable import storable
 log = logging.getLogger(__name__)
 
 
-def read(task: Task, schedule: Schedule) -> Inspection | None:
-    kept = task.kept_code.filter(schedule_id=schedule.id).first()
-    return Inspection.from_json(json.loads(zlib.decompress(kept.text))) if kept else None
+def inspection(task: Task, schedule: Schedule, assemble: bool = False) -> Inspection:
+    """As it was kept, or else from the kernel that the run had. Assembly is not kept. Raises KernelGone."""
+    if not assemble and (kept := task.kept_code.filter(schedule_id=schedule.id).first()):
+        return Inspection.from_json(json.loads(zlib.decompress(kept.text)))
+    return inspect(_as_it_was_built(task), task.run.placed_target, schedule, assemble=assemble)
 
 
 def make(run: Run, task: Task) -> list[KeptCode]:

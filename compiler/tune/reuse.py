@@ -21,13 +21,19 @@ TARGET_FIELDS = ("kind", "name", "arch", "triple", "features", "threads", "preci
 
 
 def _distance(entry: Entry, task: TaskInfo) -> int | None:
-    """0 for the same hash. Another compiler may hash the same computation differently, so its entries also match by
-    signature: 1 with the same name, and 2 without. None for no match."""
+    """How far an entry is from being the task's; None if it is not.
+
+    Within one compiler, another hash is another computation. Another compiler may hash the same one differently, or
+    fuse more or less into it, so its entries also match by signature, or by name and loops.
+    """
     if entry.schedule.workload == task.key:
         return 0
-    if entry.compiler != task.compiler and entry.signature == task.signature:
+    if entry.compiler == task.compiler:
+        return None
+    if entry.signature == task.signature:
         return 1 if entry.name == task.name else 2
-    return None
+    same_loops = entry.signature.partition(":")[0] == task.signature.partition(":")[0]
+    return 3 if same_loops and entry.name == task.name else None
 
 
 def _nearest(pairs: Iterable[tuple[int | None, Item]]) -> Item | None:

@@ -71,11 +71,9 @@ class Task:
 
 
 def kernel_in_blob(blob: bytes) -> Kernel | None:
-    """The kernel that any compiler cached, if it is still whole under today's classes. Only for showing it."""
+    """The kernel that any compiler cached, if it loads under today's classes. Only for showing it."""
     content = _unpickled(blob)
-    if content and isinstance(kernel := content[1], Kernel) and replace(kernel).hash == content[0]["key"]:
-        return kernel
-    return None
+    return content[1] if content and isinstance(content[1], Kernel) else None
 
 
 class _Unpickler(pickle.Unpickler):

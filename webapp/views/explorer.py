@@ -62,19 +62,13 @@ def _subject(request: Request, task: Task, assemble: bool) -> Subject:
     if text := request.GET.get("target"):
         target, _ = pipeline.resolve_target(replace(run.options, target=text[:300], target_host=None))
     elif not edited:
-        return Subject(trial, base, target, _unedited(task, base, assemble), {})
+        return Subject(trial, base, target, kept_code.inspection(task, base, assemble), {})
     loaded, followed = kernels.load(task), {}
     schedule = knobs.read(request.GET, base, target.kind) if edited else base if target.kind == run.kind else None
     if edited and schedule and (changed := request.GET.get("changed")):
         asked, schedule = schedule, knobs.fitted(schedule, changed, loaded.kernel, target)
         followed = {name: value for name, value in schedule.knobs.items() if asked.knobs.get(name) != value}
     return Subject(trial, base, target, inspect(loaded, target, schedule, assemble=assemble), followed)
-
-
-def _unedited(task: Task, schedule: Schedule, assemble: bool) -> Inspection:
-    """The text that the run kept, if it did. Assembly is not kept."""
-    kept = None if assemble else kept_code.read(task, schedule)
-    return kept or inspect(kernels.load(task), task.run.placed_target, schedule, assemble=assemble)
 
 
 def _language(form: str, inspection: Inspection) -> str:
@@ -191,7 +185,7 @@ def diff(request: Request, pk: int) -> HttpResponse:
         return redirect("task", pk)
     view = request.GET["view"] if request.GET.get("view") in ("source", "assembly") else "ir"
     try:
-        old, new = (_unedited(task, trial.schedule, assemble=view == "assembly") for trial in pair)
+        old, new = (kept_code.inspection(task, trial.schedule, assemble=view == "assembly") for trial in pair)
     except UsageError as error:
         raise BadRequest(str(error)) from None
     settings = [{"family": trial.family, **trial.schedule.knobs} for trial in pair]
