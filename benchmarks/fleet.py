@@ -63,13 +63,13 @@ def scaling(args: argparse.Namespace) -> None:
                 stack.callback(nodes[-1].kill)
             for node in nodes:
                 node.expect("is ready")
-            assert site.api  # Making the token is no part of the run.
+            assert site.client  # Making the token is no part of the run.
             started = time.monotonic()
             run = site.submit(folder / "layers.onnx", trials=args.trials)
-            while (report := site.api.call(f"runs/{run}"))["state"] in ("queued", "running"):
+            while (report := site.client.run(run).report()).active:
                 time.sleep(0.25)
             seconds[count] = time.monotonic() - started
-            assert (report["state"], report["trials"], len(report["tasks"])) == ("succeeded", args.trials, args.tasks)
+            assert (report.state, report.trials, len(report.tasks)) == ("succeeded", args.trials, args.tasks)
             waiting = args.trials * args.wait / count
             print(f"{count} node(s): {seconds[count]:.1f} s from upload to artifact, {waiting:.1f} s of it waiting")
         print(f"{args.nodes} nodes are {seconds[1] / seconds[args.nodes]:.2f} times as fast as one")
@@ -91,13 +91,13 @@ def memory(args: argparse.Namespace) -> None:
         worker = next(pid for pid in children if b"worker\0--supervised" in Path(f"/proc/{pid}/cmdline").read_bytes())
         print("trials  seconds  worker MB  its children MB")
         started, mark = time.monotonic(), 0
-        while (report := site.api.call(f"runs/{run}"))["state"] in ("queued", "running"):
-            if report["trials"] >= mark + args.trials // 10:
+        while (report := site.client.run(run).report()).active:
+            if report.trials >= mark + args.trials // 10:
                 mark += args.trials // 10
                 below, elapsed = sum(map(resident_mb, descendants(worker))), time.monotonic() - started
-                print(f"{report['trials']:6}  {elapsed:7.0f}  {resident_mb(worker):9.0f}  {below:15.0f}", flush=True)
+                print(f"{report.trials:6}  {elapsed:7.0f}  {resident_mb(worker):9.0f}  {below:15.0f}", flush=True)
             time.sleep(0.5)
-        print(f"The run {report['state']} after {report['trials']} trials; the worker has {resident_mb(worker):.0f} MB")
+        print(f"The run {report.state} after {report.trials} trials; the worker has {resident_mb(worker):.0f} MB")
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tests.support import ROOT
-from tuneyard.client import Server
+from tuneyard import Client
 
 TUNEYARD = (sys.executable, "-m", "tuneyard")
 KEPT = ("TUNEYARD_LOCKS", "TUNEYARD_CACHE")  # The compiler's own, which the test run sets.
@@ -127,21 +127,27 @@ class Site:
         return done.stdout.strip()
 
     @cached_property
-    def api(self):
-        return Server(self.url, self.token("tester"))
+    def tester_token(self):
+        return self.token("tester")
+
+    @cached_property
+    def client(self):
+        return Client(self.url, self.tester_token)
 
     def submit(self, path, target="cpu", **options):
-        fields = {name: str(value) for name, value in {"target": target, **options}.items()}
-        return self.api.post_form("runs", fields, {"file": path})["id"]
+        return self.client.submit(path, target=target, **options).id
+
+    def report(self, run_id):
+        return self.client.run(run_id).report().to_json()
 
     def wait(self, run_id, until=lambda report: False):
         """The run's report, once it has ended or `until` holds."""
 
         def reached():
-            report = self.api.call(f"runs/{run_id}")
+            report = self.report(run_id)
             return report if report["state"] not in ("queued", "running") or until(report) else None
 
-        return eventually(reached, 240, lambda: f"{self.api.call(f'runs/{run_id}')}\n{self.process.output()}")
+        return eventually(reached, 240, lambda: f"{self.report(run_id)}\n{self.process.output()}")
 
 
 @contextmanager

@@ -20,9 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         case [command, *_] if command in SERVER_COMMANDS:
             return _manage(["tuneyard", *words])
         case ["submit", *rest]:
-            from tuneyard import client
+            from tuneyard import submit
 
-            return client.main(rest)
+            return submit.main(rest)
         case ["check" | "tune" | "replay", *_]:
             from tuneyard import commands
 

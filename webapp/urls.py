@@ -3,7 +3,7 @@
 from django.contrib.auth.views import LogoutView
 from django.urls import path
 
-from webapp.api import routes as api
+from webapp.api import urls as api
 from webapp.views import (
     accounts,
     comments,
@@ -88,14 +88,7 @@ urlpatterns = [
     path("docs/", docs.page, name="docs"),
     path("docs/<slug:name>", docs.page, name="docs-page"),
     path("healthz", nodes.healthz, name="healthz"),
-    path("api/v1/openapi.json", api.description, name="openapi"),
-    path("api/v1/runs", api.create_run, name="api-runs"),
-    path("api/v1/runs/<int:pk>", api.run_report, name="api-run"),
-    path("api/v1/runs/<int:pk>/cancel", api.cancel, name="api-cancel"),
-    path("api/v1/runs/<int:pk>/schedules", api.schedules, name="api-schedules"),
-    path("api/v1/runs/<int:pk>/artifact", api.artifact, name="api-artifact"),
-    path("api/v1/runs/<int:pk>/trials", api.trials, name="api-trials"),
-    path("api/v1/workloads/<int:pk>/promoted/<slug:target>", api.promoted, name="api-promoted"),
+    *api.urlpatterns,
 ]
 
 handler400 = errors.bad_request

@@ -46,10 +46,15 @@ def promote(run: Run, user: User) -> Promotion:
 
 
 @transaction.atomic
-def rollback(workload: Workload, user: User, target: str) -> Promotion:
-    """Serve the artifact that was promoted before the current one, and return its promotion."""
+def rollback(workload: Workload, user: User, target: str, undoing: int | None = None) -> Promotion:
+    """Serve the artifact that was promoted before the current one, and return its promotion.
+
+    With `undoing`, only if that promotion is the current one, so that a repeated request does not go back twice.
+    """
     standing = workload.promotions.select_for_update().filter(target=target, rolled_back=None).order_by("-pk")
     match list(standing[:2]):
+        case [current, *_] if undoing not in (None, current.pk):
+            raise Refused(f"Promotion {undoing} is not the current one for {target}; promotion {current.pk} is.")
         case [current, earlier]:
             current.rolled_back = timezone.now()
             current.save(update_fields=["rolled_back"])

@@ -48,7 +48,7 @@ class TestOneServer:
 
     def submit(self, site, example, *words, token=None):
         words = ("submit", EXAMPLES / example, "--server", site.url, *words)
-        return site.tuneyard(*words, TUNEYARD_TOKEN=token or site.api.token)
+        return site.tuneyard(*words, TUNEYARD_TOKEN=token or site.tester_token)
 
     def test_submit_waits_and_unpacks_the_artifact(self, site, tmp_path):
         done = self.submit(site, "definitions/tiny_dense.py", "--trials", 2, "--out", tmp_path / "out", "--json")

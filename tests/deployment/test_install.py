@@ -13,7 +13,7 @@ from contextlib import closing
 from tests.server import environment, eventually, up
 from tests.support import EXAMPLES, ROOT, require
 
-SOURCES = ["compiler", "tasks", "webapp", "templates", "examples", "docs"]
+SOURCES = ["compiler", "tasks", "tuneyard", "webapp", "templates", "examples", "docs"]
 
 
 def call(*command, cwd):

@@ -52,7 +52,7 @@ def test_a_model_finishes_while_a_worker_is_killed_and_redis_restarts_empty(tmp_
         assert site.setup_url.startswith(site.url)
         x, y = write_model(tmp_path / "layers.onnx")
         run = site.submit(tmp_path / "layers.onnx", trials=BUDGET)
-        assert "No worker is attached" in site.api.call(f"runs/{run}")["waiting"]
+        assert "No worker is attached" in site.report(run)["waiting"]
 
         workers = {name: start(name, "worker", "--target", "cpu") for name in ("north", "south")}
 

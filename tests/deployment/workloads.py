@@ -1,9 +1,7 @@
 """A small model with several tasks, and the checks that a run of it must pass however it was disturbed."""
 
-import io
 import subprocess
 import sys
-import zipfile
 from itertools import pairwise
 
 import numpy as np
@@ -37,8 +35,7 @@ def write_model(path, widths=(48, 96, 64, 80, 32), rows=32):
 
 
 def assert_artifact_gives(site, run_id, folder, x, y):
-    with site.api.open(f"runs/{run_id}/artifact") as response:
-        zipfile.ZipFile(io.BytesIO(response.read())).extractall(folder)
+    site.client.run(run_id).download(folder)
     np.save(folder / "x.npy", x)
     subprocess.run([sys.executable, "-I", "-c", RUN_ARTIFACT], cwd=folder, check=True)
     np.testing.assert_allclose(np.load(folder / "y.npy"), y, rtol=1e-3, atol=1e-4)

@@ -1,6 +1,7 @@
 """Every route, walked as a stranger, as a viewer and as the owner of another project."""
 
 import re
+from functools import partial
 
 import pytest
 from django.core.management import call_command
@@ -8,7 +9,7 @@ from django.test import Client
 from django.urls import reverse
 
 from tasks import queries, services
-from tasks.models import Comment, Event, Failure, Job, Role, Trial
+from tasks.models import Comment, Event, Failure, Job, Promotion, Role, Trial
 from tests.webapp.scripts import MARKUP
 from webapp import accounts
 from webapp.urls import urlpatterns
@@ -17,6 +18,7 @@ PUBLIC = {"sign-in", "sign-out", "setup", "join", "healthz", "openapi"}
 # Routes that name no project's object. What they list is checked below.
 PERSONAL = {"account", "change-email", "change-password", "create-token", "projects", "runs", "new-run", "preview"}
 PERSONAL |= {"workloads", "inbox", "nodes", "logs", "docs", "docs-page"}
+API_LISTS = {"api-runs", "api-workloads", "api-nodes", "api-failures"}
 
 
 @pytest.fixture
@@ -40,14 +42,22 @@ def routes(world):
     queries_ = {"compare": f"?run={world.failed.pk}&run={world.tuned.pk}", "diff": "?trial=1&trial=2"}
     found = {}
     for route in urlpatterns:
-        owner = re.search(r"(\w+)/<int:pk>", str(route.pattern))
-        arguments = {name: owners[owner[1]].pk if name == "pk" else values[name] for name in route.pattern.converters}
+        owner = re.search(r"(\w+)/<int:(pk|id)>", str(route.pattern))
+        known = values | ({owner[2]: owners[owner[1]].pk} if owner else {})
+        arguments = {name: known[name] for name in route.pattern.converters}
         found[route.name] = reverse(route.name, kwargs=arguments) + queries_.get(route.name, "")
     return found
 
 
+def post(client, address, **options):
+    """With a body that the route would accept, so that only access is left to refuse it."""
+    if not address.startswith("/api/"):
+        return client.post(address, **options)
+    return client.post(address, {"trials": 1} if address.endswith("/trials") else {}, "application/json", **options)
+
+
 def contents():
-    return [list(model.objects.order_by("pk").values()) for model in (Comment, Event, Failure, Job, Trial)]
+    return [list(model.objects.order_by("pk").values()) for model in (Comment, Event, Failure, Job, Promotion, Trial)]
 
 
 def test_a_stranger_is_sent_to_sign_in_or_refused(routes):
@@ -64,9 +74,9 @@ def test_another_project_s_owner_reaches_nothing(world, routes, as_):
     world.oscar.is_superuser = True
     world.oscar.save()
     oscar, before = as_(world.oscar), contents()
-    for name in routes.keys() - PUBLIC - PERSONAL - {"api-runs", "drain"}:
+    for name in routes.keys() - PUBLIC - PERSONAL - API_LISTS - {"drain"}:
         for headers in ({}, {"HX-Request": "true"}):
-            statuses = {send(routes[name], headers=headers).status_code for send in (oscar.get, oscar.post)}
+            statuses = {send(routes[name], headers=headers).status_code for send in (oscar.get, partial(post, oscar))}
             assert statuses in ({404}, {404, 405}), name
     assert oscar.get(f"/runs/new?from={world.tuned.pk}").status_code == 404
     assert contents() == before
@@ -84,15 +94,30 @@ def test_lists_hold_nothing_of_another_project(world, routes, as_):
     assert f"/runs/{world.tuned.pk}" in as_(world.vera).get("/nodes").text
 
 
+def test_the_api_s_lists_hold_nothing_of_another_project(world, routes, as_):
+    Job.objects.create(run=world.tuned, step="tune", device=world.node.devices.get(), lease="held")
+    oscar, vera = as_(world.oscar), as_(world.vera)
+    for name in API_LISTS - {"api-nodes"}:
+        assert oscar.get(routes[name]).json() == {"items": [], "count": 0, "next": None}, name
+        assert oscar.get(routes[name], {"project": "ada"}).status_code == 404, name
+        assert vera.get(routes[name], {"project": "ada"}).json()["items"], name
+    for name in ("api-runs", "api-failures"):
+        assert oscar.get(routes[name], {"workload": world.workload.pk}).status_code == 404, name
+    assert oscar.get(routes["api-failures"], {"run": world.tuned.pk}).status_code == 404
+    seen = [client.get(routes["api-nodes"]).json()["items"][0]["devices"][0] for client in (oscar, vera)]
+    assert [(device["busy"], device["run"]) for device in seen] == [(True, None), (True, world.tuned.pk)]
+
+
 def test_a_viewer_reads_everything_and_changes_nothing(world, routes, as_):
     vera, before = as_(world.vera), contents()
-    for name in routes.keys() - PUBLIC - PERSONAL - {"api-runs", "revoke-token"}:
+    for name in routes.keys() - PUBLIC - PERSONAL - {"revoke-token"}:
         read = vera.get(routes[name], follow=True)
         if read.status_code == 405:
-            assert vera.post(routes[name]).status_code == 403, name
+            assert post(vera, routes[name]).status_code == 403, name
         else:
             assert read.status_code == 200, name
             assert read.streaming or not re.search(r'method="post" action="/(runs|tasks|failures|workloads)', read.text)
+    assert post(vera, routes["api-trials"]).status_code == 403
     assert contents() == before
 
 

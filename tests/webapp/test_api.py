@@ -4,14 +4,16 @@ import io
 import json
 import re
 import zipfile
+from typing import get_args
 
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
 from compiler.options import SPECS
 from tasks import queries, services
-from tasks.models import Run
+from tasks.models import Failure, Run
 from tests.webapp.scripts import MARKUP, SCRIPT
+from tuneyard import schemas
 from webapp.urls import urlpatterns
 
 
@@ -60,10 +62,10 @@ def test_an_upload_over_the_limit_is_refused_by_its_length(ada, settings):
 
 
 def test_the_report_has_what_the_description_promises(world, ada):
-    schemas = ada.get("/api/v1/openapi.json").json()["components"]["schemas"]
+    described = ada.get("/api/v1/openapi.json").json()["components"]["schemas"]
     tuned, failed = (ada.get(f"/api/v1/runs/{run.pk}").json() for run in (world.tuned, world.failed))
-    for schema, value in (("Report", tuned), ("Task", tuned["tasks"][0]), ("Finding", failed["findings"][0])):
-        assert schemas[schema]["properties"].keys() <= value.keys()
+    for schema, value in (("RunReport", tuned), ("TaskReport", tuned["tasks"][0]), ("Finding", failed["findings"][0])):
+        assert described[schema]["properties"].keys() == value.keys()
     assert (tuned["state"], tuned["tasks"][0]["trials"], tuned["tasks"][0]["failed"]) == ("succeeded", 6, 2)
     assert (failed["state"], failed["findings"][0]["code"], failed["latency_ms"]) == ("failed", "out-of-bounds", None)
 
@@ -71,7 +73,7 @@ def test_the_report_has_what_the_description_promises(world, ada):
 def test_the_description_is_public_and_covers_every_route_and_option(client, db):
     document = client.get("/api/v1/openapi.json").json()
     routes = {f"/{route.pattern}" for route in urlpatterns if route.name.startswith("api-")}
-    assert set(document["paths"]) == {re.sub(r"<\w+:(\w+)>", r"{\1}", r).replace("{pk}", "{id}") for r in routes}
+    assert set(document["paths"]) == {re.sub(r"<\w+:(\w+)>", r"{\1}", r) for r in routes}
     assert {spec.name for spec in SPECS} <= document["components"]["schemas"]["Submission"]["properties"].keys()
 
 
@@ -108,6 +110,89 @@ def test_the_stable_address_follows_promotion_and_rollback(world, ada):
     response = ada.get(address)
     assert hashlib.sha256(response.getvalue()).hexdigest() == first.sha256
     assert ada.get(address, headers={"If-None-Match": response["ETag"]}).status_code == 304
+
+
+def test_a_dash_stands_for_an_underscore_and_wrong_options_come_by_name(ada):
+    started = post(ada, target="t4", **{"target-host": "neon"}).json()
+    assert Run.objects.get(pk=started["id"]).options.target_host == "neon"
+    assert post(ada, trials="x", threads="0").json()["fields"].keys() == {"trials", "threads"}
+
+
+def test_methods(world, ada, client):
+    address = f"/api/v1/runs/{world.tuned.pk}"
+    head = ada.head(f"{address}/artifact")
+    assert (head.status_code, head["ETag"], head.getvalue()) == (200, f'"{world.tuned.artifact.sha256}"', b"")
+    refused = [ada.delete(address), ada.head(f"{address}/cancel"), ada.put("/api/v1/runs")]
+    assert [(one.status_code, one["Allow"]) for one in refused] == [(405, "GET"), (405, "POST"), (405, "GET, POST")]
+    for response in (client.get(address), client.delete(address)):
+        assert (response.status_code, response["WWW-Authenticate"]) == (401, "Bearer")
+
+
+def test_the_described_states_are_the_stored_ones():
+    pairs = [(schemas.RunState, Run.State), (schemas.FailureState, Failure.State), (schemas.FailureKind, Failure.Kind)]
+    for described, stored in [*pairs, (schemas.Blame, Failure.Blame)]:
+        assert list(get_args(described)) == stored.values
+
+
+def listed(client, route, **filters):
+    return [item["id"] for item in client.get(f"/api/v1/{route}", filters).json()["items"]]
+
+
+def test_lists_are_filtered(world, ada):
+    assert listed(ada, "runs", state="failed", project="ada") == [world.tall.pk, world.failed.pk]
+    assert listed(ada, "runs", workload=world.workload.pk) == [world.tuned.pk, world.failed.pk]
+    assert listed(ada, "workloads", name=world.workload.name) == [world.workload.pk]
+    assert (
+        listed(ada, "failures", kind="trial") == listed(ada, "failures", run=world.tuned.pk) == [world.wrong_answers.pk]
+    )
+    assert listed(ada, "failures", workload=world.tall.workload_id, state="open") == [world.tall_grid.pk]
+    assert listed(ada, "failures", state="resolved") == []
+
+
+@pytest.mark.parametrize("query", ["stat=failed", "state=broken", "state=failed&state=queued", "limit=0", "project="])
+def test_a_wrong_filter_is_refused(ada, query):
+    response = ada.get(f"/api/v1/runs?{query}")
+    assert response.status_code == 400 and query.partition("=")[0] in response.json()["error"]
+
+
+def test_a_new_run_does_not_shift_the_next_page(ada):
+    every = listed(ada, "runs")
+    first = ada.get("/api/v1/runs?limit=3").json()
+    post(ada)
+    rest = ada.get("/api/v1/runs", {"limit": 2, "before": first["next"]}).json()
+    assert [run["id"] for run in first["items"] + rest["items"]] == every
+    assert (first["count"], rest["next"]) == (5, None)
+
+
+def test_adding_trials_and_rebuilding(world, ada):
+    def add(run, **budget):
+        return ada.post(f"/api/v1/runs/{run.pk}/trials", budget, "application/json")
+
+    for wrong in ({}, {"trials": 0}, {"trials": "4"}, {"trials": None}, {"trails": 4}, {"minutes": float("nan")}):
+        assert add(world.tuned, **wrong).status_code == 400, wrong
+    assert add(world.tuned, trials=4).json()["trial_budget"] == 10
+    assert add(world.tuned, minutes=1).status_code == add(world.failed, trials=1).status_code == 409
+    rebuild = f"/api/v1/runs/{world.untested.pk}/rebuild"
+    assert (ada.post(rebuild).json()["phase"], ada.post(rebuild).status_code) == ("building", 409)
+
+
+def test_a_rollback_that_names_its_promotion_happens_once(world, ada):
+    def promote(artifact):
+        Run.objects.filter(pk=world.tuned.pk).update(artifact=artifact)
+        return ada.post(f"/api/v1/runs/{world.tuned.pk}/promote").json()
+
+    first, second, third = map(promote, (world.tuned.artifact, world.untested.artifact, world.tuned.artifact))
+    assert hashlib.sha256(ada.get(third["url"]).getvalue()).hexdigest() == third["sha256"]
+    rollback, undo = f"{third['url']}/rollback", {"promotion": third["id"]}
+    assert ada.generic("POST", f"{rollback}?promotion={first['id']}").status_code == 400
+    assert ada.post(rollback, undo, "application/json").json() == second
+    assert ada.post(rollback, undo, "application/json").status_code == 409
+    workload = ada.get(f"/api/v1/workloads/{world.workload.pk}").json()
+    assert workload["promotions"] == [second, first | {"current": False}]
+    assert [version["number"] for version in workload["versions"]] == [workload["latest_version"], 1]
+    assert ada.generic("POST", rollback).json() == first
+    assert ada.generic("POST", rollback).status_code == 409
+    assert ada.post(f"/api/v1/runs/{world.failed.pk}/promote").status_code == 409
 
 
 def test_health_needs_no_token(client, db):

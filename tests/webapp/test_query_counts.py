@@ -51,6 +51,8 @@ def test_query_counts_do_not_grow(world, ada):
     pages += [task + tab for tab in ("", "/failures", "/code?trial=1", "/trials/1")]
     pages += [f"/workloads/{world.workload.pk}", f"/failures/{world.wrong_answers.pk}", f"/api/v1{run}"]
     pages += [f"/runs/compare?run={world.failed.pk}&run={world.tuned.pk}"]
+    pages += [f"/api/v1/{route}" for route in ("runs", "workloads", "nodes", "failures")]
+    pages += [f"/api/v1/workloads/{world.workload.pk}", f"/api/v1/failures/{world.wrong_answers.pk}"]
 
     def counts():
         found = {}

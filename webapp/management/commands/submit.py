@@ -4,15 +4,15 @@ from typing import Any
 
 from django.core.management import BaseCommand
 
-from tuneyard import client
+from tuneyard import submit
 
 
 class Command(BaseCommand):
-    help = client.SUMMARY
+    help = submit.SUMMARY
     requires_system_checks: list[str] = []
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        client.add_arguments(parser)
+        submit.add_arguments(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        sys.exit(client.run(argparse.Namespace(**options)))
+        sys.exit(submit.execute(argparse.Namespace(**options)))
