@@ -10,14 +10,41 @@ import urllib.request
 import venv
 from contextlib import closing
 
+import numpy as np
+
+from tests.deployment.workloads import write_model
 from tests.server import environment, eventually, up
 from tests.support import EXAMPLES, ROOT, require
 
 SOURCES = ["compiler", "tasks", "tuneyard", "webapp", "templates", "examples", "docs"]
+# Without a GPU, a run for `cuda` can only wait, so `cpu` stands in where an artifact is needed.
+SCRIPT = """
+import sys
+import numpy as np
+import tuneyard
+
+url, token = sys.argv[1:]
+x, y = np.load("x.npy"), np.load("y.npy")
+assert tuneyard.__file__.startswith(sys.prefix)
+
+report = tuneyard.check("model.onnx", target="t4", dim={"batch": 1})
+assert report.ok and report.tasks
+report = tuneyard.tune("model.onnx", target="cpu", minutes=0.02, dim={"batch": 1}, out="build")
+assert report.ran
+outputs = tuneyard.load("build").run({"x": x})
+np.testing.assert_allclose(outputs["y"], y, rtol=1e-3, atol=1e-4)
+
+client = tuneyard.Client(url, token)
+assert client.submit("model.onnx", target="cuda", dim={"batch": 1}).cancel().state == "cancelled"
+run = client.submit("model.onnx", target="cpu", trials=0, dim={"batch": [1, 2]}); run.wait(); run.download("build")
+outputs = tuneyard.load("build").run({"x": np.concatenate([x, x])})
+np.testing.assert_allclose(outputs["y"], np.concatenate([y, y]), rtol=1e-3, atol=1e-4)
+assert not {"django", "celery"} & sys.modules.keys()
+"""
 
 
 def call(*command, cwd):
-    done = subprocess.run([*map(str, command)], cwd=cwd, env=environment(), capture_output=True, text=True)
+    done = subprocess.run([*map(str, command)], cwd=cwd, env=environment(PYTHONPATH=""), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -66,16 +93,19 @@ def assert_pages_are_served(site):
     assert all(fetch(site.url + asset).read() for asset in assets)
 
 
-def test_from_a_wheel_the_first_start_tunes_an_example(tmp_path):
-    with up(tmp_path, ["--target", "cpu"], install(wheel, tmp_path), cwd=tmp_path) as site:
+def test_from_a_wheel_the_first_start_tunes_an_example_and_the_package_works(tmp_path):
+    with up(tmp_path, ["--target", "cpu"], install(wheel, tmp_path), cwd=tmp_path, PYTHONPATH="") as site:
         assert_pages_are_served(site)
         with closing(sqlite3.connect(tmp_path / "data/tuneyard.sqlite3")) as database:
             best = "SELECT best_ms FROM tasks_run"
             assert eventually(lambda: database.execute(best).fetchone()[0], explain=site.process.output) > 0
-        assert site.wait(site.submit(EXAMPLES / "definitions/tiny_dense.py", trials=0))["state"] == "succeeded"
+        x, y = write_model(tmp_path / "model.onnx", widths=(16, 8), rows=1, batch="batch")
+        np.save(tmp_path / "x.npy", x)
+        np.save(tmp_path / "y.npy", y)
+        call(tmp_path / "venv/bin/python", "-c", SCRIPT, site.url, site.tester_token, cwd=tmp_path)
 
 
 def test_from_a_git_url(tmp_path):
-    with up(tmp_path, command=install(git_url, tmp_path), cwd=tmp_path) as site:
+    with up(tmp_path, command=install(git_url, tmp_path), cwd=tmp_path, PYTHONPATH="") as site:
         assert_pages_are_served(site)
         assert site.wait(site.submit(EXAMPLES / "definitions/tiny_dense.py", trials=2))["latency_ms"] > 0

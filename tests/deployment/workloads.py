@@ -16,8 +16,11 @@ np.save("y.npy", model.load().run({"x": np.load("x.npy")})["y"])
 """
 
 
-def write_model(path, widths=(48, 96, 64, 80, 32), rows=32):
-    """Dense layers of different sizes, each a task of its own. Returns an input and the right output for it."""
+def write_model(path, widths=(48, 96, 64, 80, 32), rows=32, batch=None):
+    """Dense layers of different sizes, each a task of its own. Returns an input and the right output for it.
+
+    `batch` names the first dimension, and so leaves its size open.
+    """
     rng = np.random.default_rng(0)
     x = y = rng.standard_normal((rows, widths[0]), dtype=np.float32)
     names = ["x", *(f"hidden{i}" for i in range(len(widths) - 2)), "y"]
@@ -28,7 +31,8 @@ def write_model(path, widths=(48, 96, 64, 80, 32), rows=32):
         nodes.append(helper.make_node("MatMul", [names[i], f"w{i}"], [f"product{i}"], f"dense{i}"))
         nodes.append(helper.make_node("Relu", [f"product{i}"], [names[i + 1]], f"relu{i}"))
         y = np.maximum(y @ weight, 0)
-    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, v.shape)] for name, v in [("x", x), ("y", y)]]
+    shapes = {"x": (batch or rows, widths[0]), "y": (batch or rows, widths[-1])}
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in shapes.items()]
     graph = helper.make_graph(nodes, "layers", *ends, weights)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
     return x, y

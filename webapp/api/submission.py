@@ -17,6 +17,12 @@ from webapp import access
 from webapp.access import Request
 from webapp.api.inputs import named_project, optional
 
+
+def _option(spec: options.Spec) -> tuple[Any, Any]:
+    repeats = spec.repeats or spec.name == "target"
+    return list[str] | str if repeats else str, optional(f"{spec.metavar}: {spec.help}")
+
+
 _FILES: dict[str, Any] = {
     "file": (UploadedFile, Field(description="A definition or a model")),
     "schedules": (UploadedFile, optional("A schedules.json to start from")),
@@ -25,13 +31,7 @@ _FILES: dict[str, Any] = {
 _TEXTS: dict[str, Any] = {
     "project": (str, optional("By default, the user's first project")),
     "name": (str, optional("The workload that this is a version of; by default, the file's name")),
-    **{
-        spec.name: (
-            list[str] if spec.repeats or spec.name == "target" else str,
-            optional(f"{spec.metavar}: {spec.help}"),
-        )
-        for spec in options.SPECS
-    },
+    **{spec.name: _option(spec) for spec in options.SPECS},
 }
 
 
