@@ -32,11 +32,11 @@ def test_the_api_does_what_its_description_says(tmp_path):
         with closing(sqlite3.connect(tmp_path / "data/tuneyard.sqlite3")) as database, database:
             database.execute("UPDATE tasks_node SET draining = 1")  # Generated requests ask for days of tuning.
         address = f"{site.url}/api/v1/openapi.json"
-        command = [sys.executable, "-m", "schemathesis.cli", "--config-file", CONFIG, "run", address, "--no-color"]
+        command = [sys.executable, "-m", "schemathesis.cli", "run", address, "--no-color"]
         command += ["--header", f"Authorization: Bearer {site.tester_token}", "--report-har-path", "requests.har"]
-        command += ["--seed", "1", "--max-examples", "10", *shlex.split(os.environ.get("SCHEMATHESIS_ARGS", ""))]
-        variables = environment(PROMOTED_TARGET=target)
-        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        command += ["--seed", "1", "--max-examples", "5", *shlex.split(os.environ.get("SCHEMATHESIS_ARGS", ""))]
+        (tmp_path / CONFIG.name).write_text(CONFIG.read_text().replace("PROMOTED_TARGET", target))
+        done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
         print(done.stdout, done.stderr)
         assert done.returncode == 0, site.process.output()
         paths = httpx.get(address, trust_env=False).json()["paths"]

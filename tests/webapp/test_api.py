@@ -110,6 +110,8 @@ def test_the_stable_address_follows_promotion_and_rollback(world, ada):
     response = ada.get(address)
     assert hashlib.sha256(response.getvalue()).hexdigest() == first.sha256
     assert ada.get(address, headers={"If-None-Match": response["ETag"]}).status_code == 304
+    changed = ada.get(address, headers={"If-Match": f'"{second.sha256}"'})
+    assert (changed.status_code, "If-Match" in changed.json()["error"]) == (412, True)
 
 
 def test_a_dash_stands_for_an_underscore_and_wrong_options_come_by_name(ada):

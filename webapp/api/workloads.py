@@ -120,7 +120,7 @@ def promote_run(request: Request, id: Id) -> schemas.Promotion:
 
 @router.get(
     "workloads/{int:id}/promoted/{slug:target}",
-    response=or_refused({200: None, 304: None}, 409),
+    response=or_refused({200: None, 304: None}, 409, 412),
     operation_id="getPromoted",
     url_name="api-promoted",
     openapi_extra=replies.ARTIFACT,
@@ -131,6 +131,8 @@ def get_promoted(request: Request, id: Id, target: TargetSlug) -> HttpResponseBa
     if promotion is None:
         return refusal(404, f"This workload has no promoted artifact for {target}.")
     unchanged = get_conditional_response(request, etag=f'"{promotion.artifact.sha256}"')
+    if unchanged and unchanged.status_code == 412:
+        return refusal(412, "The promoted artifact is not the one that If-Match names.")
     return unchanged or downloads.artifact(promotion.artifact)
 
 
