@@ -1,5 +1,7 @@
 """The API, put together: its routes, and their OpenAPI description."""
 
+from typing import Any
+
 from django.contrib.auth.decorators import login_not_required
 from django.http import HttpRequest, JsonResponse
 from django.urls import URLPattern, path
@@ -22,8 +24,17 @@ for router in ROUTERS:
 @login_not_required
 def description(request: HttpRequest) -> JsonResponse:
     document = api.get_openapi_schema(path_prefix=PREFIX)
-    document["components"]["schemas"]["Submission"] = submission.Submission.model_json_schema()
+    schemas = document["components"]["schemas"]
+    schemas["Submission"] = submission.Submission.model_json_schema()
+    _describe_hosts(schemas)
     return JsonResponse(document)
+
+
+def _describe_hosts(schemas: dict[str, Any]) -> None:
+    """A GPU's host is a CPU, which has no host. The type cannot say so, and would make the description endless."""
+    target = schemas["Target"]
+    schemas["Host"] = target | {"title": "Host", "properties": target["properties"] | {"host": {"type": "null"}}}
+    target["properties"]["host"] = {"anyOf": [{"$ref": "#/components/schemas/Host"}, {"type": "null"}]}
 
 
 def _routes() -> list[URLPattern]:
