@@ -74,7 +74,7 @@ def _spelt(option: str, value: str) -> str:
 class Fix(Record):
     """What removes a finding, as data: the terminal shows its options as flags, and the site a button."""
 
-    label: str  # of the button: "Cut the model there"
+    label: str  # of the button: "End the model before it"
     # By the option's name in forms and the API, with its value as typed there. An empty value unsets the option.
     options: dict[str, str] = field(default_factory=dict, hash=False)
     action: Action = Action.RERUN

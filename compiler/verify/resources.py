@@ -109,7 +109,9 @@ def allocated(scope: Scope, limit: int | None, launches: Sequence[Launch], repor
         factor = -(-size(launch) // limit)
         hint = f"Make these tiles at least {factor} times smaller, or compute them at an inner loop."
         faults.append(report.at(held(launch)[0], code, message, hint))
-    return outcome(code, faults, listed or "None is used.", used=size(launch), allowed=limit, unit="bytes", parts=parts)
+    return outcome(
+        code.value, faults, listed or "None is used.", used=size(launch), allowed=limit, unit="bytes", parts=parts
+    )
 
 
 def registers(launches: Sequence[Launch], target: Target, usage: Mapping[str, Usage], report: Reporter) -> Check:

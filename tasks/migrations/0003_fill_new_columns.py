@@ -17,7 +17,8 @@ def _with_fix(finding: dict[str, Any]) -> dict[str, Any]:
     if not (cut := PROPOSED_CUT.search(finding.get("hint") or "")):
         return finding
     options = {cut[1].removeprefix("--"): shlex.split(cut[2])[0]}
-    return finding | {"fix": {"label": "Cut the model there", "options": options, "action": "rerun"}}
+    label = "End the model before it" if "outputs" in options else "Start the model after it"
+    return finding | {"fix": {"label": label, "options": options, "action": "rerun"}}
 
 
 def _automatic(report: dict[str, Any]) -> dict[str, Any] | None:
