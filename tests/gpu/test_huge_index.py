@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from compiler import cli, runtime
+from compiler import runtime
 from tests.support import EXAMPLES
+from tuneyard import commands
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +17,7 @@ def test_the_last_of_three_billion_elements_is_right(tmp_path, capsys):
     if not devices or devices[0].target.memory_bytes < 20 << 30:
         pytest.skip("no CUDA device with 20 GiB")
     words = [str(EXAMPLES / "definitions/huge_index.py"), "--target", "cuda", "--json"]
-    assert cli.main(["tune", *words, "--trials", "0", "--out", str(tmp_path / "artifact")]) == 0
+    assert commands.main(["tune", *words, "--trials", "0", "--out", str(tmp_path / "artifact")]) == 0
     (task,) = json.loads(capsys.readouterr().out)["tasks"]
     assert [check["used"] for check in task["checks"] if check["name"] == "index-width"] == [64]
     x, mean = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in [(4096, 64, 112, 112), (64,)])
