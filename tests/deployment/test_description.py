@@ -1,4 +1,8 @@
-"""schemathesis, against a real server. SCHEMATHESIS_ARGS="--max-examples 300 --seed 7" makes a longer search."""
+"""schemathesis, against a real server. SCHEMATHESIS_ARGS="--max-examples 300 --seed 7" makes a longer search.
+
+A long one may call a new run "schema-violating" for a number or null in a text field. A form sends those as text, so
+the request is valid. schemathesis 4.32 allows for that only in forms without a file.
+"""
 
 import json
 import os

@@ -3,11 +3,11 @@
 It is read here, since ninja's forms drop unknown fields and cannot have files whose names the user chooses.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from django.core.exceptions import BadRequest, PermissionDenied
 from ninja import UploadedFile
-from pydantic import ConfigDict, Field, create_model
+from pydantic import ConfigDict, Field, WithJsonSchema, create_model
 
 from compiler import options
 from tasks import services
@@ -17,10 +17,12 @@ from webapp import access
 from webapp.access import Request
 from webapp.api.inputs import named_project, optional
 
+_OnceOrMore = Annotated[list[str] | str, WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}})]
+
 
 def _option(spec: options.Spec) -> tuple[Any, Any]:
     repeats = spec.repeats or spec.name == "target"
-    return list[str] | str if repeats else str, optional(f"{spec.metavar}: {spec.help}")
+    return _OnceOrMore if repeats else str, optional(f"{spec.metavar}: {spec.help}")
 
 
 _FILES: dict[str, Any] = {
