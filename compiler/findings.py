@@ -35,6 +35,8 @@ class Code(StrEnum):
     MISALIGNED = "misaligned"
     SCHEDULE_MISMATCH = "schedule-mismatch"
     DISAGREEMENT = "disagreement"
+    PRECISION = "precision"
+    WINOGRAD = "winograd"
     RUN_FAILURE = "run-failure"
     NEVER_RUN = "never-run"
     STAND_IN = "stand-in"
@@ -83,7 +85,7 @@ class Fix(Record):
     def as_flags(self) -> str:
         """A sentence that ends in the flags, with no full stop to be copied along. Empty without options."""
         unset = [flag(name) for name, value in self.options.items() if not value]
-        given = [_spelt(name, value) for name, value in self.options.items() if value]
+        given = [_spelt(name, line) for name, value in self.options.items() for line in value.splitlines()]
         having = "with, for example," if self.action is Action.ASK else "with"
         parts = [f"{word} {' '.join(flags)}" for word, flags in (("without", unset), (having, given)) if flags]
         return f"Run it {' and '.join(parts)}" if parts else ""

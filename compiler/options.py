@@ -3,15 +3,16 @@
 import ast
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from compiler.findings import Fix, UsageError, flag
 from compiler.records import UNSTORED, Record
 from compiler.targets import Precision
 
+Item = TypeVar("Item")
 VERSION = 1
 MAX_TRIALS = 100_000
 MAX_MINUTES = 7 * 24 * 60
@@ -19,6 +20,8 @@ MAX_THREADS = 1024
 MAX_EXTENT = 2**40
 MAX_RANK = 16
 MAX_VARIANTS = 16  # combinations of --dim sizes in one artifact
+MAX_SAMPLES = 16  # files
+FAMILIES = ("map", "reduce", "row", "contract", "winograd")
 MAX_TEXT = 8192  # characters of one option
 
 
@@ -47,12 +50,14 @@ class Options(Record):
     schedule: str = "auto"
     threads: int | None = None
     precision: Precision | None = None  # None: types stay as written
+    keep_fp32: tuple[str, ...] = ()  # patterns of the nodes and tensors that a narrow precision leaves alone
+    exclude: tuple[str, ...] = ()  # families
     prefix: str = "model"
     tolerance: float | None = None  # None: by the outputs' type
     # Local files. Neither `parse` nor `from_json` sets them, so no request can name a path on a server.
     schedules: Path | None = field(default=None, metadata=UNSTORED)
     constants: dict[str, Path] = field(default_factory=dict, metadata=UNSTORED)
-    samples: Path | None = field(default=None, metadata=UNSTORED)
+    samples: tuple[Path, ...] = field(default=(), metadata=UNSTORED)
     version: int = VERSION
 
     def __post_init__(self) -> None:
@@ -166,6 +171,15 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, map(str.strip, re.split("[,\n]", text)))))
 
 
+def _patterns(text: str) -> tuple[str, ...]:
+    """One a line, since a name may hold a comma."""
+    return tuple(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
+
+
+def _families(text: str) -> tuple[str, ...]:
+    return tuple(map(_one_of(*FAMILIES), _names(text.lower())))
+
+
 def _prefix(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", text):
         raise ValueError("write a C name: a letter, then up to 63 letters, digits or underscores")
@@ -206,6 +220,15 @@ SPECS = (
     Spec("schedule", "auto|own", "auto: Tuneyard's schedules; own: only the file's", _one_of("auto", "own")),
     Spec("threads", "N", "CPU threads it will run with", lambda t: _whole(t, 1, MAX_THREADS)),
     Spec("precision", "fp32|tf32|fp16", "by default, types stay as written", _one_of("fp32", "tf32", "fp16")),
+    Spec(
+        "keep_fp32",
+        "PATTERN",
+        "nodes or tensors that stay in float32; * is any text",
+        _patterns,
+        "\n".join,
+        repeats=True,
+    ),
+    Spec("exclude", "FAMILY", "leave a family of schedules out of the whole run", _families, ",".join, repeats=True),
     Spec("prefix", "NAME", "the prefix of the artifact's C symbols", _prefix),
     Spec("tolerance", "E", "the largest relative error of the final check", lambda t: _positive(t, 1000)),
 )
@@ -235,9 +258,19 @@ def parse(given: Mapping[str, str | Sequence[str] | None]) -> Options:
     return Options(**values)
 
 
+def sample_files(files: Iterable[Item]) -> tuple[Item, ...]:
+    """Raises OptionError for too many."""
+    if len(listed := tuple(files)) > MAX_SAMPLES:
+        raise OptionError({"samples": f"{len(listed)} files are given; the limit is {MAX_SAMPLES}"})
+    return listed
+
+
 def with_fix(given: Mapping[str, str], fix: Fix) -> dict[str, str]:
-    """Options as text, with a fix's applied. Its sizes and shapes join those of other names."""
+    """Options as text, with a fix's applied. Its patterns, families, sizes and shapes join the earlier ones."""
     merged = {**given, **fix.options}
+    for name in {"keep_fp32", "exclude"} & given.keys():
+        if fix.options.get(name):
+            merged[name] = f"{given[name]}\n{fix.options[name]}"
     for name in {"dim", "shape"} & given.keys():
         if fix.options.get(name):
             pairs = assignments(given[name], "") | assignments(fix.options[name], "")

@@ -61,6 +61,8 @@ class TaskReport(Record):
     ceiling_share: float | None = None  # the ceiling's time over the best time
     failures: tuple[FailureGroup, ...] = ()
     checks: tuple[Check, ...] = ()  # the verification of the schedule that is built
+    label: str = ""  # its operators and its result's shape: "Conv 3x3 + Relu, 1x64x56x56"
+    profiled_ms: float | None = None  # one call, as the artifact's profile timed it in place
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,30 @@ class Comparison(Record):
 
 
 @dataclass(frozen=True)
+class CallTime(Record):
+    """One kernel call of the artifact, timed in place."""
+
+    task: str  # its key
+    nodes: tuple[str, ...]  # the ONNX nodes that this call computes
+    ms: float
+
+
+@dataclass(frozen=True)
+class TensorReport(Record):
+    """One of a model's tensors in the last check: its range in the reference, and how far the artifact's lies off."""
+
+    name: str
+    node: str
+    shape: tuple[int, ...]
+    dtype: str  # as the artifact stores it, or else as the model has it
+    low: float | None = None  # of the reference's finite values
+    high: float | None = None
+    stored: bool = False  # a tensor that is fused into a kernel has no value of ours, and so no error
+    error: float | None = None  # relative; None if it is not stored or not finite
+    overflows: bool = False  # ours is not finite where the reference's is, or its range does not fit the narrow type
+
+
+@dataclass(frozen=True)
 class Memory(Record):
     """The artifact's memory, at its first combination of sizes."""
 
@@ -113,6 +139,9 @@ class Report(Record):
     findings: tuple[Finding, ...] = ()
     comparisons: tuple[Comparison, ...] = ()
     memory: Memory | None = None
+    # From the last check, at the first combination of sizes or else at the one that disagrees
+    profile: tuple[CallTime, ...] = ()  # in order of call
+    tensors: tuple[TensorReport, ...] = ()  # producers first
 
     @property
     def ok(self) -> bool:

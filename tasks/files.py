@@ -41,6 +41,15 @@ def data_disk_is_full() -> bool:
     return shutil.disk_usage(settings.DATA_DIR).free < 2**20
 
 
+def samples_role(number: int) -> str:
+    """In Run.attachments, the name of a file of samples, counted from 0."""
+    return f"samples-{number + 1:02}" if number else "samples"
+
+
+def is_samples(role: str) -> bool:
+    return role.startswith("samples")
+
+
 def project_folder(project_id: int) -> str:
     return f"projects/{project_id}"
 
@@ -87,11 +96,11 @@ def fetch_inputs(run: Run, folder: Path) -> tuple[Path, Options]:
     (folder / "upload").mkdir()
     upload = fetch(run.version.file_key, folder / "upload" / run.version.filename)
     options = run.options
-    for number, (role, key) in enumerate(run.attachments.items()):
+    for number, (role, key) in enumerate(sorted(run.attachments.items())):
         if role == "schedules":
             options = replace(options, schedules=fetch(key, folder / "schedules.json"))
-        elif role == "samples":
-            options = replace(options, samples=fetch(key, folder / "samples.npz"))
+        elif is_samples(role):
+            options = replace(options, samples=(*options.samples, fetch(key, folder / f"{role}.npz")))
         else:
             path = fetch(key, folder / f"constant{number}.npy")
             options = replace(options, constants={**options.constants, role.removeprefix(CONSTANT): path})

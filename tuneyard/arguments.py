@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from compiler.findings import UsageError
-from compiler.options import SPECS, OptionError, Options, parse
+from compiler.options import SPECS, OptionError, Options, parse, sample_files
 
 File: TypeAlias = str | os.PathLike[str]
 NAMES = (*(spec.name for spec in SPECS), "schedules", "samples", "constant")
@@ -40,6 +40,8 @@ def options_of(keywords: Mapping[str, Any]) -> Iterator[Options]:
         raise OptionError(error.problems, spell=str) from None
     if not isinstance(constants := given.get("constant", {}), Mapping):
         raise TypeError("constant takes a dict of arrays or .npy files, by the input's name.")
+    samples = given.get("samples", ())
+    samples = samples if isinstance(samples, list | tuple) else [samples]
     with tempfile.TemporaryDirectory(prefix="tuneyard-") as folder:
 
         def saved(value: Any, name: str, save: Callable[[Path, Any], None]) -> Path:
@@ -51,7 +53,7 @@ def options_of(keywords: Mapping[str, Any]) -> Iterator[Options]:
         yield replace(
             options,
             schedules=existing(given["schedules"]) if "schedules" in given else None,
-            samples=saved(given["samples"], "samples.npz", _save_named) if "samples" in given else None,
+            samples=sample_files(saved(one, f"samples{n}.npz", _save_named) for n, one in enumerate(samples)),
             constants={name: saved(one, f"constant{n}.npy", _save) for n, (name, one) in enumerate(constants.items())},
         )
 

@@ -35,15 +35,15 @@ class Client:
 
     def start(self, file: Path, options: Options, *, project: str | None = None, name: str | None = None) -> Started:
         """`submit` for options that are already parsed. Files are streamed: a model may be larger than memory."""
-        paths = {"file": file, "schedules": options.schedules, "samples": options.samples}
-        paths |= {f"constant:{tensor}": path for tensor, path in options.constants.items()}
+        paths = [("file", file), ("schedules", options.schedules), *(("samples", path) for path in options.samples)]
+        paths += [(f"constant:{tensor}", path) for tensor, path in options.constants.items()]
         fields = options.to_strings() | _given(project=project, name=name and _text(name))
         with ExitStack() as opened:
-            files = {
-                field: (_text(path.name), opened.enter_context(_file(path).open("rb")))
-                for field, path in paths.items()
-                if path is not None
-            }
+            files = [
+                (field, (_text(path.name), opened.enter_context(_file(path).open("rb"))))
+                for field, path in paths
+                if path
+            ]
             return self._connection.call(Started, "POST", "runs", data=fields, files=files)
 
     def run(self, id: int) -> Run:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from compiler import __version__, pipeline
 from compiler.findings import Rejected, UsageError, flag
-from compiler.options import SPECS, OptionError, Options, assignments, parse
+from compiler.options import SPECS, OptionError, Options, assignments, parse, sample_files
 from compiler.report import Report
 from tuneyard.arguments import existing
 from tuneyard.terminal import TerminalObserver, print_report, printable
@@ -23,7 +23,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag(spec.name), metavar=spec.metavar, help=spec.help, action="append")
     parser.add_argument("--schedules", metavar="FILE", help="start from these schedules")
     parser.add_argument("--constant", metavar="NAME=FILE.npy", action="append", help="an input known at build time")
-    parser.add_argument("--samples", metavar="FILE.npz", help="inputs for the final check, by name")
+    parser.add_argument(
+        "--samples",
+        metavar="FILE.npz",
+        action="append",
+        help="real inputs by name, for the last check and a narrow precision",
+    )
     parser.add_argument("--json", action="store_true", help="print the report")
 
 
@@ -37,7 +42,7 @@ def read_options(args: argparse.Namespace) -> Options:
         parse(vars(args)),
         schedules=existing(args.schedules) if args.schedules else None,
         constants={name: existing(path) for name, path in constants.items()},
-        samples=existing(args.samples) if args.samples else None,
+        samples=sample_files(map(existing, args.samples or ())),
     )
 
 

@@ -10,7 +10,7 @@ from compiler.graph.axes import canonical
 from compiler.graph.bounds import check_reads
 from compiler.graph.fuse import stored_tensors
 from compiler.graph.inline import Inliner
-from compiler.graph.model import Call, Graph, Port
+from compiler.graph.model import Call, Graph, Port, Stored
 from compiler.graph.passes import PASSES
 from compiler.graph.siblings import join_siblings
 from compiler.graph.storage import Place, Storage, weight_order
@@ -42,7 +42,9 @@ def build(workload: Workload, target: Target) -> Graph:
     stored = [] if errors(findings) else stored_tensors(outputs)
     is_stored, halves = set(stored), target.precision == "fp16"
     calls = [_CallBuilder(roots, is_stored, storage, halves).call() for roots in _by_kernel(stored)]
-    graph = Graph(workload.name, inputs, ports, _live(calls, ports), storage.constants, findings, workload.dims)
+    inner = {tensor: storage.places[tensor] for tensor in stored if tensor not in outputs}
+    held = {place.buffer: Stored(t.name, t.origin.node, t.shape, place.order) for t, place in inner.items()}
+    graph = Graph(workload.name, inputs, ports, _live(calls, ports), storage.constants, findings, workload.dims, held)
     return join_siblings(graph)
 
 

@@ -32,6 +32,16 @@ class Call(Generic[Called]):
 
 
 @dataclass(frozen=True)
+class Stored:
+    """The workload's tensor that an intermediate buffer holds."""
+
+    name: str  # the user's text. A node's inner tensors may share the name of its result, which comes last.
+    node: str | None
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # the tensor's axes, outermost in memory first
+
+
+@dataclass(frozen=True)
 class Graph:
     """Every buffer is a port's, a constant, or an intermediate that exactly one call writes. None is two of these.
 
@@ -45,3 +55,4 @@ class Graph:
     constants: Mapping[Buffer, np.ndarray]  # of any shape and strides; the buffer holds `array.reshape(-1)`
     findings: tuple[Finding, ...] = ()  # with an error among them there are no calls
     dims: Mapping[str, int] = field(default_factory=dict)
+    stored: Mapping[Buffer, Stored] = field(default_factory=dict)  # some of these buffers may not be written after all

@@ -48,7 +48,7 @@ def examine(folder: Path, prepared: Prepared, schedules: Mapping[str, Schedule],
     findings: list[Finding] = []
     with Child() as child:
         for workload, graph in zip(prepared.workloads, prepared.graphs):
-            given = samples.load(prepared.options.samples, graph) if prepared.options.samples else None
+            given = next(filter(None, (samples.load(path, graph) for path in prepared.options.samples)), None)
             try:
                 findings += _keep_case(child, prepared, workload, graph, given)
                 expected: cases.Expected = child.ask(attrgetter("expected"), deadlines=DEADLINES)

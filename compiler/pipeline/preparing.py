@@ -34,8 +34,8 @@ def prepare(
     findings = [*reading.findings, *(found for one in graphs for found in one.findings)]
     if errors(findings):
         raise Rejected(dict.fromkeys(findings))
-    if options.samples:
-        findings += samples.problems(options.samples, graphs)
+    for path_of_samples in options.samples:
+        findings += samples.problems(path_of_samples, graphs)
     cold, tasks, defaults = outgrows_cache(graphs, target), [], {}
     for use in uses(graphs):
         default = defaults[use.kernel.hash] = choose_default(use.kernel, target)

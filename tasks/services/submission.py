@@ -16,7 +16,7 @@ from django.db import transaction
 
 from compiler import pipeline
 from compiler.findings import Fix, UsageError, is_disk_full
-from compiler.options import OptionError, Options, parse, with_fix
+from compiler.options import MAX_SAMPLES, OptionError, Options, parse, with_fix
 from compiler.targets import Target
 from compiler.targets.profiles import parse_target, target_kind
 from tasks import files, history, jobs, lifecycle, queries
@@ -33,11 +33,13 @@ class Attachments:
     """The files that `--schedules`, `--samples` and `--constant` name."""
 
     schedules: File | None = None
-    samples: File | None = None
+    samples: Sequence[File] = ()
     constants: Mapping[str, File] = field(default_factory=dict)
 
     def by_role(self) -> dict[str, File]:
-        named = {"schedules": self.schedules, "samples": self.samples}
+        if len(self.samples) > MAX_SAMPLES:
+            raise Refused(f"{len(self.samples)} files of samples are given; the limit is {MAX_SAMPLES}.")
+        named = {"schedules": self.schedules, **{files.samples_role(n): file for n, file in enumerate(self.samples)}}
         named |= {files.CONSTANT + name: file for name, file in self.constants.items()}
         return {role: file for role, file in named.items() if file is not None}
 

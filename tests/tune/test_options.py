@@ -21,6 +21,8 @@ EVERYTHING = {
     "schedule": "own",
     "threads": "2",
     "precision": "fp16",
+    "keep_fp32": ["*/norm,1", "y"],
+    "exclude": "winograd, Row",
     "prefix": "net",
     "tolerance": "1e-2",
 }

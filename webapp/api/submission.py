@@ -28,7 +28,7 @@ def _option(spec: options.Spec) -> tuple[Any, Any]:
 _FILES: dict[str, Any] = {
     "file": (UploadedFile, Field(description="A definition or a model")),
     "schedules": (UploadedFile, optional("A schedules.json to start from")),
-    "samples": (UploadedFile, optional("An .npz of inputs for the final check")),
+    "samples": (list[UploadedFile] | UploadedFile, optional("Each an .npz of real inputs, by name")),
 }
 _TEXTS: dict[str, Any] = {
     "project": (str, optional("By default, the user's first project")),
@@ -65,7 +65,7 @@ def start(request: Request) -> list[Run]:
             files["file"],
             each[0],
             targets=[parsed.target for parsed in each],
-            attachments=services.Attachments(files.get("schedules"), files.get("samples"), constants),
+            attachments=services.Attachments(files.get("schedules"), request.FILES.getlist("samples"), constants),
             name=request.POST.get("name", ""),
         )
     except services.Refused as refusal:

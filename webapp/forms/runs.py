@@ -33,6 +33,8 @@ WORDING = {
     "outputs": ("Cut: outputs", "", "End a model at these tensors."),
     "schedule": ("Schedule", "", "For a script with a schedule or template."),
     "precision": ("Precision", "", "Sums stay in float32."),
+    "keep_fp32": ("Keep in float32", "*/norm*", "Nodes or tensors, one pattern a line."),
+    "exclude": ("Exclude families", "winograd", "Left out of the whole run."),
     "threads": ("CPU threads", "Every core", "As it will run when deployed."),
     "target_host": ("Host target", "llvm -mtriple=aarch64-linux-gnu", "The host side of a GPU target."),
     "prefix": ("C prefix", "model", "For the artifact's symbols."),
@@ -49,16 +51,22 @@ class ManyFilesInput(forms.FileInput):
     allow_multiple_selected = True
 
 
-class ConstantsField(forms.FileField):
+class ManyFilesField(forms.FileField):
+    def __init__(self, suffix: str, **options: Any) -> None:
+        super().__init__(required=False, widget=ManyFilesInput({"accept": suffix}), **options)
+
+    def clean(self, data: Any, initial: Any = None) -> Any:
+        return [forms.FileField.clean(self, file) for file in data or ()]
+
+
+class ConstantsField(ManyFilesField):
     """NumPy files, each named after the input that it makes constant."""
 
     def __init__(self) -> None:
-        help_text = "NAME.npy makes the input NAME a constant."
-        super().__init__(required=False, widget=ManyFilesInput({"accept": ".npy"}), help_text=help_text)
+        super().__init__(".npy", help_text="NAME.npy makes the input NAME a constant.")
 
     def clean(self, data: Any, initial: Any = None) -> dict[str, File]:
-        files = [forms.FileField.clean(self, file) for file in data or ()]
-        return {PurePosixPath(file.name).stem: file for file in files}
+        return {PurePosixPath(file.name).stem: file for file in super().clean(data)}
 
 
 def _option_field(spec: options.Spec) -> forms.Field:
@@ -67,7 +75,7 @@ def _option_field(spec: options.Spec) -> forms.Field:
     widget: forms.Widget
     if spec.name in CHOICES:
         widget = forms.Select(choices=CHOICES[spec.name])
-    elif spec.name in ("dim", "shape"):
+    elif spec.name in ("dim", "shape", "keep_fp32"):
         widget = forms.Textarea(attributes | {"rows": 1})
     else:
         widget = forms.TextInput(attributes)
@@ -106,7 +114,9 @@ class NewRunForm(forms.Form):
         widget=forms.TextInput({"placeholder": "The file's name"}),
     )
     schedules = forms.FileField(required=False, help_text="A schedules.json to start from.")
-    samples = forms.FileField(required=False, label="Sample inputs", help_text="An .npz for the final check.")
+    samples = ManyFilesField(
+        ".npz", label="Sample inputs", help_text="Real inputs, to check the artifact and guide fp16."
+    )
     constants = ConstantsField()
     keep = forms.BooleanField(required=False)
 

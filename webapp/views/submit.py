@@ -20,7 +20,7 @@ from compiler.findings import NodeFault, UsageError
 from compiler.options import SPECS, Options
 from compiler.targets.profiles import parse_target, runs_on, target_kind
 from tasks import jobs, queries, services
-from tasks.files import CONSTANT
+from tasks.files import CONSTANT, is_samples
 from tasks.models import Role, Run
 from tasks.services import Refused
 from webapp import access, listings
@@ -99,7 +99,7 @@ def _submit(request: Request, form: NewRunForm, options: Options) -> Run:
         constants = {role.removeprefix(CONSTANT): file for role, file in old.items() if role.startswith(CONSTANT)}
         attachments = services.Attachments(
             data["schedules"] or old.get("schedules"),
-            data["samples"] or old.get("samples"),
+            data["samples"] or [file for role, file in sorted(old.items()) if is_samples(role)],
             constants | data["constants"],
         )
         [run] = services.submit(
