@@ -1,5 +1,6 @@
 """Writes the tables that the C runtime follows. native/plan.h gives their layout."""
 
+import itertools
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -153,7 +154,8 @@ class _Encoder:
             for launch in step.module.program.launches
         ]
         ports = self.table(map(self.port, [*variant.inputs, *variant.outputs]))
-        return [self.text(summary), *ports, *self.table(steps)]
+        starts = itertools.accumulate((len(step.module.program.launches) for step in variant.steps), initial=0)
+        return [self.text(summary), *ports, *self.table(steps), *self.table(itertools.pairwise(starts))]
 
     def port(self, port: Port) -> list[int]:
         dtype, shape = port.buffer.dtype, self.table([extent] for extent in port.shape)

@@ -15,23 +15,31 @@
 #define HOST(pointer) (assert(((pointer) & TAG) == TAG), (void *)((pointer) & ~TAG))
 #define IN_CONTEXT assert(depth > 0)
 
-typedef struct { CUdeviceptr a, b, out; size_t count; } sum;
+typedef struct { CUdeviceptr a, b, out; size_t count; CUevent event; } sum; /* or an event's node */
 struct CUgraph_st { int count; sum sums[256]; };
 struct CUgraphExec_st { struct CUgraph_st graph; };
 struct CUstream_st { CUgraph capturing; };
 struct CUfunc_st { int shared_limit; };
 struct CUmod_st { const char *image; struct CUfunc_st function; };
-struct CUevent_st { int kernels; };
+struct CUevent_st { int microseconds; };
 
 int mock_live, mock_kernels, mock_instantiated, mock_graph_launches, mock_maps, mock_fault;
 static _Thread_local int depth;
-static int started;
+static int started, event_nodes;
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 static void *make(size_t bytes) { mock_live++; return calloc(1, bytes); }
 static CUresult drop(void *object) { assert(object); mock_live--; free(object); return CUDA_SUCCESS; }
 
+/* Every kernel takes two microseconds, and an event in a graph three. */
+static int now(void) { return 2 * mock_kernels + 3 * event_nodes; }
+
 static void execute(const sum *s) {
+  if (s->event) {
+    event_nodes++;
+    s->event->microseconds = now();
+    return;
+  }
   float *a = HOST(s->a), *b = HOST(s->b), *out = HOST(s->out);
   for (size_t i = 0; i < s->count; i++) out[i] = a[i] + b[i];
   mock_kernels++;
@@ -196,12 +204,19 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   return 0;
 }
 
-/* Every kernel takes two microseconds. */
 CUresult cuEventCreate(CUevent *event, unsigned flags) { *event = make(sizeof **event); return 0; }
 CUresult cuEventDestroy(CUevent event) { return drop(event); }
-CUresult cuEventRecord(CUevent event, CUstream s) { event->kernels = mock_kernels; return 0; }
+CUresult cuEventRecord(CUevent event, CUstream s) { event->microseconds = now(); return 0; }
+CUresult cuEventRecordWithFlags(CUevent event, CUstream s, unsigned flags) {
+  assert(flags == CU_EVENT_RECORD_EXTERNAL && s->capturing);
+  s->capturing->sums[s->capturing->count++] = (sum){.event = event};
+  return 0;
+}
 CUresult cuEventSynchronize(CUevent event) { return 0; }
-CUresult cuEventElapsedTime(float *ms, CUevent a, CUevent b) { *ms = (b->kernels - a->kernels) * 0.002f; return 0; }
+CUresult cuEventElapsedTime(float *ms, CUevent a, CUevent b) {
+  *ms = (b->microseconds - a->microseconds) * 0.001f;
+  return 0;
+}
 
 CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult *status) {

@@ -93,6 +93,15 @@ def device_arrays(folder):
     assert counter("live").value == 0
 
 
+def inspection(folder):
+    with model.load(folder) as loaded:
+        np.testing.assert_allclose(loaded.profile({"x": X}, 0), [0.002, 0.002], rtol=0.1)
+        seen = []
+        results = loaded.trace({"x": OnDevice(X)}, lambda _, read: seen.append(read(0, 4 * SIZE).view(np.float32)))
+        np.testing.assert_array_equal([*seen, results["y"]], [X + BIAS, X + BIAS, WANT])
+    assert counter("live").value == 0
+
+
 def refusals(folder):
     loaded = model.load(folder)
     with pytest.raises(model.ModelError, match="'y' is not in device memory"):

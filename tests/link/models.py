@@ -60,6 +60,20 @@ def assert_close(got, want):
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 * np.abs(want).max(initial=0))
 
 
+def assert_traced(loaded, plan, x, layers):
+    """A perceptron's trace shows every layer. Values are sorted, since a tensor's layout is the compiler's choice."""
+    blocks, seen = {block.first: block for block in plan.blocks.values() if block.kind == "tensor"}, []
+
+    def visit(number, read):
+        seen.append(number)
+        if block := blocks.get(number):
+            got = read(block.offset, block.bytes).view(np.float32)
+            assert_close(np.sort(got), np.sort(expected(x, layers=number + 1), None))
+
+    assert_close(loaded.trace({"x": x}, visit)["y"], expected(x, layers=layers))
+    assert seen == list(range(layers)) and len(blocks) == layers - 1
+
+
 def lowered(workloads, target):
     graphs = [graph.build(workload, target) for workload in workloads]
     kernels = {call.kernel.hash: call.kernel for each in graphs for call in each.calls}

@@ -66,6 +66,12 @@ static int cpu_upload(ty_session *s, void *memory, size_t offset, const void *da
   return TY_DONE;
 }
 
+static int cpu_download(ty_session *s, void *memory, size_t offset, void *data, size_t bytes) {
+  (void)s;
+  memcpy(data, (char *)memory + offset, bytes);
+  return TY_DONE;
+}
+
 static void cpu_release(ty_session *s, void *memory) {
   (void)s;
   free(memory);
@@ -85,7 +91,36 @@ static int cpu_open(ty_session *s) {
   return ty_pool_start(&cpu->pool, s->threads, s->plan->scratch_bytes);
 }
 
-static int cpu_execute(ty_session *s, int on_device) {
+static int cpu_launch(ty_session *s, ty_span steps) {
+  const ty_plan *plan = s->plan;
+  cpu_state *cpu = s->state;
+  for (size_t i = steps.first; i < steps.end; i++) {
+    const ty_step *step = TY_ITEMS(plan, ty_step, s->variant->steps) + i;
+    for (size_t a = 0; a < step->arguments.count; a++)
+      cpu->arguments[a] = ty_address(s, TY_ITEMS(plan, ty_place, step->arguments) + a);
+    uint64_t tasks = TY_ITEMS(plan, ty_function, plan->functions)[step->function].tasks;
+    ty_pool_launch(cpu->pool, s->kernels[step->function], cpu->arguments, tasks);
+  }
+  return TY_DONE;
+}
+
+static int cpu_sample(ty_session *s, ty_samples *samples) {
+  cpu_state *cpu = s->state;
+  ty_pool_keep_awake(cpu->pool, 1);
+  for (float *times; (times = ty_next_sample(samples));) {
+    double start = ty_milliseconds();
+    for (size_t call = 0; call < s->variant->calls.count; call++) {
+      cpu_launch(s, ty_call_at(s, call));
+      double end = ty_milliseconds();
+      times[call] = end - start;
+      start = end;
+    }
+  }
+  ty_pool_keep_awake(cpu->pool, 0);
+  return TY_DONE;
+}
+
+static int cpu_execute(ty_session *s, int on_device, const ty_work *work) {
   (void)on_device;
   const ty_plan *plan = s->plan;
   cpu_state *cpu = s->state;
@@ -103,14 +138,9 @@ static int cpu_execute(ty_session *s, int on_device) {
     s->forks = ty_forks;
   }
 
+  if (work) return work->perform(s, work->argument);
   ty_pool_keep_awake(cpu->pool, s->variant->steps.count > 1);
-  for (size_t i = 0; i < s->variant->steps.count; i++) {
-    const ty_step *step = TY_ITEMS(plan, ty_step, s->variant->steps) + i;
-    for (size_t a = 0; a < step->arguments.count; a++)
-      cpu->arguments[a] = ty_address(s, TY_ITEMS(plan, ty_place, step->arguments) + a);
-    uint64_t tasks = TY_ITEMS(plan, ty_function, plan->functions)[step->function].tasks;
-    ty_pool_launch(cpu->pool, s->kernels[step->function], cpu->arguments, tasks);
-  }
+  cpu_launch(s, (ty_span){0, s->variant->steps.count});
   ty_pool_keep_awake(cpu->pool, 0);
   return TY_DONE;
 }
@@ -127,4 +157,5 @@ static void cpu_close(ty_session *s) {
   free(cpu);
 }
 
-const ty_backend ty_cpu = {cpu_open, cpu_execute, cpu_await, cpu_close, cpu_allocate, cpu_upload, cpu_release};
+const ty_backend ty_cpu = {cpu_open,  cpu_execute,  cpu_launch, cpu_sample,   cpu_await,
+                           cpu_close, cpu_allocate, cpu_upload, cpu_download, cpu_release};

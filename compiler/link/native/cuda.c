@@ -9,7 +9,7 @@
 #include "cuda_driver.h"
 #include "runtime.h"
 
-enum { KEPT_GRAPHS = 16, KERNEL_ALIGNMENT = 16 };
+enum { KEPT_GRAPHS = 16, KERNEL_ALIGNMENT = 16, STEPS_TIMED_TOGETHER = 32 };
 enum { DIRECT, FROM_HOST, MISALIGNED }; /* how a port reaches the kernels; the last two go through our own buffer */
 
 typedef struct {
@@ -159,6 +159,12 @@ static int cuda_upload(ty_session *s, void *memory, size_t offset, const void *d
   return TY_DONE;
 }
 
+static int cuda_download(ty_session *s, void *memory, size_t offset, void *data, size_t bytes) {
+  CALL(cuMemcpyDtoHAsync, data, (cuda_pointer)memory + offset, bytes, s->stream);
+  CALL(cuStreamSynchronize, s->stream);
+  return TY_DONE;
+}
+
 static void cuda_release(ty_session *s, void *memory) {
   (void)s;
   driver.cuMemFree((cuda_pointer)memory);
@@ -191,16 +197,39 @@ static int launch(ty_session *s, const ty_step *step, int follows_kernel, void *
                "launching a kernel");
 }
 
-static int enqueue_steps(ty_session *s, void *stream) {
-  for (size_t i = 0; i < s->variant->steps.count; i++)
-    TY_TRY(launch(s, TY_ITEMS(s->plan, ty_step, s->variant->steps) + i, i > 0, stream));
+static int enqueue_span(ty_session *s, ty_span steps, void *stream) {
+  for (size_t i = steps.first; i < steps.end; i++)
+    TY_TRY(launch(s, TY_ITEMS(s->plan, ty_step, s->variant->steps) + i, i > steps.first, stream));
   return TY_DONE;
 }
 
-static int capture(ty_session *s, cuda_state *gpu, void **executable) {
+static int cuda_launch(ty_session *s, ty_span steps) { return enqueue_span(s, steps, s->stream); }
+
+static int enqueue_steps(ty_session *s, void *stream) {
+  return enqueue_span(s, (ty_span){0, s->variant->steps.count}, stream);
+}
+
+static size_t plain_runs(const ty_session *s) { return 1 + STEPS_TIMED_TOGETHER / (s->variant->steps.count + 1); }
+
+/* A run that hides the graph's start, plain runs between two events, and a run with an event after each call. */
+static int enqueue_timed(ty_session *s, void **events, void *stream) {
+  TY_TRY(enqueue_steps(s, stream));
+  CALL(cuEventRecordWithFlags, events[0], stream, CUDA_EVENT_EXTERNAL);
+  for (size_t run = 0; run < plain_runs(s); run++) TY_TRY(enqueue_steps(s, stream));
+  CALL(cuEventRecordWithFlags, events[1], stream, CUDA_EVENT_EXTERNAL);
+  for (size_t call = 0; call < s->variant->calls.count; call++) {
+    TY_TRY(enqueue_span(s, ty_call_at(s, call), stream));
+    CALL(cuEventRecordWithFlags, events[call + 2], stream, CUDA_EVENT_EXTERNAL);
+  }
+  return TY_DONE;
+}
+
+/* A graph of one run, or with `events` of the timed ones. */
+static int capture(ty_session *s, cuda_state *gpu, void **events, void **executable) {
   void *graph = NULL;
   CALL(cuStreamBeginCapture, gpu->side_stream, CUDA_CAPTURE_RELAXED);
-  int status = enqueue_steps(s, gpu->side_stream), ended = driver.cuStreamEndCapture(gpu->side_stream, &graph);
+  int status = events ? enqueue_timed(s, events, gpu->side_stream) : enqueue_steps(s, gpu->side_stream);
+  int ended = driver.cuStreamEndCapture(gpu->side_stream, &graph);
   if (!status) status = check(ended, "cuStreamEndCapture");
   if (!status) status = check(driver.cuGraphInstantiateWithFlags(executable, graph, 0), "cuGraphInstantiate");
   if (graph) driver.cuGraphDestroy(graph);
@@ -219,7 +248,7 @@ static int enqueue_model(ty_session *s, cuda_state *gpu) {
   while (kept < end && (kept->variant != s->variant || memcmp(kept->pointers, pointers, bytes))) kept++;
   if (kept == end) {
     void *executable;
-    TY_TRY(capture(s, gpu, &executable));
+    TY_TRY(capture(s, gpu, NULL, &executable));
     kept = &gpu->graphs[gpu->next_graph++ % KEPT_GRAPHS];
     if (kept->executable) driver.cuGraphExecDestroy(kept->executable); /* the driver lets a running one finish */
     kept->executable = executable;
@@ -228,6 +257,31 @@ static int enqueue_model(ty_session *s, cuda_state *gpu) {
   }
   CALL(cuGraphLaunch, kept->executable, s->stream);
   return TY_DONE;
+}
+
+static int sample_graph(ty_session *s, ty_samples *samples, void **events, void **executable) {
+  size_t calls = s->variant->calls.count;
+  for (size_t i = 0; i < calls + 2; i++) CALL(cuEventCreate, &events[i], 0);
+  TY_TRY(capture(s, s->state, events, executable));
+  for (float *times; (times = ty_next_sample(samples));) {
+    CALL(cuGraphLaunch, *executable, s->stream);
+    CALL(cuStreamSynchronize, s->stream);
+    for (size_t i = 0; i < calls; i++) CALL(cuEventElapsedTime, &times[i], events[i + 1], events[i + 2]);
+    CALL(cuEventElapsedTime, &times[calls], events[0], events[1]);
+    times[calls] /= plain_runs(s);
+  }
+  return TY_DONE;
+}
+
+/* In a graph, so that no kernel waits for the host. */
+static int cuda_sample(ty_session *s, ty_samples *samples) {
+  void *executable = NULL, **events = calloc(s->variant->calls.count + 3, sizeof *events);
+  if (!events) return ty_fail(TY_NO_MEMORY, "out of memory");
+  int status = sample_graph(s, samples, events, &executable);
+  if (executable) driver.cuGraphExecDestroy(executable);
+  for (void **event = events; *event; event++) driver.cuEventDestroy(*event);
+  free(events);
+  return status;
 }
 
 static int route(ty_session *s, cuda_state *gpu, size_t port, int on_device) {
@@ -251,7 +305,7 @@ static int route(ty_session *s, cuda_state *gpu, size_t port, int on_device) {
   return TY_DONE;
 }
 
-static int enqueue(ty_session *s, cuda_state *gpu, int on_device) {
+static int enqueue(ty_session *s, cuda_state *gpu, int on_device, const ty_work *work) {
   for (size_t i = 0; i < s->ports; i++) TY_TRY(route(s, gpu, i, on_device));
   for (size_t i = 0; i < s->plan->inputs; i++) {
     cuda_pointer ours = (cuda_pointer)gpu->staging[i];
@@ -259,7 +313,7 @@ static int enqueue(ty_session *s, cuda_state *gpu, int on_device) {
     if (gpu->routes[i] == FROM_HOST) CALL(cuMemcpyHtoDAsync, ours, s->given[i], bytes, s->stream);
     if (gpu->routes[i] == MISALIGNED) CALL(cuMemcpyDtoDAsync, ours, (cuda_pointer)s->given[i], bytes, s->stream);
   }
-  TY_TRY(enqueue_model(s, gpu));
+  TY_TRY(work ? work->perform(s, work->argument) : enqueue_model(s, gpu));
   for (size_t i = s->plan->inputs; i < s->ports; i++) {
     cuda_pointer ours = (cuda_pointer)gpu->staging[i];
     size_t bytes = ty_port_at(s, i)->bytes;
@@ -269,11 +323,11 @@ static int enqueue(ty_session *s, cuda_state *gpu, int on_device) {
   return TY_DONE;
 }
 
-static int cuda_execute(ty_session *s, int on_device) {
+static int cuda_execute(ty_session *s, int on_device, const ty_work *work) {
   cuda_state *gpu = s->state;
   TY_TRY(ty_check_pointers(s));
   CALL(cuCtxPushCurrent, gpu->context);
-  int status = enqueue(s, gpu, on_device);
+  int status = enqueue(s, gpu, on_device, work);
   /* Wait after a failure too: the caller may free its arrays as soon as we return. */
   int waited = on_device ? 0 : driver.cuStreamSynchronize(s->stream);
   return leave(status ? status : check(waited, "running the model"));
@@ -305,4 +359,5 @@ static void cuda_close(ty_session *s) {
   free(gpu);
 }
 
-const ty_backend ty_cuda = {cuda_open, cuda_execute, cuda_await, cuda_close, cuda_allocate, cuda_upload, cuda_release};
+const ty_backend ty_cuda = {cuda_open,  cuda_execute,  cuda_launch, cuda_sample,   cuda_await,
+                            cuda_close, cuda_allocate, cuda_upload, cuda_download, cuda_release};

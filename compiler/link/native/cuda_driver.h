@@ -16,6 +16,7 @@ enum {
   CUDA_MEMORY_DEVICE = 2,
   CUDA_STREAM_NON_BLOCKING = 1,
   CUDA_CAPTURE_RELAXED = 2,
+  CUDA_EVENT_EXTERNAL = 1,
   CUDA_DEPENDENT_LAUNCH = 6,
   CUDA_L2_PROMOTION_128 = 2,
 };
@@ -70,6 +71,10 @@ typedef struct {
   X(cuStreamIsCapturing, "", (void *, int *))                                                                      \
   X(cuStreamBeginCapture, "_v2", (void *, int))                                                                    \
   X(cuStreamEndCapture, "", (void *, void **))                                                                     \
+  X(cuEventCreate, "", (void **, unsigned))                                                                        \
+  X(cuEventDestroy, "_v2", (void *))                                                                               \
+  X(cuEventRecordWithFlags, "", (void *, void *, unsigned))                                                        \
+  X(cuEventElapsedTime, "_v2", (float *, void *, void *))                                                          \
   X(cuGraphInstantiateWithFlags, "", (void **, void *, unsigned long long))                                        \
   X(cuGraphLaunch, "", (void *, void *))                                                                           \
   X(cuGraphDestroy, "", (void *))                                                                                  \

@@ -193,12 +193,17 @@ static int opencl_upload(ty_session *s, void *memory, size_t offset, const void 
   return TY_DONE;
 }
 
+static int opencl_download(ty_session *s, void *memory, size_t offset, void *data, size_t bytes) {
+  CALL(clEnqueueReadBuffer, s->stream, memory, 1, offset, bytes, data, 0, NULL, NULL);
+  return TY_DONE;
+}
+
 static void opencl_release(ty_session *s, void *memory) {
   (void)s;
   if (memory) cl.clReleaseMemObject(memory);
 }
 
-static int launch(ty_session *s, opencl_state *gpu, const ty_step *step, void **views) {
+static int launch(ty_session *s, opencl_state *gpu, const ty_step *step, void **views, void *queue, void **event) {
   const ty_function *function = TY_ITEMS(s->plan, ty_function, s->plan->functions) + step->function;
   void *kernel = gpu->kernels[step->function];
   for (size_t i = 0; i < step->arguments.count; i++) {
@@ -216,11 +221,55 @@ static int launch(ty_session *s, opencl_state *gpu, const ty_step *step, void **
     local[d] = function->block[d];
     global[d] = function->grid[d] * local[d];
   }
-  CALL(clEnqueueNDRangeKernel, gpu->queue, kernel, 3, NULL, global, local, 0, NULL, NULL);
+  CALL(clEnqueueNDRangeKernel, queue, kernel, 3, NULL, global, local, 0, NULL, event);
   return TY_DONE;
 }
 
-static int enqueue(ty_session *s, opencl_state *gpu, int on_device) {
+/* `events` is NULL, or gets one for each step. */
+static int enqueue_span(ty_session *s, ty_span steps, void *queue, void **events) {
+  const ty_plan *plan = s->plan;
+  opencl_state *gpu = s->state;
+  void **views = gpu->views + views_before(plan, s->variant);
+  for (size_t i = steps.first; i < steps.end; i++)
+    TY_TRY(launch(s, gpu, TY_ITEMS(plan, ty_step, s->variant->steps) + i, views + i * plan->most_arguments, queue,
+                  events ? &events[i] : NULL));
+  return TY_DONE;
+}
+
+static int opencl_launch(ty_session *s, ty_span steps) { return enqueue_span(s, steps, s->stream, NULL); }
+
+static int time_run(ty_session *s, void *queue, void **events, float *times) {
+  int status = enqueue_span(s, (ty_span){0, s->variant->steps.count}, queue, events), waited = cl.clFinish(queue);
+  TY_TRY(status ? status : check(waited, "running the model"));
+  for (size_t call = 0; call < s->variant->calls.count; call++) {
+    for (ty_span steps = ty_call_at(s, call); steps.first < steps.end; steps.first++) {
+      uint64_t start, end;
+      CALL(clGetEventProfilingInfo, events[steps.first], CL_PROFILING_COMMAND_START, sizeof start, &start, NULL);
+      CALL(clGetEventProfilingInfo, events[steps.first], CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
+      times[call] += end > start ? (end - start) / 1e6 : 0;
+    }
+  }
+  return TY_DONE;
+}
+
+/* On a queue of its own, since one that takes timestamps would slow every other run. */
+static int opencl_sample(ty_session *s, ty_samples *samples) {
+  opencl_state *gpu = s->state;
+  void *queue;
+  CALL(clFinish, gpu->queue);
+  CREATE(queue, clCreateCommandQueue, gpu->context, gpu->device, CL_QUEUE_PROFILING_ENABLE);
+  void **events = calloc(s->variant->steps.count + 1, sizeof *events);
+  int status = events ? TY_DONE : ty_fail(TY_NO_MEMORY, "out of memory");
+  for (float *times; !status && (times = ty_next_sample(samples));) {
+    status = time_run(s, queue, events, times);
+    for (void **event = events; *event; *event++ = NULL) cl.clReleaseEvent(*event);
+  }
+  free(events);
+  cl.clReleaseCommandQueue(queue);
+  return status;
+}
+
+static int enqueue(ty_session *s, opencl_state *gpu, int on_device, const ty_work *work) {
   const ty_plan *plan = s->plan;
   for (size_t i = 0; i < s->ports && !on_device; i++) {
     size_t bytes = ty_port_at(s, i)->bytes;
@@ -229,9 +278,7 @@ static int enqueue(ty_session *s, opencl_state *gpu, int on_device) {
     if (bytes && i < plan->inputs)
       CALL(clEnqueueWriteBuffer, gpu->queue, gpu->staging[i], 0, 0, bytes, s->given[i], 0, NULL, NULL);
   }
-  void **views = gpu->views + views_before(plan, s->variant);
-  for (size_t i = 0; i < s->variant->steps.count; i++)
-    TY_TRY(launch(s, gpu, TY_ITEMS(plan, ty_step, s->variant->steps) + i, views + i * plan->most_arguments));
+  TY_TRY(work ? work->perform(s, work->argument) : opencl_launch(s, (ty_span){0, s->variant->steps.count}));
   for (size_t i = plan->inputs; i < s->ports && !on_device; i++) {
     size_t bytes = ty_port_at(s, i)->bytes;
     if (bytes) CALL(clEnqueueReadBuffer, gpu->queue, gpu->staging[i], 0, 0, bytes, s->given[i], 0, NULL, NULL);
@@ -239,9 +286,9 @@ static int enqueue(ty_session *s, opencl_state *gpu, int on_device) {
   return TY_DONE;
 }
 
-static int opencl_execute(ty_session *s, int on_device) {
+static int opencl_execute(ty_session *s, int on_device, const ty_work *work) {
   if (!on_device) TY_TRY(ty_check_pointers(s));
-  int status = enqueue(s, s->state, on_device);
+  int status = enqueue(s, s->state, on_device, work);
   /* Wait after a failure too: the caller may free its arrays as soon as we return. */
   int waited = on_device ? cl.clFlush(s->stream) : cl.clFinish(s->stream);
   return status ? status : check(waited, "running the model");
@@ -266,5 +313,5 @@ static void opencl_close(ty_session *s) {
   free(gpu);
 }
 
-const ty_backend ty_opencl = {opencl_open,     opencl_execute, opencl_await,  opencl_close,
-                              opencl_allocate, opencl_upload,  opencl_release};
+const ty_backend ty_opencl = {opencl_open,  opencl_execute,  opencl_launch, opencl_sample,   opencl_await,
+                              opencl_close, opencl_allocate, opencl_upload, opencl_download, opencl_release};

@@ -19,6 +19,9 @@ enum {
   CL_QUEUE_DEVICE = 0x1091,
   CL_QUEUE_PROPERTIES = 0x1093,
   CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE = 1,
+  CL_QUEUE_PROFILING_ENABLE = 2,
+  CL_PROFILING_COMMAND_START = 0x1282,
+  CL_PROFILING_COMMAND_END = 0x1283,
   CL_PROGRAM_BUILD_LOG = 0x1183,
   CL_BUFFER_CREATE_TYPE_REGION = 0x1220,
 };
@@ -48,6 +51,8 @@ enum {
   X(int, clEnqueueReadBuffer, (void *, void *, unsigned, size_t, size_t, void *, unsigned, void *, void *))         \
   X(int, clEnqueueNDRangeKernel,                                                                                    \
     (void *, void *, unsigned, const size_t *, const size_t *, const size_t *, unsigned, void *, void *))           \
+  X(int, clGetEventProfilingInfo, (void *, unsigned, size_t, void *, size_t *))                                     \
+  X(int, clReleaseEvent, (void *))                                                                                  \
   X(int, clFlush, (void *))                                                                                         \
   X(int, clFinish, (void *))
 

@@ -43,10 +43,16 @@ typedef struct {
   ty_list arguments; /* ty_place */
 } ty_step;
 
+/* Some steps in a row, such as those of one kernel call. */
+typedef struct {
+  uint64_t first, end;
+} ty_span;
+
 /* The model at one set of input shapes. */
 typedef struct {
   uint64_t summary; /* its input shapes, as text */
   ty_list ports, steps;
+  ty_list calls; /* ty_span */
 } ty_variant;
 
 typedef struct {

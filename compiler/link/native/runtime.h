@@ -19,14 +19,25 @@ enum { TY_DONE, TY_BAD_ARGUMENT, TY_BAD_SHAPE, TY_NO_MEMORY, TY_BAD_WEIGHTS, TY_
 typedef void (*ty_kernel)(void *const *buffers, int64_t task, void *scratch);
 typedef struct ty_session ty_session;
 typedef struct ty_weights ty_weights;
+typedef struct ty_samples ty_samples;
+typedef int (*ty_visitor)(void *user, int call);
+
+/* What takes the place of a plain run, between fetching the inputs and delivering the outputs. */
+typedef struct {
+  int (*perform)(ty_session *, void *argument);
+  void *argument;
+} ty_work;
 
 typedef struct {
   int (*open)(ty_session *); /* close follows even if it fails */
-  int (*execute)(ty_session *, int on_device);
+  int (*execute)(ty_session *, int on_device, const ty_work * /* or NULL */);
+  int (*launch)(ty_session *, ty_span);      /* within a ty_work */
+  int (*sample)(ty_session *, ty_samples *); /* likewise; times one run for each ty_next_sample */
   int (*await)(ty_session *, void *stream);
   void (*close)(ty_session *);
   int (*allocate)(ty_session *, size_t bytes, void **memory);
   int (*upload)(ty_session *, void *memory, size_t offset, const void *data, size_t bytes);
+  int (*download)(ty_session *, void *memory, size_t offset, void *data, size_t bytes);
   void (*release)(ty_session *, void *memory);
 } ty_backend;
 
@@ -44,6 +55,7 @@ struct ty_session {
   void **given;   /* the caller's pointer for each port */
   void **regions; /* what the kernels get for each region */
   unsigned forks; /* ty_forks when its threads or its device were set up */
+  int visiting;   /* a trace waits for its visitor */
   atomic_uint busy;
 };
 
@@ -55,6 +67,10 @@ int ty_open(ty_session **, const ty_plan *, const ty_kernel *, int threads, int 
 int ty_choose(ty_session *, const int *ranks, const int64_t *const *shapes);
 int ty_execute(ty_session *, const void *const *inputs, void *const *outputs, int on_device);
 int ty_repeat(ty_session *, const void *const *inputs, void *const *outputs, int64_t count);
+int ty_perform(ty_session *, const void *const *inputs, void *const *outputs, int on_device, const ty_work *);
+int ty_profile(ty_session *, const void *const *inputs, void *const *outputs, double seconds, double *milliseconds);
+int ty_trace(ty_session *, const void *const *inputs, void *const *outputs, ty_visitor, void *user);
+int ty_read(ty_session *, size_t offset, size_t bytes, void *data);
 int ty_await(ty_session *, void *stream);
 void ty_close(ty_session *);
 const char *ty_message(void);
@@ -65,6 +81,12 @@ const ty_port *ty_port_at(const ty_session *, size_t port);
 size_t ty_port_capacity(const ty_session *, size_t port); /* its bytes in the largest variant */
 void *ty_address(const ty_session *, const ty_place *);
 int ty_check_pointers(const ty_session *);
+ty_span ty_call_at(const ty_session *, size_t call);
+double ty_milliseconds(void);
+
+/* Zeros to fill with one run's milliseconds, or NULL when there are enough runs. There is one for each call, and where
+ * timestamps delay the kernels, one more for a whole run without them. */
+float *ty_next_sample(ty_samples *);
 
 /* Allocates the arena and loads the weights, which sessions with one `owner` (a device) share. */
 int ty_take_memory(ty_session *, const void *owner);

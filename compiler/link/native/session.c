@@ -165,10 +165,14 @@ static int bind_ports(ty_session *s, const void *const *inputs, void *const *out
   return TY_DONE;
 }
 
-int ty_execute(ty_session *s, const void *const *inputs, void *const *outputs, int on_device) {
+int ty_perform(ty_session *s, const void *const *inputs, void *const *outputs, int on_device, const ty_work *work) {
   TY_TRY(claim(s));
   int status = bind_ports(s, inputs, outputs);
-  return finish(s, status ? status : s->backend->execute(s, on_device));
+  return finish(s, status ? status : s->backend->execute(s, on_device, work));
+}
+
+int ty_execute(ty_session *s, const void *const *inputs, void *const *outputs, int on_device) {
+  return ty_perform(s, inputs, outputs, on_device, NULL);
 }
 
 /* For timing: no call into the library comes between the runs. */

@@ -68,6 +68,26 @@ int model_enqueue(model_context *context, const void *const *inputs, void *const
 
 int model_wait(model_context *context, void *stream) { return ty_await((ty_session *)context, stream); }
 
+int model_calls(const model_context *context, int *count) {
+  if (!context || !count) return ty_fail(TY_BAD_ARGUMENT, "the context or the place for the count is NULL");
+  *count = ((const ty_session *)context)->variant->calls.count;
+  return TY_DONE;
+}
+
+int model_profile(model_context *context, const void *const *inputs, void *const *outputs, double seconds,
+                  double *milliseconds) {
+  return ty_profile((ty_session *)context, inputs, outputs, seconds, milliseconds);
+}
+
+int model_trace(model_context *context, const void *const *inputs, void *const *outputs,
+                int (*visit)(void *user, int call), void *user) {
+  return ty_trace((ty_session *)context, inputs, outputs, visit, user);
+}
+
+int model_read_arena(model_context *context, size_t offset, size_t bytes, void *data) {
+  return ty_read((ty_session *)context, offset, bytes, data);
+}
+
 const char *model_last_error(void) { return ty_message(); }
 
 const char *model_build_id(void) { return "@BUILD@"; }

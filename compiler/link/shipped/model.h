@@ -69,6 +69,22 @@ int model_enqueue(model_context *context, const void *const *inputs, void *const
 /* Waits for `stream`, or with NULL for the context's. */
 int model_wait(model_context *context, void *stream);
 
+/* How many kernel calls a run makes at the selected size. */
+int model_calls(const model_context *context, int *count);
+
+/* Runs the model as model_run does, again and again for about `seconds`, and gives each kernel call's median time, in
+ * call order. `milliseconds` has room for model_calls of them. On a GPU they are the device's times, without copies. */
+int model_profile(model_context *context, const void *const *inputs, void *const *outputs, double seconds,
+                  double *milliseconds);
+
+/* Runs the model as model_run does, but waits after each kernel call and gives its number to `visit`. If that returns
+ * anything but 0, the run stops there and the outputs mean nothing. */
+int model_trace(model_context *context, const void *const *inputs, void *const *outputs,
+                int (*visit)(void *user, int call), void *user);
+
+/* Inside `visit`, copies from the arena, which holds the intermediate tensors, to host memory. */
+int model_read_arena(model_context *context, size_t offset, size_t bytes, void *data);
+
 /* The message of this thread's latest error. */
 const char *model_last_error(void);
 

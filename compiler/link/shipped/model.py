@@ -16,7 +16,7 @@ import platform
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ import numpy as np
 FORMAT = 1
 _UNSUPPORTED = 5
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
+_Visitor = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
 
 
 class ModelError(RuntimeError):
@@ -99,7 +100,8 @@ class Model:
         self._input_names = {tensor.name for tensor in self._inputs}
         self._kind, self._stream = self.manifest["target"]["kind"], stream
         self._c = _functions(_open_library(folder, self.manifest), self.manifest["prefix"])
-        self._context, self._lock = c_void_p(), threading.Lock()
+        # Reentrant, so that a visitor of `trace` that runs the model gets an error rather than waiting for ever.
+        self._context, self._lock, self._visiting = c_void_p(), threading.RLock(), False
         options = _Options(threads or 0, device, stream, os.fsencode(folder / "weights.bin"))
         self._check(self._c["create"](ctypes.byref(self._context), ctypes.byref(options)))
         self._destroy = weakref.finalize(self, self._c["destroy"], self._context)
@@ -115,6 +117,8 @@ class Model:
     def close(self) -> None:
         """Frees the context's threads and memory now."""
         with self._lock:
+            if self._visiting:
+                raise ValueError("The model is being traced. Close it after the trace.")
             self._destroy()
 
     def run(
@@ -143,6 +147,54 @@ class Model:
                 return self._call(bound)
 
         return run
+
+    def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> list[float]:
+        """The median milliseconds of each kernel call, in call order, over whole runs that take about `seconds`."""
+        with self._lock:
+            function, count = self._added("profile"), c_int()
+            bound = self._bind(inputs, None, True, "")
+            self._check(self._c["calls"](self._context, ctypes.byref(count)))
+            times = (c_double * count.value)()
+            self._check(function(self._context, bound.inputs, bound.outputs, seconds, times))
+            return list(times)
+
+    def trace(
+        self, inputs: Mapping[str, Any], visit: Callable[[int, Callable[[int, int], np.ndarray]], object]
+    ) -> dict[str, Any]:
+        """`run`, with `visit(number, read)` after each kernel call. `read(offset, size)` copies bytes of the arena."""
+        raised: list[BaseException] = []
+
+        def pause(_: object, number: int) -> int:
+            self._visiting = True
+            try:
+                visit(number, self._read_arena)
+            except BaseException as error:  # ctypes would print it and carry on
+                raised.append(error)
+            self._visiting = False
+            return len(raised)
+
+        with self._lock:
+            function, bound = self._added("trace"), self._bind(inputs, None, True, "")
+            status = function(self._context, bound.inputs, bound.outputs, _Visitor(pause), None)
+            if raised:
+                raise raised.pop()
+            self._check(status)
+            return bound.results
+
+    def _read_arena(self, offset: int, size: int) -> np.ndarray:
+        held = self.manifest["memory"]["arena_bytes"]
+        if not 0 <= offset <= offset + size <= held:
+            raise ValueError(f"The arena has {held} bytes, so {size} cannot be read at {offset}.")
+        if not self._visiting:
+            raise ValueError("The arena can be read only while `trace` visits a call.")
+        data = np.empty(size, np.uint8)
+        self._check(self._c["read_arena"](self._context, offset, size, data.ctypes.data))
+        return data
+
+    def _added(self, name: str) -> Any:
+        if name not in self._c:
+            raise ModelError(f"This artifact was built before libraries could {name} a run. Build it again.")
+        return self._c[name]
 
     def _bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, wait: bool, role: str) -> _Binding:
         """Checks the arrays and selects their sizes. The caller holds the lock."""
@@ -245,7 +297,7 @@ _models: weakref.WeakSet[Model] = weakref.WeakSet()
 
 def _renew_locks() -> None:
     for each in _models:
-        each._lock = threading.Lock()  # its holder may be a thread that the fork did not copy
+        each._lock, each._visiting = threading.RLock(), False  # the fork may not have copied its holder
 
 
 if hasattr(os, "register_at_fork"):
@@ -363,5 +415,15 @@ def _functions(library: ctypes.CDLL, prefix: str) -> dict[str, Any]:
     functions = {name: library[f"{prefix}_{name}"] for name in pointers}
     for name, function in functions.items():
         function.argtypes = [c_void_p] * pointers[name]
+    added: dict[str, list[Any]] = {  # the first libraries of this format lack these
+        "calls": [c_void_p],
+        "profile": [c_void_p, c_void_p, c_double, c_void_p],
+        "trace": [c_void_p, c_void_p, _Visitor, c_void_p],
+        "read_arena": [c_size_t, c_size_t, c_void_p],
+    }
+    for name, arguments in added.items():
+        if hasattr(library, f"{prefix}_{name}"):
+            functions[name] = library[f"{prefix}_{name}"]
+            functions[name].argtypes = [c_void_p, *arguments]
     functions["destroy"].restype, functions["last_error"].restype = None, c_char_p
     return functions
