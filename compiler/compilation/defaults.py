@@ -1,6 +1,6 @@
 """The schedule that a kernel has when nothing was measured."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compiler import schedule as schedules
@@ -25,8 +25,11 @@ class Default:
     notes: tuple[Finding, ...] = ()
 
 
-def choose_default(kernel: Computation, target: Target) -> Default:
-    """The best estimate that verifies, or if none does, the best, with its errors. Raises Rejected if none lowers."""
+def choose_default(kernel: Computation, target: Target, excluded: Collection[str] = ()) -> Default:
+    """The best estimate that verifies, or if none does, the best, with its errors. Raises Rejected if none lowers.
+
+    An `excluded` family is used only for a kernel that no other takes.
+    """
     candidates = schedules.candidates(kernel, target)
     families: dict[str, list[Candidate]] = {}
     for one in candidates:
@@ -35,7 +38,8 @@ def choose_default(kernel: Computation, target: Target) -> Default:
     if isinstance(kernel, Unfused):
         found = survey(kernel, candidates, target)
         return Default(found.best, found.estimate, firsts, found.pruned, found.notes)
-    spaced = (kin[min(rank, len(kin) - 1)] for kin in families.values() for rank in TRIES)
+    allowed = [kin for name, kin in families.items() if name not in excluded] or list(families.values())
+    spaced = (kin[min(rank, len(kin) - 1)] for kin in allowed for rank in TRIES)
     tries = sorted({one.schedule: one for one in spaced}.values(), key=lambda one: one.estimate)
     return Default(*_first_valid(kernel, tries, target), firsts)
 

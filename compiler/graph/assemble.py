@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from compiler.findings import NOWHERE, Origin, errors
 from compiler.graph.axes import canonical
 from compiler.graph.bounds import check_reads
 from compiler.graph.fuse import stored_tensors
 from compiler.graph.inline import Inliner
 from compiler.graph.model import Call, Graph, Port, Stored
+from compiler.graph.narrowing import NARROW_TYPES, Narrowing, operands_of
 from compiler.graph.passes import PASSES
 from compiler.graph.siblings import join_siblings
 from compiler.graph.storage import Place, Storage, weight_order
@@ -23,15 +22,28 @@ from compiler.ir.dtype import FLOAT16, FLOAT32, DType
 from compiler.ir.expr import ZERO, Expr, Op, Read, Reduce, Var
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import loads, nodes, transform
-from compiler.ir.tensor import Tensor, Workload
+from compiler.ir.tensor import Tensor, Workload, topological
 from compiler.targets import Target
 
-_LARGEST_HALF = float(np.finfo(np.float16).max)
+
+def build(workload: Workload, target: Target, keep: Sequence[str] = ()) -> Graph:
+    """`keep` are patterns of the nodes and tensors that a narrow precision leaves in float32."""
+    return (
+        build_unfused(workload) if workload.manual is not None else join_siblings(_assemble(workload, target, keep)[0])
+    )
 
 
-def build(workload: Workload, target: Target) -> Graph:
+def rounded_tensors(
+    workload: Workload, target: Target, keep: Sequence[str]
+) -> tuple[Workload, list[Tensor], DType | None]:
+    """The workload as the passes leave it, those of its tensors that `build` rounds, and the type that they get."""
     if workload.manual is not None:
-        return build_unfused(workload)
+        return workload, [], None
+    _, rewritten, rounded = _assemble(workload, target, keep)
+    return rewritten, [t for t in topological(rewritten.outputs) if t in rounded], NARROW_TYPES.get(target.precision)
+
+
+def _assemble(workload: Workload, target: Target, keep: Sequence[str]) -> tuple[Graph, Workload, set[Tensor]]:
     findings = tuple(check_reads(workload))
     if not errors(findings):
         for rewrite in PASSES:
@@ -40,12 +52,19 @@ def build(workload: Workload, target: Target) -> Graph:
     inputs = tuple(Port(tensor.name, tensor.shape, storage.add(tensor).buffer) for tensor in workload.inputs)
     ports = tuple(Port(name, t.shape, storage.add(t).buffer) for name, t in zip(workload.output_names, outputs))
     stored = [] if errors(findings) else stored_tensors(outputs)
-    is_stored, halves = set(stored), target.precision == "fp16"
-    calls = [_CallBuilder(roots, is_stored, storage, halves).call() for roots in _by_kernel(stored)]
+    dtype = NARROW_TYPES.get(target.precision) if stored else None
+    is_stored, narrowing = set(stored), Narrowing(topological(outputs), dtype, keep) if dtype else None
+    calls, rounded, spared = [], set[Tensor](), list[Tensor]()
+    for roots in _by_kernel(stored):
+        builder = _CallBuilder(roots, is_stored, storage, narrowing)
+        calls.append(builder.call())
+        rounded.update(builder.rounded)
+        spared += builder.spared
+    findings += tuple(narrowing.notes(spared)) if narrowing else ()
     inner = {tensor: storage.places[tensor] for tensor in stored if tensor not in outputs}
     held = {place.buffer: Stored(t.name, t.origin.node, t.shape, place.order) for t, place in inner.items()}
     graph = Graph(workload.name, inputs, ports, _live(calls, ports), storage.constants, findings, workload.dims, held)
-    return join_siblings(graph)
+    return graph, workload, rounded
 
 
 def _by_kernel(stored: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -72,10 +91,10 @@ def _reads(*roots: Expr) -> list[Read]:
 
 
 class _CallBuilder:
-    """With `halves`, float32 is rounded to float16 in the operands of contractions and in stored intermediates."""
+    """With `narrowing`, float32 is rounded in the operands of contractions and in stored intermediates."""
 
-    def __init__(self, roots: list[Tensor], stored: set[Tensor], storage: Storage, halves: bool) -> None:
-        self.roots, self.storage, self.halves = roots, storage, halves
+    def __init__(self, roots: list[Tensor], stored: set[Tensor], storage: Storage, narrowing: Narrowing | None) -> None:
+        self.roots, self.storage, self.narrowing = roots, storage, narrowing
         self.axes = tuple(Var(f"a{dim}", extent) for dim, extent in enumerate(roots[0].shape))
         self.indices = tuple(axis if axis.extent > 1 else ZERO for axis in self.axes)
         self.inliner = Inliner(stored)
@@ -83,6 +102,9 @@ class _CallBuilder:
         sources = [source for reduction in self.inliner.reductions for source in reduction.sources]
         self.operands = _reads(*sources) if self.inliner.contracts else []
         self.reads = _reads(*sources, *self.values)
+        self.rounded: list[Tensor] = []
+        self.spared: list[Tensor] = []  # would have been stored narrow, or had their operands rounded
+        self.rounds_operands = self._rounds_operands()
         self.innermost: Var | None = None
         self.buffers: dict[Buffer, Buffer] = {}  # the graph's: the kernel's
         self.labels: dict[str, tuple[str, Origin]] = {}
@@ -99,7 +121,7 @@ class _CallBuilder:
         for n, (root, place, value) in enumerate(zip(self.roots, places, self.values)):
             buffer = replace(place.buffer, name=f"out{n}")
             self.labels[buffer.name] = (root.name, root.origin)
-            stored = _store_as(self._with_loads(value), buffer.dtype)
+            stored = arith.cast(self._with_loads(value), buffer.dtype)
             writes.append(Write(buffer, place.offset(self.indices), stored, inner))
         members = list(self.inliner.members)
         main = next((tensor for tensor in members if is_contraction(tensor)), members[0])
@@ -111,6 +133,16 @@ class _CallBuilder:
         inputs = {ours: theirs for ours, theirs in self.buffers.items() if theirs in used}
         return Call(replace(kernel, inputs=tuple(inputs.values())), tuple(inputs), tuple(p.buffer for p in places))
 
+    def _rounds_operands(self) -> bool:
+        contraction = next((member for member in self.inliner.members if is_contraction(member)), None)
+        if self.narrowing is None or contraction is None or not self.operands:
+            return False
+        if not self.narrowing.may_round(contraction):
+            self.spared.append(contraction)
+            return False
+        self.rounded += [operand for operand in operands_of(contraction) if operand.dtype is FLOAT32]
+        return True
+
     def _place(self, root: Tensor) -> Place:
         if root in self.storage.places:  # an output of the workload
             return self.storage.places[root]
@@ -119,13 +151,16 @@ class _CallBuilder:
         # A sum such as a variance keeps its precision.
         sums = [m for m in self.inliner.members if isinstance(m.body, Reduce) and m.body.reducer.name == "sum"]
         is_statistic = not self.operands and any(total.size == root.size for total in sums)
-        narrowed = self.halves and root.dtype is FLOAT32 and not is_statistic
-        return self.storage.add(root, order, FLOAT16 if narrowed else None)
+        if self.narrowing is None or root.dtype is not FLOAT32 or is_statistic:
+            return self.storage.add(root, order)
+        narrowed = self.narrowing.may_store(root)
+        (self.rounded if narrowed else self.spared).append(root)
+        return self.storage.add(root, order, self.narrowing.dtype if narrowed else None)
 
     def _source(self, source: Expr) -> Expr:
         value = self._with_loads(source)
         match value:
-            case Op("mul", (a, b)) if self.halves and self.operands and value.dtype is FLOAT32:
+            case Op("mul", (a, b)) if self.rounds_operands and value.dtype is FLOAT32:
                 return arith.cast(narrow(a), FLOAT32) * arith.cast(narrow(b), FLOAT32)
         return value
 
@@ -137,16 +172,11 @@ class _CallBuilder:
         if tensor.data is None:
             place = self.storage.places[tensor]
         else:
-            narrowed = self.halves and tensor.dtype is FLOAT32 and any(tensor is r.tensor for r in self.operands)
+            narrowed = (
+                self.rounds_operands and tensor.dtype is FLOAT32 and any(tensor is r.tensor for r in self.operands)
+            )
             order = weight_order(read, self.innermost, self.operands or self.reads)
             place = self.storage.weight(tensor, order, FLOAT16 if narrowed else tensor.dtype)
         buffer = self.buffers.setdefault(place.buffer, replace(place.buffer, name=f"in{len(self.buffers)}"))
         self.labels.setdefault(buffer.name, (tensor.name, read.origin))
         return arith.cast(buffer[place.offset(read.args)], tensor.dtype)
-
-
-def _store_as(value: Expr, dtype: DType) -> Expr:
-    """What is narrowed for storage saturates, so that a mask of -1e30 does not turn into infinity."""
-    if value.dtype is dtype:
-        return value
-    return arith.cast(arith.clamp(value, -_LARGEST_HALF, _LARGEST_HALF), dtype)

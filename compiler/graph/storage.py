@@ -42,11 +42,7 @@ class Storage:
         assert tensor.data is not None
         if (tensor, order, dtype) not in self._weights:
             buffer = Buffer(f"w{len(self._weights)}", dtype, tensor.size, constant=True)
-            data = tensor.data
-            if dtype is not tensor.dtype:
-                top = np.finfo(dtype.numpy).max
-                data = np.clip(data, -top, top).astype(dtype.numpy)
-            self.constants[buffer] = data.transpose(order)
+            self.constants[buffer] = tensor.data.astype(dtype.numpy, copy=False).transpose(order)
             self._weights[tensor, order, dtype] = Place(buffer, tensor.shape, order)
         return self._weights[tensor, order, dtype]
 

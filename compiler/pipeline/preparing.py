@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from compiler import graph
+from compiler import graph, precision
 from compiler.compilation import choose_default
-from compiler.findings import Finding, Rejected, errors
+from compiler.compilation.defaults import Default
+from compiler.findings import Code, Finding, Rejected, errors, finding
 from compiler.frontend import Reading, read
+from compiler.ir.tensor import Workload
 from compiler.last_check import samples
 from compiler.options import Options
 from compiler.report import Report
@@ -16,7 +18,7 @@ from compiler.tune import policy, reuse, schedules_file
 from compiler.tune.prepared import Prepared
 from compiler.tune.progress import Progress, summarise
 from compiler.tune.records import TaskState
-from compiler.tune.task import make_task, outgrows_cache, uses
+from compiler.tune.task import TaskInfo, make_task, outgrows_cache, uses
 from compiler.verify import device_memory
 
 
@@ -30,17 +32,21 @@ def prepare(
     reading = reading or read(path, options)
     if not reading.ready:
         raise Rejected(reading.findings)
-    graphs = tuple(graph.build(workload, target) for workload in reading.workloads)
+    graphs = tuple(graph.build(workload, target, options.keep_fp32) for workload in reading.workloads)
     findings = [*reading.findings, *(found for one in graphs for found in one.findings)]
     if errors(findings):
         raise Rejected(dict.fromkeys(findings))
     for path_of_samples in options.samples:
         findings += samples.problems(path_of_samples, graphs)
+    findings += precision.unused_patterns(reading.workloads, target, options)
+    if options.samples and target.precision == "fp16" and not errors(findings):
+        options, graphs, notes_on_precision = _guided_by_samples(reading.workloads, graphs, target, options)
+        findings += notes_on_precision
     cold, tasks, defaults = outgrows_cache(graphs, target), [], {}
     for use in uses(graphs):
-        default = defaults[use.kernel.hash] = choose_default(use.kernel, target)
+        default = defaults[use.kernel.hash] = choose_default(use.kernel, target, options.exclude)
         tasks.append(make_task(use, default, target, cold))
-        findings += tasks[-1].info.named([*default.lowered.findings, *default.notes])
+        findings += tasks[-1].info.named([*default.lowered.findings, *default.notes, *_unavoidable(default, options)])
     if not errors(findings):
         findings += _memory_findings(graphs, target)
     return Prepared(
@@ -54,6 +60,25 @@ def prepare(
         defaults=defaults,
         findings=tuple(dict.fromkeys([*notes, *findings])),
     )
+
+
+def _guided_by_samples(
+    workloads: Sequence[Workload], graphs: tuple[graph.Graph, ...], target: Target, options: Options
+) -> tuple[Options, tuple[graph.Graph, ...], list[Finding]]:
+    """The options and graphs once what the samples show a narrow precision to damage is kept in float32."""
+    fitting = ([case for path in options.samples if (case := samples.load(path, one))] for one in graphs)
+    sampled = ((workload, cases) for workload, cases in zip(workloads, fitting) if cases)
+    keep, findings = precision.kept_by_samples(sampled, target, options)
+    if keep != options.keep_fp32:
+        graphs = tuple(graph.build(workload, target, keep) for workload in workloads)
+    return replace(options, keep_fp32=keep), graphs, findings
+
+
+def _unavoidable(default: Default, options: Options) -> list[Finding]:
+    if (family := default.lowered.schedule.family) not in options.exclude:
+        return []
+    message = f"The family {family} is excluded, but no other takes this kernel, so it is used all the same."
+    return [finding(Code.IGNORED, message, "", severity="warning")]
 
 
 def _memory_findings(graphs: Sequence[graph.Graph], target: Target) -> Sequence[Finding]:
@@ -74,7 +99,21 @@ def starting_states(
         states, findings = reuse.given(tasks, target, schedules_file.load(options.schedules))
     elif recall and policy.recalls(options):
         states = {task.info.key: reuse.recalled(task, target, recall) for task in tasks}
-    return {key: replace(state, pruned=dict(prepared.defaults[key].pruned)) for key, state in states.items()}, findings
+    for task in tasks:
+        state = _without(options.exclude, states[task.info.key], task.info)
+        states[task.info.key] = replace(state, pruned=dict(prepared.defaults[task.info.key].pruned))
+    return states, findings
+
+
+def _without(families: Sequence[str], state: TaskState, task: TaskInfo) -> TaskState:
+    """What the run excludes overrules a stored schedule, a pin and a stored exclusion."""
+    barred = [family for family in task.families if family in families and family != task.default.family]
+    if not barred:
+        return state
+    if state.start and state.start.family in barred:
+        state = TaskState(excluded=state.excluded)
+    excluded = tuple(family for family in task.families if family in (*barred, *state.excluded))
+    return replace(state, excluded=tuple(barred) if excluded == task.families else excluded)
 
 
 def unmeasured(prepared: Prepared) -> Report:
