@@ -1,17 +1,18 @@
 """From each task's chosen schedule to a checked artifact. Nothing is searched here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from compiler import last_check, link
+from compiler import last_check, link, schedule
 from compiler.compilation import Compiled, compile
 from compiler.findings import Action, Code, Finding, Fix, Origin, Rejected, errors, finding
 from compiler.options import Options
 from compiler.pipeline.automatic import Automatic
 from compiler.report import Memory, Report
 from compiler.runtime import Device
+from compiler.targets import Target
 from compiler.tune.prepared import Prepared
 from compiler.tune.progress import Progress, summarise
 from compiler.tune.schedules_file import SchedulesFile
@@ -38,8 +39,16 @@ def compile_chosen(
             about_default = task.info.named(defaults[key].findings)
             found = [one for one in found if one not in about_default] + task.info.named(compiled.kernels[key].findings)
         found += task.info.named(_known_failures(task, origins[key]))
+    found += _caveats(progress, prepared.target)
     checks = {key: one.checks for key, one in compiled.kernels.items()}
     return compiled, summarise(progress, list(dict.fromkeys(found)), checks)
+
+
+def _caveats(progress: Sequence[Progress], target: Target) -> Iterator[Finding]:
+    for name, family in schedule.families(target).items():
+        if family.caveat and (users := [task.info.name for task in progress if task.schedule.family == name]):
+            where = users[0] + (f" and {len(users) - 1} more" if users[1:] else "")
+            yield replace(family.caveat, message=f"{family.caveat.message} It is used for {where}.")
 
 
 def _known_failures(task: Progress, origin: Origin) -> list[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from compiler.findings import Finding
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.unfused import Unfused
@@ -38,3 +39,4 @@ class Family(Generic[Subject]):
     lower: Callable[[Subject, Target, Knobs], Program]
     # Knobs that a released schedule may lack, each with the value that gives the code from before the knob.
     added_knobs: Knobs = field(default_factory=dict)
+    caveat: Finding | None = None  # said once by a run that builds any kernel with this family

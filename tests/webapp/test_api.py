@@ -32,6 +32,14 @@ def test_a_submission_takes_options_files_and_several_targets(world, ada):
     assert ada.get(response["Location"]).json()["state"] == "queued"
 
 
+def test_patterns_families_and_samples_repeat(world, ada):
+    samples = [SimpleUploadedFile("inputs.npz", content) for content in (b"first", b"second")]
+    response = post(ada, keep_fp32=["a,b", "*norm*"], exclude=["winograd", "row"], samples=samples)
+    run = Run.objects.get(pk=response.json()["id"])
+    assert (run.options.keep_fp32, set(run.options.exclude)) == (("a,b", "*norm*"), {"winograd", "row"})
+    assert len(set(run.attachments.values())) == 2
+
+
 @pytest.mark.parametrize(
     ("fields", "says"),
     [

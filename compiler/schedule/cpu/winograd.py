@@ -7,6 +7,7 @@ product of patches by channels with channels by filters. Rounding errors are abo
 from collections.abc import Iterator
 from itertools import product as combinations
 
+from compiler.findings import Code, Fix, finding
 from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
@@ -73,4 +74,12 @@ def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     return patches.lower(kernel, target, _tiling(kernel, target, knobs))
 
 
-FAMILY = Family("winograd", space, estimate, lower)
+CAVEAT = finding(
+    Code.WINOGRAD,
+    "Winograd's method mixes the inputs of a patch of up to 6 x 6, so a NaN, an infinity or a huge outlier also spoils "
+    "neighbouring outputs that never read it.",
+    "That is harmless for finite data of one scale. Otherwise leave the method out, at some cost in speed.",
+    severity="note",
+    fix=Fix("Build without Winograd", {"exclude": "winograd"}),
+)
+FAMILY = Family("winograd", space, estimate, lower, caveat=CAVEAT)
