@@ -16,16 +16,16 @@ from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT64, DType
 from compiler.ir.expr import FALSE, TRUE, Const, Expr, Op, Value
 
 MATHS = frozenset(
-    """exp expm1 log log1p sqrt tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh
+    """exp exp2 expm1 log log2 log10 log1p sqrt tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh
     floor ceil trunc round""".split()  # noqa: SIM905
 )
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 OPERATIONS = {
-    **dict.fromkeys(MATHS, "of one float; round takes halves to even"),
+    **dict.fromkeys(MATHS, "of one float; round takes halves to even; exp2 and log2 are exact at powers of two"),
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs"), "sized integers wrap; mul and add may be fused"),
     **dict.fromkeys(("div", "rem"), "as C's / and % (fmod); an integer division by zero gives 0, and none traps"),
     **dict.fromkeys(("floordiv", "floormod"), "as Python's // and % on integers; by zero they give 0"),
-    **dict.fromkeys(("min", "max"), "with a NaN operand the result is either operand"),
+    **dict.fromkeys(("min", "max"), "NaN if either operand is; of two zeros, either"),
     **dict.fromkeys(("pow", "atan2"), "of two floats"),
     **dict.fromkeys(("and", "or", "xor", "not"), "logical on bool, bitwise on integers; both sides are evaluated"),
     **dict.fromkeys(("shl", "shr"), "the count is taken modulo the width; shr of a signed integer keeps the sign"),
@@ -39,8 +39,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne", "xor")},
     "and": operator.and_,
     "or": operator.or_,
-    "min": min,
-    "max": max,
+    "min": lambda a, b: b if math.isnan(b) else min(a, b),
+    "max": lambda a, b: b if math.isnan(b) else max(a, b),
 }
 
 

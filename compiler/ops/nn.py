@@ -137,8 +137,9 @@ def conv_transpose(
             meets += [source[-1] >= 0, source[-1] < extent]
             meets += [] if w.dilation == 1 else [arith.equal(gap % w.stride, 0)]
         channel = f // width * c.extent + c
-        value = arith.select(arith.all_of(*meets), x[(n, channel, *source)], 0)
         real = arith.all_of(*[tap < w.size for tap, w in zip(taps, windows)])
+        # A tap past the kernel's end masks the input too, since a NaN there would survive a weight of zero.
+        value = arith.select(arith.all_of(*meets) & real, x[(n, channel, *source)], 0)
         factor = arith.select(real, weight[(channel, f % width, *taps)], 0)
         return tensor.reduce("sum", product(value, factor, dtype), [c, *offsets])
 

@@ -24,7 +24,7 @@ def _count(b: np.ndarray) -> np.ndarray:
 
 _SAME_NAME = ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sin", "cos", "tan", "sinh", "cosh", "floor", "ceil")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in (*_SAME_NAME, "trunc", "abs", "add")},
+    **{name: getattr(np, name) for name in (*_SAME_NAME, "exp2", "log2", "log10", "trunc", "abs", "add")},
     **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")},
     "sub": np.subtract,
     "mul": np.multiply,

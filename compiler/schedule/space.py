@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
@@ -12,6 +12,7 @@ from compiler.ir.loop import Program
 from compiler.ir.unfused import Computation, Unfused
 from compiler.schedule import manual
 from compiler.schedule.family import Family, Knobs
+from compiler.schedule.nans import with_cheap_extremes
 from compiler.schedule.record import Schedule
 from compiler.targets import Target
 
@@ -112,4 +113,5 @@ def lower(kernel: Computation, schedule: Schedule, target: Target) -> Program:
             finding(Code.SCHEDULE_MISMATCH, message, f"The nearest has {', '.join(changes)}.", kernel.origin)
         )
     # The space's own copy, since JSON lets 4.0 equal 4 and 1 equal true.
-    return family.lower(kernel, target, space[space.index(schedule.knobs)])
+    knobs = space[space.index(schedule.knobs)]
+    return replace(family.lower(with_cheap_extremes(kernel, target), target, knobs), kernel=kernel)

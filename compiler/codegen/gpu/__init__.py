@@ -13,7 +13,7 @@ from compiler.targets import Target
 
 
 def emit(program: Program, target: Target, prefix: str = "") -> Source:
-    dialect = Dialect(cuda=target.kind == "cuda")
+    dialect = Dialect(cuda=target.kind == "cuda", sm=target.sm)
     numbers = format_program(program).numbers
     kernels: list[tuple[str, int | None]] = []
     for launch in program.launches:

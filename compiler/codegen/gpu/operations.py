@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from compiler.codegen.gpu import maths
 from compiler.codegen.gpu.dialect import Dialect
 from compiler.ir.arith import COMPARISONS
 from compiler.ir.dtype import BOOL, INDEX, INT32, INT64, DType
@@ -99,7 +100,7 @@ def _convert(dialect: Dialect, value: Text, source: DType, dtype: DType) -> Text
 def _on_floats(dialect: Dialect, op: str, dtype: DType, args: Sequence[Text]) -> Text:
     if op in _SYMBOLS:
         return _infix(op, *args)
-    return Text(f"(-{args[0].within()})") if op == "neg" else _call(dialect.float_function(op, dtype), args)
+    return Text(f"(-{args[0].within()})") if op == "neg" else _call(maths.function(dialect, op, dtype), args)
 
 
 def _on_conditions(op: str, args: Sequence[Text]) -> Text:

@@ -10,6 +10,7 @@ from compiler.codegen.llvm.function import Function, Value
 
 _LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LOG10_2_HIGH = 1233 / 4096
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 # exp(r) for |r| <= ln(2) / 2
@@ -48,6 +49,18 @@ def exp(f: Function, x: Value) -> Value:
     shifted = f.intrinsic("fmuladd", x, math.log2(math.e), _ROUNDER + 2 * 127)
     n = f.binary("fsub", shifted, _ROUNDER + 2 * 127)
     r = f.intrinsic("fmuladd", n, -_LN2_LOW, f.intrinsic("fmuladd", n, -_LN2_HIGH, x))
+    return _scaled_exp(f, r, shifted)
+
+
+def exp2(f: Function, x: Value) -> Value:
+    x = _clamp(f, x, -254.0, 129.0)
+    shifted = f.binary("fadd", x, _ROUNDER + 2 * 127)
+    fraction = f.binary("fsub", x, f.binary("fsub", shifted, _ROUNDER + 2 * 127))
+    return _scaled_exp(f, f.binary("fmul", fraction, math.log(2)), shifted)
+
+
+def _scaled_exp(f: Function, r: Value, shifted: Value) -> Value:
+    """exp(r) * 2 ** n, where the low bits of `shifted` hold n + 2 * 127."""
     # 2 ** n as two factors, so that results overflow and become subnormal where they should.
     both = f.convert("bitcast", shifted, "i32")
     first = f.binary("lshr", both, 1)
@@ -64,7 +77,8 @@ def _saturating(f: Function, x: Value, fit: tuple[Sequence[float], Sequence[floa
     return _clamp(f, f.binary("fmul", x, ratio), -1.0, 1.0)
 
 
-def log(f: Function, x: Value) -> Value:
+def _logarithm(f: Function, x: Value, scale: float, of_two: tuple[float, float]) -> Value:
+    """log(x) * scale. `of_two` is its value at 2, as a short high part and the rest."""
     subnormal = f.binary("fcmp olt", x, 2.0**-126)
     bits = f.convert("bitcast", f.select(subnormal, f.binary("fmul", x, 2.0**23), x), "i32")
     exponent = f.binary("ashr", f.binary("sub", bits, 0x3F3504F3), 23)  # leaves a mantissa from sqrt(1/2) to sqrt(2)
@@ -76,7 +90,8 @@ def log(f: Function, x: Value) -> Value:
     square = f.binary("fmul", s, s)
     series = f.binary("fmul", square, _polynomial(f, square, (2 / 3, 2 / 5, 2 / 7, 2 / 9)))
     near = f.intrinsic("fmuladd", s, f.binary("fsub", series, excess), excess)
-    result = f.intrinsic("fmuladd", n, _LN2_HIGH, f.intrinsic("fmuladd", n, _LN2_LOW, near))
+    near = near if scale == 1 else f.binary("fmul", near, scale)
+    result = f.intrinsic("fmuladd", n, of_two[0], f.intrinsic("fmuladd", n, of_two[1], near) if of_two[1] else near)
     result = f.select(f.binary("fcmp olt", x, math.inf), result, x)
     result = f.select(f.binary("fcmp olt", x, 0.0), math.nan, result)
     return f.select(f.binary("fcmp oeq", x, 0.0), -math.inf, result)
@@ -84,7 +99,10 @@ def log(f: Function, x: Value) -> Value:
 
 INLINE: dict[str, Callable[[Function, Value], Value]] = {
     "exp": exp,
-    "log": log,
+    "exp2": exp2,
+    "log": lambda f, x: _logarithm(f, x, 1, (_LN2_HIGH, _LN2_LOW)),
+    "log2": lambda f, x: _logarithm(f, x, math.log2(math.e), (1, 0)),
+    "log10": lambda f, x: _logarithm(f, x, math.log10(math.e), (_LOG10_2_HIGH, math.log10(2) - _LOG10_2_HIGH)),
     "erf": lambda f, x: _saturating(f, x, _ERF, 15.5),
     "tanh": lambda f, x: _saturating(f, x, _TANH, 81.0),
 }

@@ -1,5 +1,7 @@
 """The operations of `ir.arith` on values that are already evaluated."""
 
+import math
+
 from compiler.codegen.llvm import maths
 from compiler.codegen.llvm.function import Function, Value, constant, element_type
 from compiler.codegen.llvm.narrow_floats import CONVERSIONS
@@ -31,11 +33,11 @@ def operate(f: Function, target: Target, op: str, dtype: DType, args: list[Value
     """`op` on operands of type `dtype`."""
     if dtype.is_narrow_float:
         widen, narrow = CONVERSIONS[dtype]
-        result = _on_floats(f, op, [widen(f, target, arg) for arg in args])
+        result = _on_floats(f, target, op, [widen(f, target, arg) for arg in args])
         return result if op in COMPARISONS else narrow(f, target, result)
     if dtype is BOOL and op in ("and", "or", "not"):
         return logic(f, op, *args)
-    return _on_floats(f, op, args) if dtype.is_float else on_integers(f, op, dtype.is_signed, *args)
+    return _on_floats(f, target, op, args) if dtype.is_float else on_integers(f, op, dtype.is_signed, *args)
 
 
 def logic(f: Function, op: str, a: Value, b: Value | None = None) -> Value:
@@ -48,7 +50,7 @@ def logic(f: Function, op: str, a: Value, b: Value | None = None) -> Value:
     return f.binary(op, a, b)
 
 
-def _on_floats(f: Function, op: str, args: list[Value]) -> Value:
+def _on_floats(f: Function, target: Target, op: str, args: list[Value]) -> Value:
     a, b = args[0], args[-1]
     if op in _FLOAT:
         return f.binary(_FLOAT[op], a, b)
@@ -60,13 +62,25 @@ def _on_floats(f: Function, op: str, args: list[Value]) -> Value:
         case "neg":
             return f.define(a.element, a.lanes, f"fneg {a}", a)
         case "min" | "max":
-            return f.select(f.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
+            return _extreme(f, target, op, a, b)
         case "pow" if b.known in ((2,), (3,), (4,)):
             square = f.binary("fmul", a, a)
             return square if b.known == (2,) else f.binary("fmul", square, a if b.known == (3,) else square)
     name = op + "f" * (a.element == "float")
     lanes = [[f.extract(arg, lane) for arg in args] for lane in range(max(a.lanes, b.lanes))]
     return f.pack([f.define(a.element, 1, f.call_text(a.element, name, *lane), *lane) for lane in lanes])
+
+
+def _extreme(f: Function, target: Target, op: str, a: Value, b: Value) -> Value:
+    """Arm has an instruction that keeps a NaN. That of x86 keeps only its second operand's."""
+    if target.triple.startswith(("aarch64", "arm64")):
+        return f.intrinsic(f"{op}imum", a, b)
+    beats = "fcmp olt" if op == "min" else "fcmp ogt"
+    for first, second in ((a, b), (b, a)):
+        if first.known and not any(map(math.isnan, first.known)):
+            return f.select(f.binary(beats, first, second), first, second)
+    # A reduction's running value is `a`, so testing `b` keeps the test out of its chain.
+    return f.select(f.binary("fcmp uno", b, b), b, f.select(f.binary(beats, b, a), b, a))
 
 
 def on_integers(f: Function, op: str, signed: bool, *args: Value) -> Value:

@@ -18,7 +18,7 @@ CACHE_LINE = 64
 L2_RATE, L3_RATE = 24.0, 12.0  # bytes a cycle, for one core
 _FORK, _TASK = 3000, 60  # to wake and join the threads; to hand out one task
 _OPERATIONS = {"div": 3.0, "sqrt": 5.0, "floor": 1.0, "ceil": 1.0, "trunc": 1.0, "round": 1.0}
-_INLINE_MATHS = {"exp": 7.0, "erf": 9.0, "tanh": 8.0, "log": 12.0}
+_INLINE_MATHS = {"exp": 7.0, "erf": 9.0, "tanh": 8.0, "log": 12.0, "exp2": 7.0, "log2": 12.0, "log10": 12.0}
 
 
 def lanes_of(target: Target, dtypes: Iterable[DType]) -> int:

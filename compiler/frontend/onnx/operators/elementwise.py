@@ -16,6 +16,7 @@ from compiler.ops.elementwise import elementwise
 from compiler.ops.logarithm import log
 
 Scalar = Callable[..., Expr]
+SAME_NAME = arith.MATHS - {"exp2", "log", "log2", "log10", "trunc"} | {"abs", "neg"}
 MAX_MULTIPLICATIONS = 8  # a small whole exponent is multiplied out, which is quicker than pow and exact
 # log P(X > a) + a² / 2 for a standard normal X, highest power first: fitted to 4e-6 up to 2, and 2e-4 up to 6.
 NORMAL_TAIL = (
@@ -50,7 +51,7 @@ def _shrink(x: Expr, lambd: float, bias: float) -> Expr:
 
 
 PLAIN: dict[str, Scalar] = {
-    **{name.capitalize(): functools.partial(apply, name) for name in arith.MATHS - {"trunc", "log"} | {"abs", "neg"}},
+    **{name.capitalize(): functools.partial(apply, name) for name in SAME_NAME},
     "Add": operator.add,
     "And": operator.and_,
     "BitwiseAnd": operator.and_,
@@ -123,13 +124,18 @@ def power(node: Node, base: Tensor, exponent: Tensor) -> Tensor:
         if fixed in range(1, MAX_MULTIPLICATIONS + 1):
             return functools.reduce(arith.mul, [x] * int(fixed))
         if x.dtype.is_float and fixed in (0.5, -0.5, -1):
-            return 1 / x if fixed == -1 else apply("sqrt", x) if fixed > 0 else 1 / apply("sqrt", x)
+            return 1 / x if fixed == -1 else _half_power(x) if fixed > 0 else 1 / _half_power(x)
         if x.dtype.is_integer and y.dtype.is_integer:
             return _integer_power(x, y)
         wide = x.dtype.working if x.dtype.is_float else FLOAT64
         return arith.cast(apply("pow", arith.cast(x, wide), arith.cast(y, wide)), x.dtype)
 
     return elementwise(element, base, exponent, name=node.name)
+
+
+def _half_power(x: Expr) -> Expr:
+    """Unlike a square root, it is +inf at -inf and +0 at -0."""
+    return apply("abs", select(arith.equal(x, -math.inf), x, apply("sqrt", x)))
 
 
 def _integer_power(x: Expr, y: Expr) -> Expr:

@@ -77,7 +77,7 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     name = node.name
     low = elementwise(lambda v: arith.minimum(v, 0), reduce("min", x, name=f"{name}_min"), name=f"{name}_low")
     high = elementwise(lambda v: arith.maximum(v, 0), reduce("max", x, name=f"{name}_max"), name=f"{name}_high")
-    scale = elementwise(lambda a, b: arith.select(a < b, (b - a) / 255, 1), low, high, name=f"{name}_scale")
+    scale = elementwise(lambda a, b: arith.select(arith.equal(a, b), 1, (b - a) / 255), low, high, name=f"{name}_scale")
     zero = elementwise(lambda a, s: _saturated(-a / s, arith.const(0, DType.UINT8)), low, scale, name=f"{name}_zero")
     return [elementwise(lambda v, s, z: _saturated(v / s, z), x, scale, zero, name=name), scale, zero]
 

@@ -10,7 +10,7 @@ from compiler.ir.dtype import INT64
 from compiler.ir.expr import Expr
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import nn
-from compiler.ops.elementwise import cast, elementwise
+from compiler.ops.elementwise import cast, elementwise, is_nan
 from compiler.ops.nn import Window
 from compiler.ops.reduce import mean, reduce
 
@@ -99,7 +99,8 @@ def _positions(node: Node, x: Tensor, top: Tensor) -> Tensor:
         taps = [i * w.stride + r * w.dilation - w.before for i, r, w in zip(place, offsets, windows)]
         safe = [arith.clamp(tap, 0, extent - 1) for tap, extent in zip(taps, extents)]
         inside = arith.all_of(*[(tap >= 0) & (tap < extent) for tap, extent in zip(taps, extents)])
-        found = inside & ~(x[(n, c, *safe)] < top[(n, c, *place)])
+        value = x[(n, c, *safe)]
+        found = inside & (arith.equal(value, top[(n, c, *place)]) | is_nan(value))
         return tensor.reduce("min", arith.cast(index.flatten([n, c, *safe], x.shape), INT64), offsets, found)
 
     flat = compute(top.shape, first, node.name)
