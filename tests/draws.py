@@ -13,12 +13,16 @@ from compiler.ir.tensor import Workload, axis, compute, constant, define, placeh
 SMALL = [1, 1, 2, 3, 4, 5, 7, 8]
 MEDIUM = [1, 2, 3, 7, 8, 13, 16, 24, 31, 32, 48, 64, 67, 96, 128]
 LONG = [1, 11, 64, 127, 256, 333, 1024, 2053, 4096]
+# What a draw may scatter among its floats. No product of two of them overflows float32, since `LARGE` values go in one
+# tensor only: whether a partial sum overflows would depend on the order of the terms.
+NANS, INFINITIES, LARGE = (np.nan,), (np.inf, np.inf, -np.inf, np.nan, -0.0), (1e3, -6e4, 6e4, 1e5, -1e9, 1e30, -1e30)
 
 
 class Draw:
-    """A random workload, and an array for each of its inputs in `given`."""
+    """A random workload, and an array for each of its inputs in `given`. `specials` changes only the numbers."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, specials=()):
+        self.specials, self.scatter = specials, np.random.default_rng([seed, 1])
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.given = {}
         self.dtype = self.rng.choice([FLOAT32] * 6 + [FLOAT16] * 3 + [FLOAT64, DType.INT8, DType.INT8, INT32])
@@ -34,15 +38,26 @@ class Draw:
     def sizes(self, *choices):
         return [self.rng.choice(options) for options in choices]
 
-    def source(self, shape, dtype=None, may_be_constant=False):
+    def source(self, shape, dtype=None, may_be_constant=False, ordinary=False):
         dtype = dtype or self.dtype
         array = np.asarray(self.numbers.standard_normal(shape) * (1 if dtype.is_float else 5))
         array = (array if dtype.is_float else array.astype(np.int32)).astype(dtype.numpy)
+        if self.specials and dtype.is_float and not ordinary:
+            self.sprinkle(array)
         if may_be_constant and self.rng.random() < 0.5:
             return constant(array, "w")
         tensor = placeholder(shape, dtype, f"x{len(self.given)}")
         self.given[tensor] = array
         return tensor
+
+    def sprinkle(self, array):
+        """A few, so that most results stay finite, and often at the ends, which tails and padding lie next to."""
+        if self.given and (self.specials is LARGE or self.scatter.random() < 0.6):
+            return
+        for _ in range(self.scatter.integers(1, 5)):
+            place = tuple(self.scatter.choice([0, n - 1, *self.scatter.integers(0, n, 2)]) for n in array.shape)
+            with np.errstate(over="ignore"):
+                array[place] = self.scatter.choice(self.specials)
 
     def plain(self):
         return self.elementwise(self.source(self.sizes(*[SMALL, MEDIUM, MEDIUM][self.rng.randint(0, 3) :])))
@@ -98,7 +113,8 @@ class Draw:
         if not x.shape or x.size > 20_000:
             return self.move(x)
         k, (n,) = axis("k", x.shape[-1]), self.sizes(MEDIUM)
-        w = self.source([n, k.extent], x.dtype, may_be_constant=True)
+        # An infinite weight would make rounding decide the result, through the sign of an `x` near zero.
+        w = self.source([n, k.extent], x.dtype, may_be_constant=True, ordinary=True)
         return compute([*x.shape[:-1], n], lambda *at: reduce("sum", x[*at[:-1], k] * w[at[-1], k], [k]), "dense")
 
     def reduction(self, x=None):
@@ -144,12 +160,17 @@ class Draw:
     def elementwise(self, x):
         other = self.source(x.shape[self.rng.randint(0, len(x.shape)) :], x.dtype, may_be_constant=True)
         functions = [arith.add, arith.maximum, lambda a, b: arith.select(b > 0, a, b - a)]
+
+        def modest(value):
+            """A cast to an integer is defined only within its range."""
+            return arith.select(arith.apply("abs", value) < 99, value, 0) if self.specials else value
+
         if x.dtype.is_float:
             name = self.rng.choice(["tanh", "erf", "atan"])
             functions += [
                 lambda a, b: arith.apply(name, a / 16) + b,
                 lambda a, b: arith.apply("log", arith.apply("abs", arith.clamp(a, -99, 99)) + 9) * b,
-                lambda a, b: arith.cast(a, FLOAT32) + arith.cast(arith.cast(b * 2, INT32), FLOAT32),
+                lambda a, b: arith.cast(a, FLOAT32) + arith.cast(arith.cast(modest(b) * 2, INT32), FLOAT32),
             ]
         else:
             functions += [lambda a, b: a // b + a % 7, lambda a, b: (a ^ b) + arith.apply("rem", a, b)]
@@ -180,9 +201,13 @@ class Draw:
         ids = self.source(self.sizes(SMALL), INT32)
         return compute([*ids.shape, *x.shape[1:]], lambda i, *at: x[arith.cast(ids[i], INDEX), *at], "gather")
 
-    def assert_matches(self, got, expected, context=""):
-        """Floats are held to a share of the largest value, in the narrowest type that the draw uses."""
-        share = {FLOAT16: 1e-2, FLOAT64: 1e-6}.get(self.dtype, 2e-4)
+    def share(self, precision=None):
+        """The relative error to allow, from the narrowest type that the draw uses."""
+        return 1e-2 if precision or self.dtype is FLOAT16 else 1e-6 if self.dtype is FLOAT64 else 2e-4
+
+    def assert_matches(self, got, expected, context="", precision=None):
+        """Floats are held to a share of the largest finite value. NaN and infinities must lie in the same places."""
+        share = self.share(precision)
         for values, want in zip(got, expected, strict=True):
             values = values.reshape(want.shape)
             assert values.dtype == want.dtype

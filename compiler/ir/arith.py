@@ -32,7 +32,7 @@ OPERATIONS = {
     **dict.fromkeys(COMPARISONS, "false with a NaN operand, except ne"),
     "fma": "a * b + c",
     "select": "select(condition, a, b) loads only in the arm that it picks, so it guards an access",
-    "cast": "to the node's type; floats truncate to integers, integers wrap, anything but 0 is true",
+    "cast": "to the node's type; floats truncate (NaN is 0 in 8 or 16 bits), integers wrap, anything but 0 is true",
     "bitcast": "the same bits as the node's type",
 }
 _FOLDS: dict[str, Callable[..., Any]] = {

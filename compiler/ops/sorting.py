@@ -1,7 +1,7 @@
 """The largest or smallest elements along an axis, in order."""
 
 from compiler.ir import arith, tensor
-from compiler.ir.dtype import INDEX, INT32, INT64
+from compiler.ir.dtype import INDEX, INT32, INT64, DType
 from compiler.ir.expr import Expr
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.along import along
@@ -12,17 +12,22 @@ LEAST_BLOCK = 64
 
 
 def top_k(x: Tensor, k: int, axis: int, largest: bool = True, name: str = "top_k") -> tuple[Tensor, Tensor]:
-    """The values and their int64 indices. Of equal values the earlier comes first; a NaN counts as infinity."""
+    """The values and their int64 indices. Of equal values the earlier comes first; a NaN is above infinity."""
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}, but axis {axis} has {x.shape[axis]} elements")
     shape = along(x.shape, axis, k)
     if 0 in shape:
         return full(shape, 0, x.dtype, name), full(shape, 0, INT64, name)
-    keys = x
-    if x.dtype.is_float:
-        keys = elementwise(lambda v: arith.select(is_nan(v), arith.highest(v.dtype), v), x, name=f"{name}_key")
+    keys = elementwise(_key, x, name=f"{name}_key") if x.dtype.is_float else x
     chosen = _positions(keys, k, axis, largest, name)
     return _pick(x, chosen, axis, name), elementwise(lambda i: arith.cast(i, INT64), chosen, name=f"{name}_index")
+
+
+def _key(x: Expr) -> Expr:
+    """An integer in the order of the floats, which leaves room for NaN at the top."""
+    whole = DType(f"int{x.dtype.bits}")
+    size = arith.bitcast(x, whole) & arith.highest(whole)
+    return arith.select(is_nan(x), arith.highest(whole), arith.select(x < 0, -size, size))
 
 
 def _positions(keys: Tensor, k: int, axis: int, largest: bool, name: str) -> Tensor:

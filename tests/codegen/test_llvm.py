@@ -54,7 +54,7 @@ def elementwise(count, values_at, lanes=8):
 
 def edge_values(dtype):
     if dtype.is_float:
-        return np.array([0, 0.5, -0.5, 1, -1.5, 2.5, 3, -7.25, 0.1, 100.75, np.inf, -np.inf], dtype.numpy)
+        return np.array([0, 0.5, -0.5, 1, -1.5, 2.5, 100.75, -7.25, 0.1, np.nan, np.inf, -np.inf], dtype.numpy)
     low, high = dtype.limits
     return np.array([v % 2**64 for v in (0, 1, -1, 2, -3, 7, 9, 33, 70, low, high, low + 1)], "u8").astype(dtype.numpy)
 
@@ -73,7 +73,7 @@ def every_operation(dtype):
                 continue
         if dtype.is_integer:
             values += [x[i] // 7, x[i] % 7]
-        finite = arith.clamp(x[i], 0, 120) if dtype.is_float else x[i]
+        finite = arith.select(x[i] > 0, arith.minimum(x[i], 120), 0) if dtype.is_float else x[i]
         return values + [arith.cast(x[i] if to.is_float else finite, to) for to in STORED]
 
     return elementwise(144, values_at, lanes=4)
@@ -101,7 +101,7 @@ def test_other_instruction_sets_need_nothing_but_libm(profile):
 
 @pytest.mark.parametrize(
     ("op", "exact", "most"),
-    [("exp", np.exp, 2), ("log", np.log, 2), ("tanh", np.tanh, 7), ("erf", np.vectorize(math.erf), 7)],
+    [("exp", np.exp, 2), ("log", np.log, 2), ("tanh", np.tanh, 7), ("erf", np.vectorize(math.erf), 7), ("exp2", np.exp2, 2), ("log2", np.log2, 3), ("log10", np.log10, 3)],
 )
 def test_vector_maths_is_accurate_over_the_whole_range(op, exact, most, target):
     rng = np.random.default_rng(0)

@@ -24,8 +24,8 @@ def _awkward(dtype):
 
 def _values(dtype, a, b):
     for op in sorted(arith.OPERATIONS.keys() - {"select", "cast", "bitcast"}):
-        # These leave the result open for a NaN, or are defined on floats only through other operations.
-        if dtype.is_float and op in ("min", "max", "floordiv", "floormod"):
+        # These are defined on floats only through other operations.
+        if dtype.is_float and op in ("floordiv", "floormod"):
             continue
         try:
             yield op, arith.apply(op, *([a] if op in _UNARY else [a, b, a] if op == "fma" else [a, b]))

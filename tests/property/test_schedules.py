@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from compiler import runtime
-from tests.property.trial import run_draw
+from tests.property.trial import SPECIALS, run_draw
 from tests.support import require
 
 
@@ -14,3 +14,4 @@ def test_random_schedules_verify_and_match_the_reference(kind, draws):
     require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
     seen = sum((run_draw(seed, kind) for seed in range(draws)), Counter())
     assert {"map", "reduce", "row", "contract", *["winograd"] * (kind == "cpu")} <= set(seen)
+    assert {*SPECIALS, "fp16"} <= set(seen)

@@ -6,12 +6,15 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from compiler import codegen, graph, link, reference, runtime, schedule
 from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
-from tests.draws import Draw, run_graph
+from tests.draws import INFINITIES, LARGE, NANS, Draw, run_graph
 
 KINDS = ("cpu", "opencl", "nvrtc", "cuda")  # nvrtc compiles for CUDA cards and runs nothing
+SPECIALS = {"ordinary": (), "nan": NANS, "infinite": INFINITIES, "large": LARGE}
 
 
 @cache
@@ -42,26 +45,67 @@ def random_program(kernel, target, rng):
     return record, program, verification
 
 
+def _nudged(array, share, numbers):
+    if array.dtype.kind != "f":
+        return array
+    return (array * (1 + share * numbers.uniform(-1, 1, array.shape))).astype(array.dtype)
+
+
+def assert_kernel_matches(kernel, inputs, got, share):
+    """Holds each element to its own scale, which one large value elsewhere does not loosen.
+
+    That scale is how far the reference moves when the inputs move by `share`. An element that is not finite must be
+    the same, unless such a move changes it too, as it does on the edge of an overflow.
+    """
+    numbers, expected = np.random.default_rng(0), reference.run_kernel(kernel, inputs)
+    with np.errstate(all="ignore"):
+        moved = [reference.run_kernel(kernel, [_nudged(x, share, numbers) for x in inputs]) for _ in range(5)]
+        for values, want, *others in zip(got, expected, *moved, strict=True):
+            allowed = 0
+            if want.dtype.kind == "f":
+                spread = np.max([_distance(other, want) for other in others], axis=0)
+                allowed = 4 * spread + share * (1 + np.where(np.isfinite(want), np.abs(want.astype(float)), 0))
+            wrong = np.flatnonzero(_distance(values, want) > allowed)
+            assert not wrong.size, f"{wrong.size} of {want.size} at {wrong[:5]}: {values[wrong[:5]]}, not {want[wrong[:5]]}"
+
+
+def _distance(a, b):
+    gap = np.abs(a.astype(float) - b)
+    return np.where((a == b) | ((a != a) & (b != b)), 0, np.where(np.isnan(gap), np.inf, gap))
+
+
 def run_draw(seed, kind):
-    """Raises unless the outputs match the reference. Returns a count of families and of undecided checks."""
-    draw, rng, seen, records = Draw(seed), random.Random(f"{kind} {seed}"), Counter(), []
-    target = _target(kind, rng)
+    """Raises unless the outputs match the reference. Returns a count of families, flavours and undecided checks."""
+    flavours, rng, records = random.Random(f"flavour {seed}"), random.Random(f"{kind} {seed}"), []
+    flavour, precision = flavours.choice(list(SPECIALS)), flavours.choice([None, None, None, "fp16", "tf32"])
+    draw, target = Draw(seed, SPECIALS[flavour]), _target(kind, rng)
     if draw.dtype.bytes == 8 and kind == "opencl":
         target = _device(kind).target  # Mali has no float64
+    if precision == "tf32" and target.sm < 80:
+        precision = None
+    target, seen = replace(target, precision=precision), Counter([flavour, precision or "fp32"])
 
     def run_call(kernel, inputs):
         record, program, verification = random_program(kernel, target, rng)
         records.append(record.key)
         seen.update([record.family, *[f"undecided {c.name}" for c in verification.checks if c.status == "undecided"]])
-        if kind != "nvrtc":
-            return runtime.run_program(program, target, inputs, _device(kind))
-        assert link.assemble(codegen.emit(program, target, "k_"), target).code
-        return reference.run_kernel(kernel, inputs)
+        if kind == "nvrtc":
+            assert link.assemble(codegen.emit(program, target, "k_"), target).code
+            return reference.run_kernel(kernel, inputs)
+        # Winograd's transforms spread a special value over its whole tile, so it is tried without them.
+        spreads = draw.specials and record.family == "winograd"
+        tried = [np.where(np.abs(x) < 100, x, 0) for x in inputs] if spreads else inputs
+        got = runtime.run_program(program, target, tried, _device(kind))
+        if draw.specials or precision:
+            assert_kernel_matches(kernel, tried, got, draw.share(precision))
+        return reference.run_kernel(kernel, inputs) if spreads else got
 
     try:
         got = run_graph(graph.build(draw.workload, target), draw.given.values(), run_call)
-        draw.assert_matches(got, reference.evaluate(draw.workload.outputs, draw.given))
+        # Large values that cancel leave only rounding errors for later kernels, so each kernel was judged alone.
+        if flavour != "large":
+            draw.assert_matches(got, reference.evaluate(draw.workload.outputs, draw.given), precision=precision)
     except Exception as error:
-        error.add_note(f"seed {seed} on {kind} ({target.name}), with {records}")
+        error.add_note(f"seed {seed} on {kind} ({target.name}), {flavour}, {precision}, with {records}")
         raise
     return seen

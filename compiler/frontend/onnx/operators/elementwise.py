@@ -75,7 +75,7 @@ PLAIN: dict[str, Scalar] = {
     "Reciprocal": lambda x: 1 / x,
     "Relu": ops.relu,
     "Sigmoid": ops.sigmoid,
-    "Sign": ops.sign,
+    "Sign": lambda x: select(arith.equal(x, 0), 0, ops.sign(x)) if x.dtype.is_float else ops.sign(x),  # +0 at -0
     "Sub": operator.sub,
     "Sum": lambda *values: functools.reduce(arith.add, values),
     "Where": select,

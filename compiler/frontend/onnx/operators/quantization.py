@@ -32,9 +32,12 @@ def _spread(parameter: Tensor, x: Tensor, axis: int | None, block: int | None = 
 
 
 def _saturated(value: Expr, zero: Expr) -> Expr:
-    """`value`, rounded and moved by a zero point, in that point's type."""
+    """`value`, rounded and moved by a zero point, in that point's type. NaN gives the lowest, as in ONNX Runtime."""
     shifted = apply("round", value) + arith.cast(zero, value.dtype)
-    return arith.cast(arith.clamp(shifted, *zero.dtype.limits), zero.dtype)
+    low, high = zero.dtype.limits
+    # A NaN is cast to 0, which is already the lowest of an unsigned type.
+    raised = arith.select(shifted > low, shifted, low) if low else arith.maximum(shifted, low)
+    return arith.cast(arith.minimum(raised, high), zero.dtype)
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int | None, block: int | None = None) -> Tensor:
