@@ -41,7 +41,7 @@ def random_program(kernel, target, rng):
     record = rng.choice([record for record in fitting if record.family == family])
     program = schedule.lower(kernel, record, target)
     verification = verify(program, target, quick=True)
-    assert verification.ok, (record.key, verification.findings)
+    assert verification.ok, (record, verification.findings)
     return record, program, verification
 
 
@@ -87,7 +87,7 @@ def run_draw(seed, kind):
 
     def run_call(kernel, inputs):
         record, program, verification = random_program(kernel, target, rng)
-        records.append(record.key)
+        records.append((record.family, record.knobs))
         seen.update([record.family, *[f"undecided {c.name}" for c in verification.checks if c.status == "undecided"]])
         if kind == "nvrtc":
             assert link.assemble(codegen.emit(program, target, "k_"), target).code
@@ -103,7 +103,8 @@ def run_draw(seed, kind):
     try:
         got = run_graph(graph.build(draw.workload, target), draw.given.values(), run_call)
         # Large values that cancel leave only rounding errors for later kernels, so each kernel was judged alone.
-        if flavour != "large":
+        saturates = (flavour, precision) == ("infinite", "fp16")
+        if flavour != "large" and not saturates:
             draw.assert_matches(got, reference.evaluate(draw.workload.outputs, draw.given), precision=precision)
     except Exception as error:
         error.add_note(f"seed {seed} on {kind} ({target.name}), {flavour}, {precision}, with {records}")

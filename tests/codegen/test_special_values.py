@@ -1,0 +1,73 @@
+"""NaN, infinities and exact powers on the CPU and through OpenCL, and what keeping a NaN costs."""
+
+import math
+import re
+
+import pytest
+
+from compiler import codegen, link, runtime, schedule
+from compiler.ir import arith
+from compiler.ops import nn, reduce
+from compiler.ops.elementwise import elementwise
+from compiler.schedule.nans import with_cheap_extremes
+from compiler.targets.profiles import PROFILES
+from tests.families_gpu.kernels import kernel_of, matmul, operand, with_bias
+from tests.special_values import check_elementwise, check_powers, check_rows
+from tests.support import require
+
+TYPES = [("cpu", "float16"), ("cpu", "float32"), ("cpu", "float64"), ("opencl", "float32")]
+
+
+def present(device):
+    require(device == "cpu" or runtime.probe([device]).devices, "no OpenCL device")
+    return device
+
+
+@pytest.mark.parametrize(("device", "dtype"), TYPES)
+def test_elementwise_operators_follow_numpy(device, dtype):
+    check_elementwise(present(device), dtype)
+
+
+def test_reductions_and_windows_follow_numpy():
+    """OpenCL would take a second for each kernel; the property test covers its reductions."""
+    check_rows("cpu")
+
+
+@pytest.mark.parametrize(("device", "dtype"), TYPES)
+def test_powers_are_exact(device, dtype):
+    check_powers(present(device), dtype)
+
+
+@pytest.mark.parametrize("op", ["min", "max"])
+def test_folding_keeps_a_nan_on_either_side(op):
+    assert math.isnan(arith.apply(op, math.nan, 1.0).value)
+    assert math.isnan(arith.apply(op, 1.0, math.nan).value)
+
+
+@pytest.mark.parametrize(("profile", "instruction"), [("avx2", "vmaxps"), ("neon", r"fmax\s"), ("h100", "max.NaN.f32")])
+def test_a_relu_and_a_softmax_need_no_test_for_nan(profile, instruction):
+    target = PROFILES[profile]
+    for y in (with_bias(matmul(24, 32, 40)), nn.softmax(operand((8, 256)))):
+        kernel = kernel_of(y, target)
+        source = codegen.emit(schedule.lower(kernel, schedule.default(kernel, target), target), target, "k_")
+        assembly = link.assemble(source, target, listing=True).assembly
+        assert re.search(instruction, assembly)
+        assert not re.search(r"unord|setp\.nan|fmaxnm", assembly)
+
+
+def test_a_maximum_drops_a_nan_only_if_a_sum_shows_it():
+    x, target = operand((8, 256)), PROFILES["avx2"]
+    top = reduce.reduce("max", x, [1], True)
+
+    def total(term):
+        return reduce.reduce("sum", elementwise(term, x, top, name="term"), [1], True)
+
+    def is_cheapened(y):
+        kernel = kernel_of(y, target)
+        return with_cheap_extremes(kernel, target) is not kernel
+
+    assert is_cheapened(nn.log_softmax(x))
+    assert is_cheapened(total(arith.sub))
+    assert not is_cheapened(elementwise(arith.sub, x, top, name="y"))
+    assert not is_cheapened(total(lambda value, most: arith.select(value < most, value, 0)))
+    assert not is_cheapened(elementwise(lambda t, most: arith.select(t < 0, t, most), total(arith.sub), top, name="y"))
