@@ -101,7 +101,15 @@ def test_other_instruction_sets_need_nothing_but_libm(profile):
 
 @pytest.mark.parametrize(
     ("op", "exact", "most"),
-    [("exp", np.exp, 2), ("log", np.log, 2), ("tanh", np.tanh, 7), ("erf", np.vectorize(math.erf), 7), ("exp2", np.exp2, 2), ("log2", np.log2, 3), ("log10", np.log10, 3)],
+    [
+        ("exp", np.exp, 2),
+        ("log", np.log, 2),
+        ("tanh", np.tanh, 7),
+        ("erf", np.vectorize(math.erf), 7),
+        ("exp2", np.exp2, 2),
+        ("log2", np.log2, 3),
+        ("log10", np.log10, 3),
+    ],
 )
 def test_vector_maths_is_accurate_over_the_whole_range(op, exact, most, target):
     rng = np.random.default_rng(0)

@@ -66,7 +66,9 @@ def assert_kernel_matches(kernel, inputs, got, share):
                 spread = np.max([_distance(other, want) for other in others], axis=0)
                 allowed = 4 * spread + share * (1 + np.where(np.isfinite(want), np.abs(want.astype(float)), 0))
             wrong = np.flatnonzero(_distance(values, want) > allowed)
-            assert not wrong.size, f"{wrong.size} of {want.size} at {wrong[:5]}: {values[wrong[:5]]}, not {want[wrong[:5]]}"
+            assert not wrong.size, (
+                f"{wrong.size} of {want.size} at {wrong[:5]}: {values[wrong[:5]]}, not {want[wrong[:5]]}"
+            )
 
 
 def _distance(a, b):
@@ -103,8 +105,7 @@ def run_draw(seed, kind):
     try:
         got = run_graph(graph.build(draw.workload, target), draw.given.values(), run_call)
         # Large values that cancel leave only rounding errors for later kernels, so each kernel was judged alone.
-        saturates = (flavour, precision) == ("infinite", "fp16")
-        if flavour != "large" and not saturates:
+        if flavour != "large":
             draw.assert_matches(got, reference.evaluate(draw.workload.outputs, draw.given), precision=precision)
     except Exception as error:
         error.add_note(f"seed {seed} on {kind} ({target.name}), {flavour}, {precision}, with {records}")
