@@ -18,6 +18,21 @@ from compiler.options import Options
 MAX_WORKLOADS = 1000
 _START = re.compile(r"""[(\[]\s*['"][\w./-]{1,100}['"]\s*,\s*[(\[]\s*['"]TENSOR['"]""")
 _TENSOR_NAMES = ("data", "weight", "bias")
+_TRANSFORMED = re.compile("without_(weight_)?transform|transposed_b")  # the weights are no longer the layer's own
+# The layouts of a convolution's data and weights, by the first pattern found in its task's name and arguments.
+_LAYOUTS = {
+    "hwnc": ("HWNC", "HWOI"),
+    "hwcn": ("HWCN", "HWIO"),
+    "conv2d_cudnn.*nhwc|nhwc_ohwi": ("NHWC", "OHWI"),
+    "conv2d_nhwc_dsp|direct_simd": ("NHWC", "HWOI"),
+    "nhwc": ("NHWC", "HWIO"),
+    "nchw|conv2d_cudnn": ("NCHW", "OIHW"),
+    "conv3d_ndhwc": ("NDHWC", "DHWIO"),
+    "ncdhw": ("NCDHW", "OIDHW"),
+    "nwc_dsp": ("NWC", "WOI"),
+    "nwc": ("NWC", "WIO"),
+    "ncw": ("NCW", "OIW"),
+}
 
 
 def recognises(text: str) -> bool:
@@ -32,7 +47,7 @@ def read(text: str, options: Options) -> Reading:
         return Reading("autotvm", findings=rejected.findings)
     for line, (name, *args) in reversed(workloads.values()):
         if (statement := _statement(name, args)) is None:
-            hint = "Dense, matmul, batch_matmul and the convolutions are; write others with te.compute."
+            hint = "Dense, matmul, batch_matmul and convolutions with plain weights are; write others with te.compute."
             findings.append(finding(Code.UNSUPPORTED, f"the task {name} is not supported", hint, Origin(line)))
         else:
             lines[line] = f"{lines.get(line, '')}{statement}; "
@@ -68,39 +83,55 @@ def _pasted(text: str) -> Iterator[tuple[int, Sequence[Any]]]:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 3 and value[0] == "TENSOR"
+    match value:
+        case ["TENSOR", [*_], _]:
+            return True
+    return False
 
 
 def _statement(name: str, args: Sequence[Any]) -> str | None:
     """Task names vary with the schedule (dense_nopack.x86, conv2d_nchw_winograd.cuda), but the computation does not."""
     stem = name.partition(".")[0].removeprefix("topi_nn_").removeprefix("topi_x86_").lower()
-    if len(args) < 2 or not all(map(_is_tensor, args[:2])) or "without_weight_transform" in stem:
+    if len(args) < 2 or not all(map(_is_tensor, args[:2])) or _TRANSFORMED.search(stem):
         return None
     given = [
         f"te.placeholder({arg[1]!r}, {arg[2]!r}, {_TENSOR_NAMES[min(n, 2)]!r})" if _is_tensor(arg) else repr(arg)
         for n, arg in enumerate(args)
     ]
-    words = [arg for arg in args if isinstance(arg, str)]
-    # The x86 tasks name a packed layout even while their tensors are still plain.
-    layout = "nhwc" if "nhwc" in stem or "NHWC" in words else "nchw"
-    out_dtype = f"out_dtype={next((word for word in reversed(words) if word.islower()), None)!r}"
-    if stem.startswith("dense"):
-        operator, given = "dense", given[:4]
-    elif stem.startswith(("batch_matmul", "matmul")):
-        operator, given = "batch_matmul" if stem.startswith("batch") else "matmul", given[:6]
-    elif stem.startswith("conv2d_transpose"):
-        operator = "conv2d_transpose_nchw"
-    elif stem.startswith("group_conv2d"):
-        operator, given = f"group_conv2d_{layout}", [*given[:6], out_dtype]
-    elif stem.startswith("conv2d_hwcn"):
-        operator, given = "conv2d_hwcn", [*given[:5], out_dtype]
-    elif stem.startswith(("conv2d", "depthwise_conv2d")):
-        operator, given = f"{stem.partition('conv2d')[0]}conv2d_{layout}", [*given[:5], out_dtype]
-    elif stem.startswith("conv1d") and "transpose" not in stem:
-        operator, given = "conv1d_nwc" if "nwc" in stem else "conv1d_ncw", [*given[:5], out_dtype]
-    elif stem.startswith("conv3d") and "transpose" not in stem:
-        groups = given[5] if len(args) > 5 and isinstance(args[5], int) else "1"
-        operator, given = "conv3d_ndhwc" if "ndhwc" in stem else "conv3d_ncdhw", [*given[:5], groups, out_dtype]
-    else:
+    call = (_convolution if "conv" in stem else _product)(stem, args, given)
+    if call is None:
         return None
-    return f"out = topi.nn.{operator}({', '.join(given)}); tvm.lower(None, [out], name={stem!r})"
+    return f"out = topi.nn.{call[0]}({', '.join(call[1])}); tvm.lower(None, [out], name={stem!r})"
+
+
+def _product(stem: str, args: Sequence[Any], given: list[str]) -> tuple[str, list[str]] | None:
+    rank = len(args[1][1])
+    if stem.startswith("batch_matmul"):
+        return ("batch_matmul", given[:6]) if rank == 3 else None
+    if stem.startswith("matmul") or (stem.startswith("dense_gemm") and len(args) == 6):
+        return "matmul", given[:6]
+    if stem.startswith("dense_pack"):
+        return "dense_pack", given[:4]
+    return ("dense", given[:4]) if stem.startswith("dense") and rank == 2 else None  # other ranks are packed
+
+
+def _convolution(stem: str, args: Sequence[Any], given: list[str]) -> tuple[str, list[str]] | None:
+    if stem.startswith("conv2d_transpose_nchw"):
+        return "conv2d_transpose_nchw", given
+    if not re.match(r"(group_|depthwise_)?conv[123]d", stem) or "transpose" in stem or len(args) < 5:
+        return None
+    words = [arg for arg in args[5:] if isinstance(arg, str)]
+    # The x86 tasks name a packed layout even while their tensors are still plain.
+    spelt = " ".join([stem, *words]).lower()
+    layout, kernel_layout = next((pair for pattern, pair in _LAYOUTS.items() if re.search(pattern, spelt)), ("", ""))
+    out_dtype = next((word for word in reversed(words) if word.islower()), None)
+    if stem.startswith("depthwise"):
+        operator = f"depthwise_conv2d_{layout.lower()}"
+        return (operator, [*given[:5], f"out_dtype={out_dtype!r}"]) if layout in ("NCHW", "NHWC") else None
+    if not layout:
+        return None
+    groups = given[5] if len(args) > 5 and isinstance(args[5], int) else None
+    if groups is None and stem.startswith("group"):  # Adreno's task leaves it to the shapes
+        groups = f"{args[0][1]!r}[{layout.index('C')}] // {args[1][1]!r}[{kernel_layout.index('I')}]"
+    out_dtype = "int32" if layout == "HWNC" else out_dtype or "float32"
+    return "conv", [*given[:5], groups or "1", repr(layout), repr(kernel_layout), repr(out_dtype)]

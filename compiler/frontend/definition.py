@@ -25,7 +25,7 @@ from compiler.findings import (
 )
 from compiler.frontend import fixes, source
 from compiler.frontend.reading import Question, Reading, Signature
-from compiler.frontend.script import drivers
+from compiler.frontend.script import drivers, versions
 from compiler.frontend.script.interpreter import Interpreter
 from compiler.frontend.script.selection import Selector, Unanswered, unique
 from compiler.frontend.script.session import Offer, OutOfSteps, Session, current
@@ -62,7 +62,7 @@ class _Reader:
 
     def __init__(self, text: str, tree: ast.Module, options: Options, sizes: Mapping[str, int]) -> None:
         self.text, self.tree, self.options = text, tree, options
-        self.session = Session(options, sizes)
+        self.session = Session(options, sizes, versions.shown(tree))
         self.interpreter = Interpreter(self.session)
         self.selector: Selector | None = None
 
@@ -171,8 +171,8 @@ class _Reader:
 
     def _remarks(self, succeeded: bool) -> list[Finding]:
         session, remarks = self.session, list(self.session.remarks)[:MAX_FINDINGS]
-        if not succeeded:
-            return []
+        if not succeeded:  # another version's reading may be why
+            return [remark for remark in remarks if remark.code is Code.AMBIGUOUS]
         if session.schedule_line is not None and not session.keeps_schedule:
             hint = "It can be built and checked in place of Tuneyard's."
             fix = Fix("Use the file's schedule", {"schedule": "own"})

@@ -151,7 +151,7 @@ def _hardened(failure: Failure, callee: Builtin) -> Failure:
 
 
 def _explain(callee: Builtin, args: Sequence[Any], keywords: Mapping[str, Any], error: Exception) -> tuple[str, str]:
-    if (signature := callee.signature) is not None:
+    if isinstance(error, TypeError) and (signature := callee.signature) is not None:
         try:
             signature.bind(*args, **keywords)
         except TypeError as mismatch:

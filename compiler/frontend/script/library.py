@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from compiler.frontend.script import drivers, operators, python, relay, scalars, te, topi, topi_nn
+from compiler.frontend.script import drivers, operators, python, relay, scalars, te, topi, topi_conv, topi_nn, topi_pool
 from compiler.frontend.script.attributes import attribute
 from compiler.frontend.script.session import current
 from compiler.frontend.script.template import Config
@@ -15,11 +15,15 @@ from compiler.ops import linalg
 
 MATMUL = Builtin("@", lambda a, b: current().add(linalg.matmul(a, b), "matmul"), "builder")
 
+_LAYERS = (topi_nn.NN, topi_conv.CONVOLUTIONS, topi_pool.POOLS)
+_BACK_ENDS = [f"topi.{name}" for name in ("cuda", "x86", "arm_cpu", "mali", "gpu", "rocm")]
 _TABLES: dict[str, Sequence[dict[str, Any]]] = {
     "tvm": (drivers.TVM, te.TE),
-    "te": (te.TE, drivers.TVM),
-    "topi": (topi.TOPI, topi_nn.NN),
-    "topi.nn": (topi_nn.NN, topi.TOPI),
+    "te": (te.ONLY_TE, te.TE, drivers.TVM),
+    "tir": (te.TE, drivers.TVM),
+    "topi": (topi.TOPI, *_LAYERS),
+    "topi.nn": (*_LAYERS, topi.TOPI),
+    **dict.fromkeys(_BACK_ENDS, (topi_conv.BACK_END, *_LAYERS, topi.TOPI)),
     "relay": (relay.RELAY, drivers.TVM),
     "target": (drivers.TARGET,),
     "autotvm": (drivers.AUTOTVM,),
@@ -35,34 +39,36 @@ _TABLES: dict[str, Sequence[dict[str, Any]]] = {
     "numbers": (te.TE,),
 }
 _TVM_PARTS = {
-    **dict.fromkeys(("te", "tir", "tirx"), "te"),
-    **{name: name for name in ("topi", "relay", "target", "autotvm", "auto_scheduler")},
+    **dict.fromkeys(("tir", "tirx"), "tir"),
+    **{name: name for name in ("te", "topi", "relay", "target", "autotvm", "auto_scheduler")},
 }
 _SUBMODULES: dict[str, dict[str, str]] = {
     "tvm": {
         **_TVM_PARTS,
-        **dict.fromkeys(("expr", "intrin", "make", "generic", "tensor"), "te"),
+        **dict.fromkeys(("expr", "intrin", "make", "generic", "tensor"), "tir"),
         **dict.fromkeys(("runtime", "testing", "ir", "driver", "module", "container"), "tvm"),
     },
     "te": dict.fromkeys(("op", "expr", "tensor", "generic", "operation"), "te"),
+    "tir": dict.fromkeys(("op", "expr", "tensor", "generic", "operation"), "tir"),
     "topi": {
-        **dict.fromkeys(("nn", "cuda", "x86", "generic", "arm_cpu", "mali", "gpu", "rocm"), "topi.nn"),
+        **dict.fromkeys(("nn", "generic"), "topi.nn"),
+        **{name.removeprefix("topi."): name for name in _BACK_ENDS},
         **dict.fromkeys(("utils", "util", "math", "transform", "broadcast", "reduction", "tensor", "cpp"), "topi"),
     },
-    "topi.nn": dict.fromkeys(("utils", "util", "elemwise", "pooling"), "topi.nn"),
+    **{name: dict.fromkeys(("utils", "util", "elemwise", "pooling"), name) for name in ("topi.nn", *_BACK_ENDS)},
     "relay": dict.fromkeys(("nn", "op", "analysis", "expr", "ty", "function", "ir_pass", "Module"), "relay"),
     "autotvm": dict.fromkeys(("task", "space"), "autotvm"),
     "auto_scheduler": {"workload_registry": "auto_scheduler"},
     "target": {"target": "target"},
     "numpy": {"random": "numpy.random"},
 }
-_COMPUTING = ("te", "topi", "topi.nn", "relay")
+_COMPUTING = ("te", "tir", "topi", "topi.nn", *_BACK_ENDS, "relay")
 # Names in those modules that compile, schedule or test rather than compute.
 _DRIVER_NAMES = (
     *("schedule", "Schedule", "testing", "transform", "analysis", "decl_", "ir_builder", "build", "create_executor"),
     *("optimize", "backend", "vm", "save_", "load_", "tag", "stmt", "PrimFunc", "TensorIntrin"),
 )
-_FORGOTTEN_IMPORTS = {"np": "numpy", "tir": "te", "tirx": "te", **{name: name for name in _TABLES if name != "target"}}
+_FORGOTTEN_IMPORTS = {"np": "numpy", "tirx": "tir", **{name: name for name in _TABLES if name != "target"}}
 _DRIVER_BUILTINS = frozenset({"open", "exit", "quit", "input", "eval", "exec", "type", "id", "object", "super"})
 _ELSEWHERE = {
     "script": "TVMScript is not read. Write the computation with te.compute, or export the model to ONNX.",
@@ -98,7 +104,7 @@ class Module(Host):
         if not computing and not (self.name == "tvm" and name in _ELSEWHERE):
             return current().unknown(f"{self.name}.{name}")
         current().spend(500)
-        close = get_close_matches(name[:50], list(_TABLES[self.name][0]), 1, 0.8)
+        close = get_close_matches(name[:50], [known for table in _TABLES[self.name] for known in table], 1, 0.8)
         hint = f"Did you mean {close[0]}?" if close else "Write it with te.compute, or export the model to ONNX."
         failure = unsupported(f"{self.name}.{name}", _ELSEWHERE.get(name, hint))
         failure.line = current().line
@@ -107,7 +113,7 @@ class Module(Host):
 
 def load(path: str) -> Any:
     first, *rest = path.split(".")
-    if first not in _TABLES or first == "target":
+    if first not in _TABLES or first in ("target", "tir"):
         return current().unknown(f"the module {path[:80]}", "foreign")
     value: Any = Module(first)
     for name in rest:

@@ -88,6 +88,7 @@ def binary(op: str, a: Any, b: Any) -> Any:
     if op in ("eq", "ne") and (tensors or (symbolic and not all(map(_is_scalar, sides)))):
         return (a is b) == (op == "eq")
     if tensors and not (symbolic and any(scalars.expression(s).vars for s in sides if scalars.is_symbolic(s))):
+        op = "div" if op == "truediv" and current().relay else op  # Relay's / truncates integers
         return on_tensors(lambda x, y: scalars.binary(op, x, y), a, b, name=op)
     if tensors or symbolic:
         return current().checked(scalars.binary(op, a, b))

@@ -1,26 +1,34 @@
 """Small Relay scripts. A Relay expression is simply the tensor that it computes."""
 
+import inspect
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from compiler.findings import Code, Origin
 from compiler.frontend import fixes
-from compiler.frontend.script import drivers, operators, scalars, te, topi, topi_nn
+from compiler.frontend.script import drivers, operators, scalars, te, topi, topi_conv, topi_nn, topi_pool
 from compiler.frontend.script.scalars import dtype_of, whole, wholes
 from compiler.frontend.script.session import current
-from compiler.frontend.script.topi import TOPI, Operators, as_tensor, mapped
-from compiler.frontend.script.topi_nn import NN, SPATIAL, along
+from compiler.frontend.script.signatures import named, reordered
+from compiler.frontend.script.topi import TOPI, Operators, as_tensor, mapped, one_of
+from compiler.frontend.script.topi_nn import NN, along
 from compiler.frontend.script.values import Failure, Record, leaves, unsupported
+from compiler.frontend.script.windows import SPATIAL, in_layout, is_channels_last, per_axis
 from compiler.ir import arith
 from compiler.ir.tensor import Tensor, located, topological
 from compiler.ops import elementwise, shape
 from compiler.ops import reduce as reductions
 
 RELAY = Operators("relay")
+# Most are topi's, with the first parameter called `data`. These have other names.
+_PARAMETERS = {"clip": "a", "where": "condition", "prelu": "data alpha"}
 for _name, _operator in {**TOPI, **NN}.items():
-    if not any(word in _name for word in ("conv", "pool", "get_", "full")):
-        RELAY[_name] = _operator
+    if not _name.startswith(("get_", "full")):
+        _spelling = (
+            "lhs" if "lhs" in inspect.signature(_operator.function).parameters else _PARAMETERS.get(_name, "data")
+        )
+        RELAY.add(_name, named(_operator.function, _spelling), _operator.kind)
 
 
 @dataclass(eq=False)
@@ -46,7 +54,9 @@ class Unshaped(operators.Pending):
 
 
 @RELAY.define("var Var")
-def _var(name_hint: Any, type_annotation: Any = None, shape: Any = None, dtype: Any = "float32") -> Any:
+def _var(
+    name_hint: Any, type_annotation: Any = None, shape: Any = None, dtype: Any = "float32", span: Any = None
+) -> Any:
     session, name = current(), te.given_name(name_hint, "input")
     session.relay = True
     if isinstance(type_annotation, Record):
@@ -59,9 +69,9 @@ def _var(name_hint: Any, type_annotation: Any = None, shape: Any = None, dtype: 
 
 RELAY.add("TensorType", lambda shape, dtype="float32": Record({"shape": shape, "dtype": dtype}), "pure")
 RELAY["Any"] = te.TE["Any"]
-RELAY.add("const", lambda value, dtype=None: te.const(value, dtype))
-RELAY.add("Tuple", lambda fields: tuple(fields), "pure")
-RELAY.add("TupleGetItem", lambda tuple_value, index: tuple_value[index], "pure")
+RELAY.add("const", te.const)
+RELAY.add("Tuple", lambda fields, span=None: tuple(fields), "pure")
+RELAY.add("TupleGetItem", lambda tuple_value, index, span=None: tuple_value[index], "pure")
 
 
 @RELAY.define("Function", "tolerant")
@@ -80,8 +90,7 @@ def _build(ir_mod: Any = None, target: Any = None, target_host: Any = None, *_mo
 
 
 def _dense(data: Any, weight: Any, units: Any = None, out_dtype: Any = "") -> Tensor:
-    x = as_tensor(data)
-    return topi_nn.dense(x, as_tensor(weight, units and (whole(units), x.shape[-1])), None, out_dtype)
+    return _matmul(data, weight, units, out_dtype, False, True)
 
 
 def _matmul(
@@ -92,7 +101,16 @@ def _matmul(
     transpose_a: Any = False,
     transpose_b: Any = False,
 ) -> Tensor:
-    return topi_nn.matmul(tensor_a, tensor_b, None, out_dtype, transpose_a, transpose_b)
+    a = as_tensor(tensor_a)
+    expected = units and (a.shape[-2 if transpose_a else -1], whole(units))[:: -1 if transpose_b else 1]
+    result = topi_nn.matmul(a, as_tensor(tensor_b, expected), None, out_dtype, transpose_a, transpose_b)
+    _agree("units", units and whole(units), result.shape[-1] if result.shape else None)
+    return result
+
+
+def _agree(what: str, stated: Any, actual: Any) -> None:
+    if stated and stated != actual:
+        raise ValueError(f"{what} is {stated}, but the weights' shape makes it {actual}")
 
 
 def _batch_matmul(
@@ -118,22 +136,19 @@ def _conv(
 ) -> Tensor:
     x, letters = as_tensor(data), SPATIAL[rank]
     data_layout, kernel_layout = data_layout or f"NC{letters}", kernel_layout or f"OI{letters}"
-    depth = x.shape[-1 if topi_nn.is_channels_last(data_layout, rank) else 1] // whole(groups)
+    depth = x.shape[data_layout.find("C")] // whole(groups)
+    filters, taps = channels and whole(channels), kernel_size and per_axis(kernel_size, rank, "kernel_size")
     expected = None
-    if channels is not None and kernel_size is not None:
-        sizes = {
-            "O": whole(channels),
-            "I": depth,
-            **dict(zip(letters, topi_nn.per_axis(kernel_size, rank, "kernel_size"))),
-        }
+    if filters and taps:
+        sizes = {"O": filters, "I": depth, **dict(zip(letters, taps))}
         expected = tuple(sizes[letter] for letter in kernel_layout)
-    plain = topi_nn.in_layout(as_tensor(weight, expected), kernel_layout, f"OI{letters}")
+    plain = in_layout(as_tensor(weight, expected), kernel_layout, f"OI{letters}")
     if depth == 1 and groups != 1 and plain.shape[1] != 1:  # depthwise, written as (channels, multiplier)
         plain = shape.reshape(plain, (-1, 1, *plain.shape[2:]))
-    result = topi_nn.convolve(
-        rank, x, plain, strides, padding, dilation, groups, data_layout, f"OI{letters}", out_dtype
-    )
-    return topi_nn.in_layout(result, data_layout, out_layout or data_layout)
+    _agree("channels", filters, plain.shape[0])
+    _agree("kernel_size", taps, plain.shape[2:])
+    result = topi_conv.convolve(x, plain, strides, padding, dilation, groups, data_layout, f"OI{letters}", out_dtype)
+    return in_layout(result, data_layout, out_layout or data_layout)
 
 
 def _pool(
@@ -149,26 +164,37 @@ def _pool(
     ceil_mode: Any = False,
     count_include_pad: Any = False,
 ) -> Tensor:
-    result = topi_nn.pool(rank, data, pool_size, strides, dilation, padding, op, ceil_mode, layout, count_include_pad)
-    return topi_nn.in_layout(result, layout or f"NC{SPATIAL[rank]}", out_layout) if out_layout else result
+    _keeps_layout(layout or f"NC{SPATIAL[rank]}", out_layout)
+    return topi_pool.pool(rank, data, pool_size, strides, dilation, padding, op, ceil_mode, layout, count_include_pad)
 
 
-def _adaptive_pool(op: str, data: Any, output_size: Any = 1, layout: Any = "NCHW") -> Tensor:
-    return topi_nn.adaptive_pool(data, output_size, op, layout)
+def _keeps_layout(layout: Any, out_layout: Any) -> None:
+    if out_layout and out_layout != layout:
+        hint = "TVM's pools keep their input's layout. Leave out_layout out, and use relay.transpose."
+        raise unsupported("a pool whose out_layout differs from its layout", hint)
 
 
-def _global_pool(op: str, data: Any, layout: Any = "NCHW") -> Tensor:
-    return topi_nn.adaptive_pool(data, 1, op, layout)
+def _adaptive_pool(op: str, data: Any, output_size: Any = None, layout: Any = "NCHW", out_layout: Any = "") -> Tensor:
+    _keeps_layout(layout, out_layout)
+    x = as_tensor(data)
+    if output_size is None or not wholes(output_size):
+        output_size = x.shape[1:3] if is_channels_last(layout, 2) else x.shape[2:]
+    return topi_pool.adaptive_pool(x, output_size, op, layout)
 
 
+def _global_pool(op: str, data: Any, layout: Any = "NCHW", out_layout: Any = "") -> Tensor:
+    return _adaptive_pool(op, data, 1, layout, out_layout)
+
+
+_UNDILATED = "data pool_size strides padding layout ceil_mode count_include_pad"
 RELAY.add("dense", _dense)
 RELAY.add("matmul", _matmul)
-RELAY.add("batch_matmul", _batch_matmul)
+RELAY.add("batch_matmul", named(_batch_matmul, "tensor_a tensor_b", "x y"))
 for _rank in SPATIAL:
     RELAY.add(f"conv{_rank}d", partial(_conv, _rank))
 for _op in ("max", "avg"):
     for _rank in SPATIAL:
-        RELAY.add(f"{_op}_pool{_rank}d", partial(_pool, _rank, _op))
+        RELAY.add(f"{_op}_pool{_rank}d", reordered(partial(_pool, _rank, _op), 8, _UNDILATED))
     RELAY.add(f"adaptive_{_op}_pool2d", partial(_adaptive_pool, _op))
     RELAY.add(f"global_{_op}_pool2d", partial(_global_pool, _op))
 
@@ -206,34 +232,57 @@ def _layer_norm(
 
 
 @RELAY.define("reshape")
-def _reshape(data: Any, newshape: Any) -> Tensor:
+def _reshape(data: Any, newshape: Any, allowzero: Any = False) -> Tensor:
     x, sizes = as_tensor(data), wholes(newshape)
     if min(sizes, default=0) < -1:
         raise unsupported("reshape with -2, -3 or -4", "Write the sizes out.")
-    return shape.reshape(x, [size or x.shape[n] for n, size in enumerate(sizes)])
+    return shape.reshape(x, sizes if allowzero else [size or x.shape[n] for n, size in enumerate(sizes)])
 
 
 @RELAY.define("pad")
 def _pad(data: Any, pad_width: Any, pad_value: Any = 0, pad_mode: Any = "constant") -> Tensor:
     before, after = zip(*[wholes(pair) for pair in pad_width])
-    return shape.pad(as_tensor(data), before, after, scalars.operand(pad_value), pad_mode)
+    mode = one_of(pad_mode, "pad_mode", "constant", "edge", "reflect")
+    return shape.pad(as_tensor(data), before, after, scalars.operand(pad_value), mode)
+
+
+@RELAY.define("mirror_pad")
+def _mirror_pad(data: Any, pad_width: Any, mode: Any = "SYMMETRIC") -> Tensor:
+    before, after = zip(*[wholes(pair) for pair in pad_width])
+    return topi_nn.mirror_pad(data, before, after, mode)
+
+
+def _reduced_axes(x: Tensor, axis: Any, exclude: Any) -> tuple[int, ...] | None:
+    if exclude and axis is None:
+        raise ValueError("exclude needs the axes to keep")
+    if not (given := topi.axes_of(axis)):
+        return None
+    axes = shape.normal_axes(given, len(x.shape))
+    return tuple(a for a in range(len(x.shape)) if a not in axes) if exclude else axes
 
 
 def _reduce(op: str, data: Any, axis: Any = None, keepdims: Any = False, exclude: Any = False) -> Tensor:
     x = as_tensor(data)
-    axes = shape.normal_axes(topi.axes_of(axis), len(x.shape))
-    axes = tuple(a for a in range(len(x.shape)) if a not in axes) if exclude else axes
-    if op == "mean":
-        return reductions.mean(x, axes, bool(keepdims))
-    return reductions.reduce(op, x, axes, bool(keepdims))
+    axes = _reduced_axes(x, axis, exclude)
+    return reductions.mean(x, axes, bool(keepdims)) if op == "mean" else topi.reduce_over(op, x, axes, keepdims)
+
+
+def _arg_reduce(
+    op: str, data: Any, axis: Any = None, keepdims: Any = False, exclude: Any = False, select_last_index: Any = False
+) -> Tensor:
+    x = as_tensor(data)
+    return reductions.arg_reduce(op, x, _reduced_axes(x, axis, exclude), bool(keepdims), bool(select_last_index))
 
 
 def _filled(value: int, shape: Any, dtype: Any) -> Tensor:
     return elementwise.full(wholes(shape), value, dtype_of(dtype))
 
 
-for _op in ("sum", "prod", "max", "min", "mean"):
+for _op in ("sum", "prod", "max", "min", "mean", "all", "any"):
     RELAY.add(_op, partial(_reduce, _op))
+for _op in ("max", "min"):
+    RELAY.add(f"arg{_op}", partial(_arg_reduce, _op))
+RELAY.add("squeeze", lambda data, axis=None: shape.squeeze(as_tensor(data), topi.axes_of(axis)))
 RELAY.add("zeros", partial(_filled, 0))
 RELAY.add("ones", partial(_filled, 1))
 RELAY.add("dropout", lambda data, rate=0.5: data)

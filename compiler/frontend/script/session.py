@@ -42,6 +42,7 @@ class Offer:
 class Session:
     options: Options
     sizes: Mapping[str, int]
+    versions: range  # of TVM, that the script may be written for
     steps: int = 0
     allowance: int = values.MAX_STEPS
     deadline: float = 0.0

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from compiler.frontend.script import operators, scalars
+from compiler.frontend.script import operators, scalars, versions
 from compiler.frontend.script.functions import Function, call
 from compiler.frontend.script.scalars import Axis, binary, condition, dtype_of, expression, floating, stored
 from compiler.frontend.script.session import check_shape, current
+from compiler.frontend.script.signatures import named
 from compiler.frontend.script.values import (
     MAX_ELEMENTS,
     MAX_NAME,
@@ -32,6 +33,7 @@ from compiler.ir.tensor import Tensor
 from compiler.ops import elementwise
 
 TE = Namespace("te", "builder")
+ONLY_TE = Namespace("te", "builder")  # what differs from the same name in tir
 
 
 @dataclass(eq=False)
@@ -234,12 +236,19 @@ def const(value: Any, dtype: Any = None, span: Any = None) -> Expr:
     return expression(value) if dtype is None else scalars.convert(value, dtype_of(dtype))
 
 
+@ONLY_TE.define("const")
+def _integer_const(value: Any, dtype: Any = None, span: Any = None) -> Expr:
+    if dtype is None and isinstance(value, bool | float) and versions.follows(versions.CONST_TYPE):
+        dtype = "int32"
+    return const(value, dtype)
+
+
 @TE.define("Cast")
 def cast(dtype: Any, value: Any, span: Any = None) -> Any:
     return operators.on_tensors(lambda x: scalars.convert(x, dtype_of(dtype)), value, name="cast")
 
 
-def _limit(highest: bool, dtype: Any, span: Any = None) -> Expr:
+def limit(highest: bool, dtype: Any, span: Any = None) -> Expr:
     kind = dtype_of(dtype)
     if kind.is_float:
         return arith.const(float(np.finfo(kind.numpy).max) * (1 if highest else -1), kind)
@@ -251,8 +260,13 @@ def _rounding(op: str, x: Any) -> Expr:
     return arith.apply(op, value) if value.dtype.is_float else value
 
 
+def _round(x: Any) -> Expr:
+    to_even = expression(x).dtype.is_float and versions.follows(versions.ROUND)
+    return _rounding("round", x) if to_even else _round_away(x)
+
+
 def _round_away(x: Any) -> Expr:
-    """C's `round`, as TVM's is: halves go away from zero."""
+    """C's `round`: halves go away from zero."""
     value = expression(x)
     if not value.dtype.is_float:
         return value
@@ -283,7 +297,7 @@ def _maths(op: str, x: Any) -> Expr:
 SCALAR: dict[str, Callable[..., Expr]] = {
     **{op: partial(_maths, op) for op in arith.MATHS},
     **{op: partial(_rounding, op) for op in ("floor", "ceil", "trunc")},
-    "round": _round_away,
+    "round": _round,
     "nearbyint": partial(_rounding, "round"),
     "abs": lambda x: arith.apply("abs", expression(x)),
     "rsqrt": lambda x: 1 / _maths("sqrt", x),
@@ -326,40 +340,39 @@ _BINARY = {
     "or": "Or",
 }
 for _name, _function in SCALAR.items():
-    TE.add(_name, _function)
+    TE.add(_name, named(_function, "x1 x2" if _name in ("atan2", "hypot", "copysign") else "x y span"))
 for _name, _spellings in _BINARY.items():
-    TE.add(_spellings, partial(binary, _name))
-
-
-@TE.define("if_then_else Select select")
-def _if_then_else(cond: Any, t: Any, f: Any, span: Any = None) -> Expr:
-    return scalars.select(cond, t, f)
+    TE.add(_spellings, named(partial(binary, _name), "a b span", "lhs rhs", "x y"))
+TE.add("if_then_else", named(scalars.select, "cond t f span"))
+TE.add("Select select", named(scalars.select, "condition true_value false_value span", "cond t f"))
 
 
 @TE.define("call_pure_extern call_extern call_intrin call_pure_intrin")
-def _call_extern(dtype: Any, func_name: str, *args: Any) -> Expr:
-    name = func_name.removeprefix("tir.").removeprefix("__").removeprefix("f" * func_name.startswith("fabs"))
-    if not (function := SCALAR.get(name) or SCALAR.get(name.removesuffix("f"))):
+def _call_extern(dtype: Any, func_name: str, *args: Any, span: Any = None) -> Expr:
+    name = func_name.removeprefix("tirx.").removeprefix("tir.").removeprefix("__")
+    name = name.removeprefix("f" * func_name.startswith("fabs"))
+    known = SCALAR if func_name.startswith("tir") else {**SCALAR, "round": _round_away}
+    if not (function := known.get(name) or known.get(name.removesuffix("f"))):
         raise unsupported(f"the external function {func_name[:40]!r}", "Write it with te's maths functions.")
     return scalars.convert(function(*args), dtype_of(dtype))
 
 
-def _connect(op: str, *conditions: Any) -> Expr:
+def _connect(op: str, *conditions: Any, span: Any = None) -> Expr:
     return reduce(lambda a, b: current().checked(binary(op, a, b)), map(condition, conditions))
 
 
 TE.add("all", partial(_connect, "and"))
 TE.add("any", partial(_connect, "or"))
-TE.add("Not", lambda a: ~condition(a))
-TE.add("ceildiv", lambda a, b: binary("floordiv", binary("sub", binary("add", a, b), 1), b))
-TE.add("IntImm FloatImm", lambda dtype, value: const(value, dtype))
-TE.add("cast", lambda src, dtype: cast(dtype, src))
-TE.add("reinterpret", lambda dtype, value: arith.bitcast(_sized(value), dtype_of(dtype)))
-TE.add("min_value", partial(_limit, False))
-TE.add("max_value", partial(_limit, True))
-TE.add("infinity", lambda dtype: arith.highest(dtype_of(dtype)))
-TE.add("likely convert", lambda value: value, "pure")
-TE.add("Any", lambda: current().dim(f"any{len(current().dim_names)}"))
+TE.add("Not", lambda a, span=None: ~condition(a))
+TE.add("ceildiv", lambda lhs, rhs, span=None: binary("floordiv", binary("sub", binary("add", lhs, rhs), 1), rhs))
+TE.add("IntImm FloatImm", lambda dtype, value, span=None: const(value, dtype))
+TE.add("cast", lambda src, dtype, span=None: cast(dtype, src))
+TE.add("reinterpret", lambda dtype, value, span=None: arith.bitcast(_sized(value), dtype_of(dtype)))
+TE.add("min_value", partial(limit, False))
+TE.add("max_value", partial(limit, True))
+TE.add("infinity", lambda dtype, span=None: arith.highest(dtype_of(dtype)))
+TE.add("likely convert", named(lambda value: value, "value span", "cond", "expr"), "pure")
+TE.add("Any", lambda span=None: current().dim(f"any{len(current().dim_names)}"))
 TE.add("Range", lambda begin, end: (begin, end), "pure")
 TE.add("tag_scope", lambda tag: Builtin("tag_scope", lambda function: function), "pure")
 

@@ -1,18 +1,22 @@
 """`tvm.topi`: broadcasting arithmetic, reductions and shape operations."""
 
 import functools
+import inspect
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
-from compiler.frontend.script import operators, scalars, te
+from compiler.frontend.script import operators, scalars, te, versions
 from compiler.frontend.script.scalars import binary, dtype_of, whole, wholes
 from compiler.frontend.script.session import current
+from compiler.frontend.script.signatures import named, reordered
 from compiler.frontend.script.values import Builtin, Namespace, describe, unsupported
 from compiler.ir import arith, tensor
-from compiler.ir.dtype import BOOL
+from compiler.ir.dtype import BOOL, INT64
+from compiler.ir.expr import Const
 from compiler.ir.tensor import Tensor
 from compiler.ops import elementwise, linalg, shape
 from compiler.ops import reduce as reductions
@@ -57,6 +61,12 @@ def axes_of(axis: Any) -> tuple[int, ...] | None:
     return None if axis is None else wholes(axis, "an axis")
 
 
+def one_of(value: Any, what: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{what} is {' or '.join(map(repr, choices))}, not {describe(value)}")
+    return value
+
+
 def mapped(function: Callable[..., Any], name: str, *operands: Any) -> Any:
     return operators.on_tensors(function, *operands, name=name)
 
@@ -93,19 +103,38 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "negative": lambda x: -scalars.expression(x),
     "sign": lambda x: elementwise.sign(scalars.expression(x)),
     "logical_not": lambda x: ~scalars.condition(x),
-    "where": scalars.select,
 }
+
+
+def _on_tensors(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    if len(inspect.signature(function).parameters) == 1:
+        return named(lambda x: mapped(function, name, x), "x", "data")
+    return named(lambda lhs, rhs: mapped(function, name, lhs, rhs), "lhs rhs", "x n")
+
+
 for _name, _function in _ELEMENTWISE.items():
-    TOPI.add(_name, partial(mapped, _function, _name))
+    TOPI.add(_name, _on_tensors(_name, _function))
+
+
+@TOPI.define("where")
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    if isinstance(condition, Tensor) and isinstance(x, Tensor) and len(x.shape) > 1:
+        by_rows = condition.shape == x.shape[:1] != (1,) and x.shape == getattr(y, "shape", None)
+        broadcasts = x.shape[-1] in (1, x.shape[0])
+        if by_rows and not versions.follows(versions.WHERE, None if broadcasts else False):
+            condition = shape.along_axis(condition, x.shape, 0)
+    return mapped(scalars.select, "where", condition, x, y)
 
 
 @TOPI.define("clip")
 def _clip(x: Any, a_min: Any, a_max: Any) -> Tensor:
-    dtype = as_tensor(x).dtype
-    return mapped(lambda v: arith.clamp(v, arith.cast(a_min, dtype), arith.cast(a_max, dtype)), "clip", x)
+    low, high = (arith.cast(scalars.operand(bound), as_tensor(x).dtype) for bound in (a_min, a_max))
+    if isinstance(low, Const) and isinstance(high, Const) and low.value <= high.value:
+        return mapped(lambda v: arith.clamp(v, low, high), "clip", x)
+    return mapped(lambda v: arith.maximum(arith.minimum(v, high), low), "clip", x)  # if they cross, the lower wins
 
 
-TOPI.add("cast", lambda x, dtype: te.cast(dtype, x))
+TOPI.add("cast", lambda x, dtype, span=None: te.cast(dtype, x))
 TOPI.add("elemwise_sum", lambda xs: mapped(lambda *vs: reduce(partial(operators.binary, "add"), vs), "sum", *xs))
 TOPI.add("full", lambda shape, dtype, fill_value: _full(shape, dtype, fill_value))
 TOPI.add("full_like", lambda x, fill_value: _full(as_tensor(x).shape, as_tensor(x).dtype.value, fill_value))
@@ -115,15 +144,27 @@ def _full(sizes: Any, dtype: Any, value: Any) -> Tensor:
     return tensor.compute(wholes(sizes), lambda *_: scalars.convert(value, dtype_of(dtype)), "full")
 
 
+def reduce_over(op: str, x: Tensor, axes: tuple[int, ...] | None, keepdims: Any) -> Tensor:
+    if op in ("all", "any") or (x.dtype is BOOL and op in ("prod", "sum")):
+        x, op = elementwise.cast(x, BOOL), "min" if op in ("all", "prod") else "max"
+    return reductions.reduce(op, x, axes, bool(keepdims))
+
+
+def _reduced_axes(x: Tensor, axis: Any) -> tuple[int, ...] | None:
+    axes = axes_of(axis)
+    if axes is None or (not axes and x.shape and not versions.follows(versions.REDUCE_NOTHING)):
+        return None
+    return tuple({shape.normal_axis(a, len(x.shape)) for a in axes})
+
+
 def _reduce(op: str, data: Any, axis: Any = None, keepdims: Any = False) -> Tensor:
     x = as_tensor(data)
-    if op in ("all", "any"):
-        x, op = elementwise.cast(x, BOOL), "min" if op == "all" else "max"
-    return reductions.reduce(op, x, axes_of(axis) or None, bool(keepdims))
+    return reduce_over(op, x, _reduced_axes(x, axis), keepdims)
 
 
 def _arg_reduce(op: str, data: Any, axis: Any = None, keepdims: Any = False, select_last_index: Any = False) -> Tensor:
-    return reductions.arg_reduce(op, as_tensor(data), axes_of(axis), bool(keepdims), bool(select_last_index))
+    x = as_tensor(data)
+    return reductions.arg_reduce(op, x, _reduced_axes(x, axis), bool(keepdims), bool(select_last_index))
 
 
 for _name in ("sum", "prod", "max", "min", "all", "any"):
@@ -134,8 +175,18 @@ for _name in ("max", "min"):
 TOPI.add("broadcast_to", lambda data, shape: elementwise.broadcast_to(as_tensor(data), wholes(shape)))
 TOPI.add("reshape", lambda a, newshape: shape.reshape(as_tensor(a), wholes(newshape)))
 TOPI.add("transpose", lambda a, axes=None: shape.transpose(as_tensor(a), axes_of(axes) or None))
-TOPI.add("squeeze", lambda a, axis=None: shape.squeeze(as_tensor(a), axes_of(axis)))
 TOPI.add("concatenate", lambda a_tuple, axis=0: shape.concat([as_tensor(x) for x in a_tuple], whole(axis)))
+
+
+@TOPI.define("squeeze")
+def _squeeze(a: Any, axis: Any = None) -> Tensor:
+    x, axes = as_tensor(a), axes_of(axis)
+    if axes == () and 1 in x.shape and not versions.follows(versions.SQUEEZE_NOTHING):
+        axes = None
+    narrow = tuple(n for n in shape.normal_axes(axes, len(x.shape)) if x.shape[n] == 1)
+    if axes and narrow != shape.normal_axes(axes, len(x.shape)) and versions.follows(versions.SQUEEZE_WIDE):
+        axes = narrow
+    return shape.squeeze(x, axes)
 
 
 @TOPI.define("expand_dims")
@@ -144,7 +195,7 @@ def _expand_dims(a: Any, axis: Any, num_newaxis: Any = 1) -> Tensor:
     return shape.unsqueeze(as_tensor(a), range(first, first + min(whole(num_newaxis), 100)))
 
 
-TOPI.add("stack", lambda a, axis=0: shape.stack([as_tensor(x) for x in a], whole(axis)))
+TOPI.add("stack", named(lambda a, axis=0: shape.stack([as_tensor(x) for x in a], whole(axis)), "a", "tensors"))
 
 
 @TOPI.define("split")
@@ -159,19 +210,30 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     return shape.split(x, sizes, whole(axis))
 
 
-@TOPI.define("strided_slice")
 def _strided_slice(
-    a: Any, begin: Any, end: Any, strides: Any = None, axes: Any = None, slice_mode: Any = "end"
+    a: Any,
+    begin: Any,
+    end: Any,
+    strides: Any = None,
+    axes: Any = None,
+    slice_mode: Any = "end",
+    assume_inbound: Any = True,
 ) -> Tensor:
-    x = as_tensor(a)
-    slices = [slice(None)] * len(x.shape)
-    for n, axis in enumerate(range(max(len(begin), len(end))) if axes is None else wholes(axes)):
-        low, high, step = (None if n >= len(v) or v[n] is None else whole(v[n]) for v in (begin, end, strides or ()))
-        if slice_mode == "size":
-            low = (low or 0) % max(x.shape[axis], 1)
+    """`assume_inbound` concerns only sizes that TVM does not know, and here all are known."""
+    x, bounds = as_tensor(a), (begin, end, strides or ())
+    slices, by_size = [slice(None)] * len(x.shape), one_of(slice_mode, "slice_mode", "end", "size") == "size"
+    for n, axis in enumerate(wholes(axes) if axes else range(max(map(len, bounds)))):
+        low, high, step = (None if n >= len(v) or v[n] is None else whole(v[n]) for v in bounds)
+        if by_size:
+            low = max(low + x.shape[axis], 0) if low and low < 0 else low or 0
             high, step = None if high is None or high < 0 else low + high, None
+        elif high is None and step and step < 0:
+            high = 0  # unlike Python, TVM stops short of the first element
         slices[axis] = slice(low, high, step)
     return shape.strided_slice(x, slices)
+
+
+TOPI.add("strided_slice", reordered(_strided_slice, 8, "a begin end strides slice_mode"))
 
 
 @TOPI.define("flip")
@@ -195,22 +257,32 @@ def _repeat(a: Any, repeats: Any, axis: Any) -> Tensor:
     return tensor.compute(sizes, lambda *at: x[[i // count if n == along else i for n, i in enumerate(at)]], "repeat")
 
 
-@TOPI.define("take")
 def _take(a: Any, indices: Any, axis: Any = None, batch_dims: Any = 0, mode: Any = "clip") -> Tensor:
     if batch_dims:
         raise unsupported("take with batch_dims", "Write it with te.compute.")
     x = shape.reshape(as_tensor(a), [-1]) if axis is None else as_tensor(a)
-    return shape.take(x, as_tensor(indices), whole(axis or 0), "wrap" if mode == "wrap" else "clip")
+    places, along = as_tensor(indices), shape.normal_axis(whole(axis or 0), len(x.shape))
+    mode = one_of(mode, "mode", "clip", "wrap", "fast", "nan")  # fast leaves an index out of range undefined
+    result = shape.take(x, places, along, "wrap" if mode == "wrap" else "clip")
+    if mode != "nan":
+        return result
+    if not x.dtype.is_float:
+        raise ValueError(f'the mode "nan" needs floats, not {x.dtype}')
+
+    def element(*at: Any) -> Any:
+        place = arith.cast(places[at[along : along + len(places.shape)]], INT64)
+        return arith.select((place >= 0) & (place < x.shape[along]), result[at], math.nan)
+
+    return tensor.compute(result.shape, element, "take")
 
 
-def product_type(a: Tensor, b: Tensor, out_dtype: Any = None) -> Any:
-    return dtype_of(out_dtype) if out_dtype else scalars.promote(a.dtype, b.dtype)
+TOPI.add("take", reordered(_take, 8, "a indices axis mode"))
 
 
 @TOPI.define("matmul")
 def _matmul(a: Any, b: Any, transp_a: Any = False, transp_b: Any = False) -> Tensor:
     a, b = as_tensor(a), as_tensor(b)
-    return linalg.matmul(a, b, bool(transp_a), bool(transp_b), product_type(a, b))
+    return linalg.matmul(a, b, bool(transp_a), bool(transp_b), scalars.promote(a.dtype, b.dtype))
 
 
 TOPI.add("get_const_tuple", lambda in_tuple: wholes(in_tuple), "pure")
