@@ -7,6 +7,11 @@ from typing import TypeVar
 from compiler import schedule as schedules
 from compiler.compilation import lower_and_verify
 from compiler.findings import Code, Finding, finding
+from compiler.ir import arith
+from compiler.ir.dtype import FLOAT16
+from compiler.ir.expr import Expr, Op
+from compiler.ir.kernel import Kernel
+from compiler.ir.rewrite import transform
 from compiler.targets import Target
 from compiler.tune.progress import Progress
 from compiler.tune.records import TaskState
@@ -51,9 +56,24 @@ def task_for(entry: Entry, tasks: Sequence[Task]) -> Task | None:
 
 def recalled(task: Task, target: Target, recall: Recall) -> TaskState:
     entry = entry_for(task.info, recall(task.info))
+    if entry is None and target.precision == "fp16" and isinstance(task.kernel, Kernel):
+        former = replace(task.info, key=_saturating(task.kernel).hash)
+        entry = entry_for(former, recall(former))
     if entry is None or _problem(task, entry, target):
         return TaskState()
     return TaskState(schedules.applied(task.kernel, entry.schedule, target), "remembered")
+
+
+def _saturating(kernel: Kernel) -> Kernel:
+    """As the compiler of version 1 entries stored float16. They have no signature, so only that hash finds them."""
+
+    def saturated(node: Expr) -> Expr:
+        match node:
+            case Op("cast", (wide,)) if node.dtype is FLOAT16:
+                return arith.cast(arith.clamp(wide, -FLOAT16.largest, FLOAT16.largest), FLOAT16)
+        return node
+
+    return replace(kernel, writes=tuple(replace(one, value=transform(one.value, saturated)) for one in kernel.writes))
 
 
 def given(tasks: Sequence[Task], target: Target, file: SchedulesFile) -> tuple[dict[str, TaskState], list[Finding]]:

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 
 from compiler import pipeline
+from compiler.options import Options
 from compiler.pipeline import Progress, TaskState, Trial
+from compiler.targets.profiles import PROFILES
 from compiler.tune.remembered import RememberedFolder
-from compiler.tune.schedules_file import SchedulesFile
+from compiler.tune.schedules_file import Entry, SchedulesFile
 from tests import later_compiler
 
 
@@ -53,6 +55,17 @@ def test_a_remembered_schedule_is_found_under_another_hash(dense, dense_file, tu
     later = pipeline.prepare(dense_file, dense.options, dense.target)
     ((key, state),) = pipeline.starting_states(later, memory.recall)[0].items()
     assert (state.origin, state.start.id, state.start.workload) == ("remembered", tuned.schedule.id, key)
+
+
+def test_a_bare_schedule_of_a_kernel_that_saturated_is_found(tmp_path):
+    (tmp_path / "two.py").write_text(
+        "x, w = te.placeholder((24, 40)), te.placeholder((40, 40))\n"
+        "y = topi.nn.dense(topi.nn.relu(topi.nn.dense(x, w)), w)"
+    )
+    prepared = pipeline.prepare(tmp_path / "two.py", Options(), replace(PROFILES["h100"], precision="fp16"))
+    released = replace(prepared.tasks[0].info.defaults[-1], workload="a8e449d0632410981cd5")  # its hash at d2a7abc
+    states, _ = pipeline.starting_states(prepared, lambda task: [Entry(schedule=released)])
+    assert [state.origin for state in states.values()] == ["remembered", "default"]
 
 
 def test_a_reproducer_replays_under_another_hash(dense, dense_file, tuned, tmp_path, monkeypatch):
