@@ -55,17 +55,21 @@ def plan_memory(graph: Graph, programs: Mapping[str, Program], target: Target) -
     for key, block in sorted(blocks.items(), key=lambda item: -item[1].bytes):
         span = living[block.first : block.last + 1]
         taken = sorted({(other.offset, other.offset + other.bytes) for others in span for other in others})
-        blocks[key] = placed = replace(block, offset=_first_gap(taken, block.bytes, ALIGNMENT[target.kind]))
+        blocks[key] = placed = replace(block, offset=_first_gap(taken, block.bytes, target))
         for others in span:
             others.append(placed)
     total = max((block.offset + block.bytes for block in blocks.values()), default=0)
     return MemoryPlan(total, len(graph.calls), blocks, graph.dims)
 
 
-def _first_gap(taken: Sequence[tuple[int, int]], size: int, alignment: int) -> int:
-    offset = 0
+def _first_gap(taken: Sequence[tuple[int, int]], size: int, target: Target) -> int:
+    """No block crosses a multiple of the limit on one allocation, so the arena can be cut there at every size."""
+    offset, alignment, limit = 0, ALIGNMENT[target.kind], target.allocation_bytes
+    stride = limit + -limit % alignment
     for start, end in taken:
         if offset + size <= start:
             break
         offset = max(offset, end + -end % alignment)
+        if limit and offset % stride + size > limit:
+            offset += -offset % stride
     return offset

@@ -15,7 +15,7 @@ from compiler.link.plan import ExecutionPlan
 SHIPPED = Path(__file__).parent / "shipped"
 EXPORTS = (
     *("create", "destroy", "select", "input", "output", "run", "enqueue", "wait", "last_error", "build_id"),
-    *("calls", "profile", "trace", "read_arena"),
+    *("calls", "profile", "trace", "read_arena", "follow", "precede", "capturing"),
 )
 _LINK = ("-shared", "-I..", "-Wl,--version-script=exports.map,--no-undefined,-z,noexecstack,--as-needed")
 _OUTPUT = (*toolchain.LIBRARIES, "-o", "../libmodel.so")

@@ -1,5 +1,6 @@
 """Writes the tables that the C runtime follows. native/plan.h gives their layout."""
 
+import bisect
 import itertools
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +26,13 @@ _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 
 class Place(NamedTuple):
     region: int
+    offset: int
+    bytes: int
+
+
+class Piece(NamedTuple):
+    """The part of the arena or of the weights that one allocation holds."""
+
     offset: int
     bytes: int
 
@@ -62,7 +70,7 @@ class Weights:
     """What the runtime checks the weights' file against."""
 
     bytes: int = 0
-    word_sum: int = 0
+    crc32: int = 0
     digest: str = "00" * 32
 
 
@@ -78,6 +86,24 @@ class ExecutionPlan:
     def symbols(self) -> list[str]:
         """In the order of the runtime's table of functions."""
         return [symbol for module in self.modules for symbol in module.symbols]
+
+    def pieces(self, region: int) -> list[Piece]:
+        """The arena or the weights, cut between buffers wherever one allocation would exceed the device's limit."""
+        whole, limit = self.arena_bytes if region == ARENA else self.weights.bytes, self.target.allocation_bytes
+        if not 0 < limit < whole:
+            return [Piece(0, whole)]
+        places = {place for variant in self.variants for step in variant.steps for place in step.places.values()}
+        uncut: list[list[int]] = []  # the start and end of buffers that overlap
+        for _, offset, size in sorted(place for place in places if place.region == region):
+            if uncut and offset < uncut[-1][1]:
+                uncut[-1][1] = max(uncut[-1][1], offset + size)
+            else:
+                uncut.append([offset, offset + size])
+        pieces: list[Piece] = []
+        for start, end in uncut:
+            first = pieces.pop().offset if pieces and end - pieces[-1].offset <= limit else start
+            pieces.append(Piece(first, end - first))
+        return pieces
 
     def encode(self) -> bytes:
         return _Encoder(self).encode()
@@ -102,6 +128,7 @@ class _Encoder:
         self.plan, self.data = plan, bytearray(self.HEADER_BYTES)
         self.launches = [(module, launch) for module in plan.modules for launch in module.program.launches]
         self.numbers = {pair: number for number, pair in enumerate(self.launches)}
+        self.pieces = {region: plan.pieces(region) for region in (ARENA, WEIGHTS)}
 
     def add(self, data: bytes, align: int = 8) -> int:
         self.data += bytes(-len(self.data) % align)
@@ -125,7 +152,9 @@ class _Encoder:
             max((launch.shared_bytes for launch in launches), default=0),
             max((len(launch.buffers) for launch in launches), default=0),
             max((len(launch.tensor_maps) for launch in launches), default=0),
-            *(plan.weights.bytes, plan.weights.word_sum, *struct.unpack("<4Q", bytes.fromhex(plan.weights.digest))),
+            *(plan.weights.bytes, plan.weights.crc32, *struct.unpack("<4Q", bytes.fromhex(plan.weights.digest))),
+            *self.table(self.pieces[ARENA]),
+            *self.table(self.pieces[WEIGHTS]),
             *self.table(map(self.feature, () if target.is_gpu else target.features)),
             *self.table((self.add(code, 64), len(code)) for code in codes),
             *self.table(self.function(module, launch) for module, launch in self.launches),
@@ -149,17 +178,28 @@ class _Encoder:
     def variant(self, variant: Variant) -> list[int]:
         summary = ", ".join(f"{port.name} {shape_text(port.shape)}" for port in variant.inputs)
         steps = [
-            (self.numbers[step.module, launch], *self.table(step.places[buffer] for buffer in launch.buffers))
+            (self.numbers[step.module, launch], *self.table(self.place(step.places[b]) for b in launch.buffers))
             for step in variant.steps
             for launch in step.module.program.launches
         ]
-        ports = self.table(map(self.port, [*variant.inputs, *variant.outputs]))
+        used = {place.region for step in variant.steps for place in step.places.values()}
+        numbered = enumerate([*variant.inputs, *variant.outputs], FIRST_PORT)
+        ports = self.table(self.port(port, region in used) for region, port in numbered)
         starts = itertools.accumulate((len(step.module.program.launches) for step in variant.steps), initial=0)
         return [self.text(summary), *ports, *self.table(steps), *self.table(itertools.pairwise(starts))]
 
-    def port(self, port: Port) -> list[int]:
+    def place(self, place: Place) -> tuple[int, int, int]:
+        """As the runtime numbers its regions."""
+        if place.region >= FIRST_PORT:
+            return place.region - FIRST_PORT, place.offset, place.bytes
+        first, pieces = self.plan.variants[0], self.pieces[place.region]
+        before = len(first.inputs) + len(first.outputs) + (len(self.pieces[ARENA]) if place.region == WEIGHTS else 0)
+        number = bisect.bisect_right(pieces, place.offset, key=lambda piece: piece.offset) - 1
+        return before + number, place.offset - pieces[number].offset, place.bytes
+
+    def port(self, port: Port, used: bool) -> list[int]:
         dtype, shape = port.buffer.dtype, self.table([extent] for extent in port.shape)
-        return [self.text(port.name), self.text(dtype), dtype.bytes, port.buffer.bytes, *shape]
+        return [self.text(port.name), self.text(dtype), dtype.bytes, port.buffer.bytes, used, *shape]
 
 
 def _tensor_map(launch: Launch, tensor_map: TensorMap) -> list[int]:

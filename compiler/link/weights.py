@@ -1,6 +1,7 @@
 """Packs constants and streams them to the weights' file, one call at a time and each distinct array once."""
 
 import hashlib
+import zlib
 from collections.abc import Hashable, Iterable, Mapping
 from typing import BinaryIO
 
@@ -49,7 +50,7 @@ class WeightWriter:
         self._file, self._alignment = file, alignment
         self._by_recipe: dict[Hashable, Place] = {}
         self._by_content: dict[bytes, Place] = {}
-        self._digest, self._sum, self._bytes = hashlib.sha256(), 0, 0
+        self._digest, self._crc, self._bytes = hashlib.sha256(), 0, 0
 
     def add(self, program: Program, constants: Mapping[Buffer, np.ndarray]) -> dict[Buffer, Place]:
         """Where a program finds its weights, given the values of its kernel's constant inputs."""
@@ -73,13 +74,13 @@ class WeightWriter:
     def _append(self, data: np.ndarray) -> None:
         self._file.write(data.data)
         self._digest.update(data.data)
-        self._sum = (self._sum + int(data.view("<u8").sum())) % 2**64
+        self._crc = zlib.crc32(data.data, self._crc)
         self._bytes += data.size
 
     def finish(self) -> Weights:
         self._file.write(self._digest.digest())
         self._file.flush()
-        return Weights(self._bytes, self._sum, self._digest.hexdigest())
+        return Weights(self._bytes, self._crc, self._digest.hexdigest())
 
 
 def _digest(array: np.ndarray) -> bytes:

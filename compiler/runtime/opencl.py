@@ -87,6 +87,8 @@ def _describe(handle: Any) -> Target:
         shared_bytes=handle.local_mem_size,
         shared_bytes_per_core=handle.local_mem_size,
         threads_per_core=threads,
+        allocation_bytes=handle.max_mem_alloc_size,
+        argument_bytes=handle.max_parameter_size,
     )
 
 

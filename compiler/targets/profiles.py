@@ -58,6 +58,7 @@ def cuda_target(
         shared_bytes=shared * KIB,
         shared_bytes_per_core=shared_per_core * KIB,
         threads_per_core=threads_per_core,
+        argument_bytes=32764,
     )
 
 
@@ -86,6 +87,8 @@ PROFILES: dict[str, Target] = {
         max_block=(256, 256, 256),
         max_grid=(2**24 - 1, 2**24 - 1, 2**24 - 1),  # times 256 threads, a global size still fits 32 bits
         threads_per_core=384,
+        allocation_bytes=GIB,
+        argument_bytes=1024,
     ),
     "avx2": _named_cpu("x86-64 with AVX2", X86, "x86-64-v3"),
     "avx512": _named_cpu("x86-64 with AVX-512", X86, "x86-64-v4"),
@@ -104,6 +107,7 @@ _LIMITS = {
     "max_num_threads": "max_threads",
     "max_threads_per_block": "max_threads",
     "max_shared_memory_per_block": "shared_bytes",
+    "max_mem_alloc_size": "allocation_bytes",
 }
 
 
@@ -259,12 +263,12 @@ def _opencl(flags: dict[str, str]) -> Target | None:
 
 
 def _with_limits(target: Target, flags: dict[str, str]) -> Target:
-    """Apply the limits that TVM spells out. On CUDA they can only lower the hardware's."""
+    """Apply the limits that the string spells out. On CUDA they can only lower the hardware's."""
     for flag in [flag for flag in flags if flag in _LIMITS]:
         field = _LIMITS[flag]
-        value = _number(flags, flag, 1 << 30)
+        value = _number(flags, flag, 1 << 39 if field == "allocation_bytes" else 1 << 30)
         if target.kind == "cuda":
-            value = min(value, getattr(target, field))
+            value = min(value, getattr(target, field) or value)
         if value != getattr(target, field):
             # The name is part of the key, and schedules for other limits are not interchangeable.
             changes: dict = {field: value, "name": f"{target.name}, {field.replace('_', ' ')} {value}"}

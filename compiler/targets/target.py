@@ -41,6 +41,8 @@ class Target(Record):
     shared_bytes_per_core: int = 32 << 10
     threads_per_core: int = 1024
     registers_per_core: int = 65536
+    allocation_bytes: int = 0  # of one buffer; 0 when only the memory limits it
+    argument_bytes: int = 0  # of one kernel's arguments together; 0 when unknown
     host: "Target | None" = None
 
     # The conditions that it runs under

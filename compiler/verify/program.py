@@ -13,6 +13,10 @@ from compiler.verify.races import Scene, races
 _THOROUGH, _QUICK = 1 << 22, 1 << 16  # accesses that the race check enumerates before it samples
 
 
+def _for_gpus(name: str) -> Check:
+    return Check(name, "skipped", "Applies to GPUs.")
+
+
 def verify(
     program: Program, target: Target, usage: Mapping[str, resources.Usage] | None = None, quick: bool = False
 ) -> Verification:
@@ -31,8 +35,7 @@ def verify(
             resources.thread_extents(launches, report),
         ]
     else:
-        names = ("host-access", "grid", "threads", "thread-extents")
-        shape = [Check(name, "skipped", "Applies to GPUs.") for name in names]
+        shape = [_for_gpus(name) for name in ("host-access", "grid", "threads", "thread-extents")]
     if shape[-1].status == "failed":
         racing = Check("races", "undecided", "Checked once the thread extents agree.")
     else:
@@ -43,7 +46,8 @@ def verify(
         resources.allocated(Scope.SHARED, target.shared_bytes if target.is_gpu else None, launches, report),
         resources.allocated(Scope.LOCAL, target.local_bytes, launches, report),
         resources.registers(launches, target, usage or {}, report),
-        resources.device_memory([(report.name(buffer), buffer.bytes) for buffer in held], target, kernel.origin),
+        resources.buffers([(report.name(buffer), buffer.bytes) for buffer in held], target, kernel.origin),
+        resources.arguments(launches, target, report) if target.is_gpu else _for_gpus("arguments"),
         addressing.bounds(touched, report),
         racing,
         addressing.aligned(touched, target, report),

@@ -11,6 +11,7 @@ from compiler.verify.accesses import Access
 from compiler.verify.checks import Check, Reporter, outcome
 
 _MOST_REGISTERS = 255  # of one thread, on every CUDA device
+_POINTER_BYTES, _TENSOR_MAP_BYTES = 8, 128
 
 
 class Usage(Protocol):
@@ -140,6 +141,37 @@ def registers(launches: Sequence[Launch], target: Target, usage: Mapping[str, Us
     spilled = sum(used.spill_bytes for _, used in known)
     detail = f"{spilled} bytes are spilled." if spilled else "Nothing is spilled."
     return outcome("registers", faults, detail, used=used.registers, allowed=limit(launch), unit="registers")
+
+
+def arguments(launches: Sequence[Launch], target: Target, report: Reporter) -> Check:
+    def size(launch: Launch) -> int:
+        pointers, maps = _POINTER_BYTES * len(launch.buffers), _TENSOR_MAP_BYTES * len(launch.tensor_maps)
+        return pointers + (maps and maps + -pointers % _TENSOR_MAP_BYTES)
+
+    launch, limit = max(launches, key=size), target.argument_bytes
+    if not limit:
+        detail = f"The limit of {target.name} is not known."
+        return Check("arguments", "undecided", detail, used=size(launch), unit="bytes")
+    faults = []
+    if size(launch) > limit:
+        message = (
+            f"A kernel's {len(launch.buffers)} buffers take {size(launch)} bytes of arguments; the limit is {limit}"
+        )
+        hint = f"Compute it in stages that each touch at most {limit // _POINTER_BYTES} tensors."
+        faults.append(report.at(launch, Code.LIMIT, message, hint))
+    detail = f"A kernel takes {len(launch.buffers)} buffers."
+    return outcome("arguments", faults, detail, used=size(launch), allowed=limit, unit="bytes")
+
+
+def buffers(parts: Sequence[tuple[str, int]], target: Target, origin: Origin) -> Check:
+    """A kernel's buffers must fit the device together, and each of them one allocation."""
+    together, limit = device_memory(parts, target, origin), target.allocation_bytes
+    if together.status == "failed" or not limit or not parts or together.parts[0][1] <= limit:
+        return together
+    name, size = together.parts[0]
+    message = f"{name} takes {size} bytes; {target.name} allows {limit} in one buffer"
+    fault = finding(Code.DEVICE_MEMORY, message, "Use a smaller batch or a narrower type, or split the tensor.", origin)
+    return outcome(together.name, [fault], message, used=size, allowed=limit, unit="bytes", parts=together.parts[:1])
 
 
 def device_memory(parts: Sequence[tuple[str, int]], target: Target, origin: Origin = NOWHERE) -> Check:

@@ -45,6 +45,15 @@ def test_host_arrays_at_each_size_on_eight_contexts(folder):
         list(pool.map(work, range(8)))
 
 
+def test_a_profile_and_a_trace_with_memory_in_pieces(card, tmp_path):
+    built = models.build(tmp_path, replace(card.target, allocation_bytes=70_000), perceptron(96, layers=4))
+    with load(tmp_path) as loaded:
+        times = loaded.profile({"x": sample(96)}, 0.05)
+        assert len(times) == 4 and min(times) > 0
+        models.assert_traced(loaded, built.plans[0], sample(96), 4)
+        assert_close(loaded.run({"x": sample(96)})["y"], expected(sample(96), layers=4))
+
+
 def test_example_c(folder, tmp_path):
     got = models.run_example([models.compile_example(folder)], tmp_path, [sample()])
     assert_close(got, expected(sample()).reshape(-1))

@@ -2,6 +2,7 @@
  *
  * Every kernel is taken to be out[i] = a[i] + b[i] on floats, with one thread for each element. One that has shared
  * memory also takes a tensor map, and reads `a` through it. Device addresses cannot be read by the host.
+ * With mock_lazy, a stream works only when something waits for it, so every missing order shows.
  * MOCK_VERSION and MOCK_SM set what it claims to be. */
 #define _GNU_SOURCE
 #include <assert.h>
@@ -15,15 +16,18 @@
 #define HOST(pointer) (assert(((pointer) & TAG) == TAG), (void *)((pointer) & ~TAG))
 #define IN_CONTEXT assert(depth > 0)
 
-typedef struct { CUdeviceptr a, b, out; size_t count; CUevent event; } sum; /* or an event's node */
-struct CUgraph_st { int count; sum sums[256]; };
+/* A kernel; or an event's node; or a wait for the first `count` entries of another stream. */
+typedef struct { CUdeviceptr a, b, out; size_t count; CUevent event; CUstream awaited; } sum;
+struct CUgraph_st { int count; sum sums[256]; CUstream joined; };
 struct CUgraphExec_st { struct CUgraph_st graph; };
-struct CUstream_st { CUgraph capturing; };
+struct CUstream_st { CUgraph capturing; size_t queued, done; sum queue[4096]; };
 struct CUfunc_st { int shared_limit; };
 struct CUmod_st { const char *image; struct CUfunc_st function; };
-struct CUevent_st { int microseconds; };
+struct CUevent_st { int microseconds; sum reached; CUgraph captured; };
 
-int mock_live, mock_kernels, mock_instantiated, mock_graph_launches, mock_maps, mock_fault;
+int mock_live, mock_kernels, mock_instantiated, mock_graph_launches, mock_maps, mock_fault, mock_lazy;
+static struct CUstream_st legacy;
+static CUstream blocking; /* the latest stream that keeps its order with the default one */
 static _Thread_local int depth;
 static int started, event_nodes;
 
@@ -43,6 +47,32 @@ static void execute(const sum *s) {
   float *a = HOST(s->a), *b = HOST(s->b), *out = HOST(s->out);
   for (size_t i = 0; i < s->count; i++) out[i] = a[i] + b[i];
   mock_kernels++;
+}
+
+static CUstream real(CUstream s) { return !s || s == CU_STREAM_LEGACY ? &legacy : s; }
+static sum end_of(CUstream s) { return (sum){.awaited = s, .count = s->queued}; }
+static void push(CUstream s, sum work) { assert(s->queued < 4096); s->queue[s->queued++] = work; }
+
+static void drain(sum until) {
+  for (CUstream s = until.awaited; s->done < until.count;) {
+    sum *work = &s->queue[s->done++];
+    work->awaited ? drain(*work) : execute(work);
+  }
+}
+
+static void keep_default_order(CUstream s) {
+  if (mock_lazy && blocking && (s == blocking || s == &legacy)) push(s, end_of(s == blocking ? &legacy : blocking));
+}
+
+static void submit(CUstream s, sum work) {
+  keep_default_order(s);
+  if (s->capturing) s->capturing->sums[s->capturing->count++] = work;
+  else if (mock_lazy) push(s, work);
+  else if (!work.awaited) execute(&work);
+}
+
+void mock_add(CUstream s, CUdeviceptr a, CUdeviceptr b, CUdeviceptr out, int count) {
+  submit(real(s), (sum){a, b, out, count});
 }
 
 CUresult cuInit(unsigned flags) { started = !flags; return CUDA_SUCCESS; }
@@ -114,6 +144,8 @@ CUresult cuMemFree(CUdeviceptr p) { IN_CONTEXT; return drop(HOST(p)); }
 static CUresult copy(void *to, const void *from, size_t bytes, CUstream stream) {
   IN_CONTEXT;
   assert(!stream->capturing);
+  keep_default_order(stream);
+  drain(end_of(stream));
   memcpy(to, from, bytes);
   return 0;
 }
@@ -141,12 +173,18 @@ CUresult cuStreamCreate(CUstream *s, unsigned flags) {
   IN_CONTEXT;
   assert(flags <= CU_STREAM_NON_BLOCKING);
   *s = make(sizeof **s);
+  if (!flags) blocking = *s;
   return 0;
 }
-CUresult cuStreamDestroy(CUstream s) { return drop(s); }
+CUresult cuStreamDestroy(CUstream s) {
+  drain(end_of(&legacy));
+  if (s == blocking) blocking = NULL;
+  return mock_lazy ? 0 : drop(s); /* other streams' queues may still name it */
+}
 CUresult cuStreamSynchronize(CUstream s) {
   IN_CONTEXT;
-  assert(!s->capturing);
+  assert(!real(s)->capturing);
+  drain(end_of(real(s)));
   return mock_fault ? CUDA_ERROR_ILLEGAL_ADDRESS : 0;
 }
 CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *status) { *status = s->capturing != NULL; return 0; }
@@ -157,7 +195,22 @@ CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) {
   return 0;
 }
 
-CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) { *graph = s->capturing; s->capturing = NULL; return 0; }
+CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) {
+  *graph = s->capturing;
+  s->capturing = NULL;
+  if ((*graph)->joined) (*graph)->joined->capturing = NULL;
+  return 0;
+}
+
+CUresult cuStreamWaitEvent(CUstream s, CUevent event, unsigned flags) {
+  IN_CONTEXT;
+  s = real(s);
+  assert(!flags && (!s->capturing || s->capturing == event->captured) && !(event->captured && s == &legacy));
+  if (!event->captured) submit(s, event->reached);
+  else if (!s->capturing) (s->capturing = event->captured)->joined = s;
+  return 0;
+}
+
 CUresult cuGraphDestroy(CUgraph graph) { return drop(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return drop(graph); }
 
@@ -171,7 +224,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream s) {
   IN_CONTEXT;
   assert(!s->capturing);
-  for (int i = 0; i < executable->graph.count; i++) execute(&executable->graph.sums[i]);
+  for (int i = 0; i < executable->graph.count; i++) submit(s, executable->graph.sums[i]);
   mock_graph_launches++;
   return 0;
 }
@@ -198,18 +251,20 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   CUdeviceptr **pointers = (CUdeviceptr **)parameters;
   sum s = {*pointers[config->sharedMemBytes ? 3 : 0], *pointers[1], *pointers[2], config->gridDimX * config->blockDimX};
   assert((s.a | s.b | s.out) % 16 == 0);
-  CUgraph graph = config->hStream->capturing;
-  if (graph) graph->sums[graph->count++] = s;
-  else execute(&s);
+  submit(config->hStream, s);
   return 0;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) { *event = make(sizeof **event); return 0; }
 CUresult cuEventDestroy(CUevent event) { return drop(event); }
-CUresult cuEventRecord(CUevent event, CUstream s) { event->microseconds = now(); return 0; }
+CUresult cuEventRecord(CUevent event, CUstream s) {
+  keep_default_order(real(s));
+  *event = (struct CUevent_st){now(), end_of(real(s)), real(s)->capturing};
+  return 0;
+}
 CUresult cuEventRecordWithFlags(CUevent event, CUstream s, unsigned flags) {
   assert(flags == CU_EVENT_RECORD_EXTERNAL && s->capturing);
-  s->capturing->sums[s->capturing->count++] = (sum){.event = event};
+  submit(s, (sum){.event = event});
   return 0;
 }
 CUresult cuEventSynchronize(CUevent event) { return 0; }

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ from compiler import runtime
 from compiler.findings import Rejected, UsageError
 from compiler.ir import tensor
 from compiler.ir.dtype import FLOAT32, INT64
+from compiler.link.library import EXPORTS
 from compiler.link.shipped.model import ModelError, load
+from compiler.link.toolchain import runtime_library
 from compiler.targets.profiles import PROFILES
 from tests.link import models
 from tests.link.models import assert_close, build, expected, perceptron, run, sample
@@ -120,7 +123,7 @@ for _ in range(5):
 def test_two_prefixes_link_into_one_c_program_and_errors_have_codes(cpu, copy, tmp_path):
     build(tmp_path / "other", cpu, perceptron(3), prefix="ty")
     exported = run("nm", "-D", "--defined-only", tmp_path / "other/libmodel.so").split()[2::3]
-    assert "ty_run" in exported and len(exported) == 10
+    assert "ty_run" in exported and len(exported) == len(EXPORTS)
     (tmp_path / "both.c").write_text("""
 #include <stdio.h>
 #include "copy/model.h"
@@ -198,6 +201,10 @@ def test_strided_and_unaligned_inputs_lists_and_given_outputs(folder):
         ("weights.bin", lambda data: data[:-100], "bytes, not"),
         ("weights.bin", lambda data: data[:-32] + bytes(32), "another build"),
         ("weights.bin", lambda data: b"damage" + data[6:], "is damaged"),
+        ("weights.bin", lambda data: data[4096:8192] + data[:4096] + data[8192:], "is damaged"),
+        ("weights.bin", lambda data: data[8:16] + data[:8] + data[16:], "is damaged"),
+        ("weights.bin", lambda data: data[:5000] + bytes(512) + data[5512:], "is damaged"),
+        ("weights.bin", lambda data: data[:-33] + bytes([data[-33] ^ 1]) + data[-32:], "is damaged"),
         ("libmodel.so", lambda data: data[: len(data) // 2], "incomplete"),
         ("manifest.json", lambda data: data[:50], "no readable manifest"),
         ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 9'), "has format 9"),
@@ -208,6 +215,23 @@ def test_a_damaged_artifact_names_the_file(copy, name, change, message):
     (copy / name).write_bytes(change((copy / name).read_bytes()))
     with pytest.raises(ModelError, match=message):
         load(copy)
+
+
+def test_a_neighbours_weights_are_refused_even_under_our_ending(cpu, copy, tmp_path):
+    build(tmp_path / "other", cpu, perceptron(64, seed=1), perceptron(3, seed=1))
+    ours, theirs = ((folder / "weights.bin").read_bytes() for folder in (copy, tmp_path / "other"))
+    for data, message in [(theirs, "another build"), (theirs[:-32] + ours[-32:], "is damaged")]:
+        (copy / "weights.bin").write_bytes(data)
+        with pytest.raises(ModelError, match=message):
+            load(copy)
+
+
+def test_the_runtimes_checksum_is_zlibs():
+    crc32 = ctypes.CDLL(runtime_library()).ty_crc32
+    crc32.argtypes, crc32.restype = [ctypes.c_uint32, ctypes.c_char_p, ctypes.c_size_t], ctypes.c_uint32
+    data = np.random.default_rng(0).bytes(1 << 20)
+    for size in [*range(1200), len(data)]:
+        assert crc32(7 * size, data, size) == zlib.crc32(data[:size], 7 * size)
 
 
 @pytest.mark.parametrize("kind", ["cpu", "opencl"])

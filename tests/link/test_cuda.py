@@ -38,3 +38,8 @@ def mocked(tmp_path_factory):
 def test_on_a_mock_driver(mocked, scenario):
     environment = {**os.environ, "LD_LIBRARY_PATH": str(mocked)}
     run(sys.executable, "-m", "tests.link.mock_scenarios", scenario, mocked / "artifact", cwd=ROOT, env=environment)
+
+
+def test_runs_take_their_turn_on_the_arrays_streams(mocked):
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(mocked)}
+    run(sys.executable, "-m", "tests.link.mock_streams", mocked / "artifact", cwd=ROOT, env=environment)

@@ -1,11 +1,15 @@
 """Profiling and tracing an artifact in place."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from compiler.link.shipped.model import ModelError, load
 from tests.link import models
 from tests.link.models import assert_close, expected, perceptron, sample
+from tests.release.conftest import AVX2
+from tests.support import ROOT, require
 
 LAYERS = 4
 
@@ -48,3 +52,15 @@ def test_a_visitors_mistakes_are_raised_and_leave_the_model_usable(built):
     with pytest.raises(ValueError, match="only while"):
         read(0, 1)
     np.testing.assert_array_equal(loaded.run(inputs)["y"], loaded.trace(inputs, lambda *_: True)["y"])
+
+
+def test_a_released_library_runs_and_says_that_it_cannot_be_inspected(tmp_path):
+    require({*models.device("cpu").target.features} >= AVX2, "the release was recorded for x86-64 with AVX2")
+    shutil.unpack_archive(ROOT / "tests/release/d2a7abc/commands.tar.xz", tmp_path)
+    with load(tmp_path / "artifact") as loaded:
+        inputs = {tensor["name"]: np.ones(tensor["shape"], tensor["dtype"]) for tensor in loaded.inputs}
+        assert loaded.run(inputs)
+        with pytest.raises(ModelError, match="built before libraries could profile"):
+            loaded.profile(inputs)
+        with pytest.raises(ModelError, match="built before libraries could trace"):
+            loaded.trace(inputs, print)

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Program
 from compiler.link import plan_memory
 from compiler.link.linker import link
+from compiler.link.plan import ARENA, ExecutionPlan, Place, Step, Variant
 from compiler.link.weights import WeightWriter
 from compiler.targets.profiles import PROFILES
 from tests.link import models
@@ -28,7 +30,15 @@ def test_blocks_that_live_at_once_never_overlap(seed):
     calls = tuple(Call(kernel, tuple(buffers[m] for m in read), (b,)) for read, b in zip(reads, buffers))
     graph = Graph("g", (), (Port("y", (), buffers[-1]),), calls, {})
     program = Program(kernel, (), (Buffer("workspace", INT32, 100),))
-    plan = plan_memory(graph, {kernel.hash: program}, PROFILES["h100"])
+    limit = seed % 2 * (3000 + 100 * seed)
+    target = replace(PROFILES["h100"], allocation_bytes=limit)
+    plan = plan_memory(graph, {kernel.hash: program}, target)
+    places = {key: Place(ARENA, block.offset, block.bytes) for key, block in plan.blocks.items()}
+    variants = [Variant((), (), [Step(None, places)])]
+    pieces = ExecutionPlan(target, [], variants, plan.bytes).pieces(ARENA)
+    assert max(piece.bytes for piece in pieces) <= (limit or plan.bytes)
+    for _, offset, size in places.values():
+        assert any(start <= offset and offset + size <= start + held for start, held in pieces)
     for n, buffer in enumerate(buffers[:-1]):
         readers = [call for call, read in enumerate(reads) if n in read]
         assert (plan.blocks[buffer].first, plan.blocks[buffer].last) == (n, max(readers, default=n))
@@ -36,7 +46,7 @@ def test_blocks_that_live_at_once_never_overlap(seed):
         apart = max(a.offset, b.offset) >= min(a.offset + a.bytes, b.offset + b.bytes)
         assert apart or a.last < b.first or b.last < a.first
     assert all(block.offset % 256 == 0 for block in plan.blocks.values())
-    assert plan.bytes < sum(block["bytes"] for block in plan.to_json()["blocks"]) / 2
+    assert plan.bytes < sum(block.bytes for block in plan.blocks.values()) / 2
 
 
 def test_a_deep_model_shares_its_code_its_weights_and_its_memory(tmp_path):

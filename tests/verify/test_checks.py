@@ -60,7 +60,7 @@ def statuses(verification):
 
 def test_a_valid_kernel_passes_every_check_that_can_be_made():
     verification = verify(reverse(copy_from=0), H100, {"k_main": SimpleNamespace(registers=32, spill_bytes=0)})
-    assert set(statuses(verification).values()) == {"passed"} and len(verification.checks) == 12
+    assert set(statuses(verification).values()) == {"passed"} and len(verification.checks) == 13
     assert all(Check.from_json(check.to_json()) == check for check in verification.checks)
     assert statuses(verify(reverse(), H100))["registers"] == "undecided"
 
@@ -89,6 +89,20 @@ def test_a_broken_kernel_gets_one_finding_with_its_numbers_place_and_fix(broken,
     assert statuses(verification)[check] == "failed" and not verification.ok
     assert found.code == code and says in found.message and found.hint and found.line
     assert code == "device-memory" or format_program(program).lines[found.ir_line - 1].origin.line == found.line
+
+
+@pytest.mark.parametrize(
+    ("limit", "fitting", "check", "says"),
+    [
+        ("argument_bytes", 16, "arguments", "2 buffers take 16 bytes of arguments; the limit is 15"),
+        ("allocation_bytes", 6144, "device-memory", "in0 takes 6144 bytes; NVIDIA H100 allows 6143 in one buffer"),
+    ],
+)
+def test_a_kernel_fits_a_devices_limit_to_the_byte(limit, fitting, check, says):
+    assert verify(reverse(), replace(H100, **{limit: fitting})).ok
+    verification = verify(reverse(), replace(H100, **{limit: fitting - 1}))
+    (found,) = verification.findings
+    assert statuses(verification)[check] == "failed" and says in found.message and found.hint
 
 
 def test_an_access_outside_every_thread_is_the_hosts():

@@ -157,5 +157,15 @@ static void cpu_close(ty_session *s) {
   free(cpu);
 }
 
-const ty_backend ty_cpu = {cpu_open,  cpu_execute,  cpu_launch, cpu_sample,   cpu_await,
-                           cpu_close, cpu_allocate, cpu_upload, cpu_download, cpu_release};
+const ty_backend ty_cpu = {
+    .open = cpu_open,
+    .execute = cpu_execute,
+    .launch = cpu_launch,
+    .sample = cpu_sample,
+    .await = cpu_await,
+    .close = cpu_close,
+    .allocate = cpu_allocate,
+    .upload = cpu_upload,
+    .download = cpu_download,
+    .release = cpu_release,
+};

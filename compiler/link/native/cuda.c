@@ -22,6 +22,7 @@ typedef struct {
   int device;
   void *context, *own_stream;
   void *side_stream; /* for capturing and loading weights, which must not disturb the caller's stream */
+  void *handover;    /* the event by which one stream waits for another */
   void **modules, **functions, **staging, **parameters, **arguments;
   cuda_tensor_map *tensor_maps;
   char *routes;
@@ -105,6 +106,7 @@ static int set_up(ty_session *s, cuda_state *gpu) {
     CALL(cuStreamCreate, &gpu->own_stream, 0);
     s->stream = gpu->own_stream;
   }
+  CALL(cuEventCreate, &gpu->handover, CUDA_EVENT_UNTIMED);
   TY_TRY(load_kernels(s, gpu));
   return ty_take_memory(s, gpu->context);
 }
@@ -242,7 +244,7 @@ static int enqueue_model(ty_session *s, cuda_state *gpu) {
   /* The steps join the caller's own graph, and one kernel starts sooner without any. */
   if (capturing || s->variant->steps.count <= 1) return enqueue_steps(s, s->stream);
 
-  void **pointers = s->regions + TY_FIRST_PORT;
+  void **pointers = s->regions;
   size_t bytes = s->ports * sizeof(void *);
   kept_graph *kept = gpu->graphs, *end = kept + KEPT_GRAPHS;
   while (kept < end && (kept->variant != s->variant || memcmp(kept->pointers, pointers, bytes))) kept++;
@@ -288,7 +290,7 @@ static int route(ty_session *s, cuda_state *gpu, size_t port, int on_device) {
   const char *name = TY_TEXT(s->plan, ty_port_at(s, port)->name);
   gpu->routes[port] = DIRECT;
   if (!ty_port_at(s, port)->bytes) {
-    s->regions[TY_FIRST_PORT + port] = NULL;
+    s->regions[port] = NULL;
     return TY_DONE;
   }
   int type = 0, device = 0, attributes[] = {CUDA_POINTER_MEMORY_TYPE, CUDA_POINTER_DEVICE};
@@ -301,7 +303,7 @@ static int route(ty_session *s, cuda_state *gpu, size_t port, int on_device) {
   if (type == CUDA_MEMORY_DEVICE && (uintptr_t)s->given[port] % KERNEL_ALIGNMENT == 0) return TY_DONE;
   gpu->routes[port] = type == CUDA_MEMORY_DEVICE ? MISALIGNED : FROM_HOST;
   if (!gpu->staging[port]) TY_TRY(cuda_allocate(s, ty_port_capacity(s, port), &gpu->staging[port]));
-  s->regions[TY_FIRST_PORT + port] = gpu->staging[port];
+  s->regions[port] = gpu->staging[port];
   return TY_DONE;
 }
 
@@ -339,6 +341,30 @@ static int cuda_await(ty_session *s, void *stream) {
   return leave(check(driver.cuStreamSynchronize(stream), "waiting for the stream"));
 }
 
+static int hand_over(ty_session *s, cuda_state *gpu, void *other, int ours_first) {
+  int ours_captured, other_captured = 0;
+  CALL(cuStreamIsCapturing, s->stream, &ours_captured);
+  /* The default stream is never captured, and asking about it can spoil a capture. */
+  if (ours_captured && (uintptr_t)other > CUDA_LEGACY_STREAM) CALL(cuStreamIsCapturing, other, &other_captured);
+  /* A graph cannot be ordered with work outside it. If only the other stream is captured, ours joins its graph. */
+  if (ours_captured && !other_captured) return TY_DONE;
+  CALL(cuEventRecord, gpu->handover, ours_first ? s->stream : other);
+  CALL(cuStreamWaitEvent, ours_first ? other : s->stream, gpu->handover, 0);
+  return TY_DONE;
+}
+
+static int cuda_order(ty_session *s, void *stream, int ours_first) {
+  cuda_state *gpu = s->state;
+  CALL(cuCtxPushCurrent, gpu->context);
+  return leave(hand_over(s, gpu, stream, ours_first));
+}
+
+static int cuda_capturing(ty_session *s, int *answer) {
+  cuda_state *gpu = s->state;
+  CALL(cuCtxPushCurrent, gpu->context);
+  return leave(check(driver.cuStreamIsCapturing(s->stream, answer), "cuStreamIsCapturing"));
+}
+
 static void cuda_close(ty_session *s) {
   cuda_state *gpu = s->state;
   if (gpu->context && !driver.cuCtxPushCurrent(gpu->context)) {
@@ -350,6 +376,7 @@ static void cuda_close(ty_session *s) {
     for (size_t i = 0; i < s->plan->modules.count; i++)
       if (gpu->modules[i]) driver.cuModuleUnload(gpu->modules[i]);
     ty_drop_memory(s);
+    if (gpu->handover) driver.cuEventDestroy(gpu->handover);
     if (gpu->own_stream) driver.cuStreamDestroy(gpu->own_stream);
     if (gpu->side_stream) driver.cuStreamDestroy(gpu->side_stream);
     leave(TY_DONE);
@@ -359,5 +386,17 @@ static void cuda_close(ty_session *s) {
   free(gpu);
 }
 
-const ty_backend ty_cuda = {cuda_open,  cuda_execute,  cuda_launch, cuda_sample,   cuda_await,
-                            cuda_close, cuda_allocate, cuda_upload, cuda_download, cuda_release};
+const ty_backend ty_cuda = {
+    .open = cuda_open,
+    .execute = cuda_execute,
+    .launch = cuda_launch,
+    .sample = cuda_sample,
+    .await = cuda_await,
+    .close = cuda_close,
+    .allocate = cuda_allocate,
+    .upload = cuda_upload,
+    .download = cuda_download,
+    .release = cuda_release,
+    .order = cuda_order,
+    .capturing = cuda_capturing,
+};

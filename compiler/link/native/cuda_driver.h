@@ -16,6 +16,8 @@ enum {
   CUDA_MEMORY_DEVICE = 2,
   CUDA_STREAM_NON_BLOCKING = 1,
   CUDA_CAPTURE_RELAXED = 2,
+  CUDA_LEGACY_STREAM = 1,
+  CUDA_EVENT_UNTIMED = 2,
   CUDA_EVENT_EXTERNAL = 1,
   CUDA_DEPENDENT_LAUNCH = 6,
   CUDA_L2_PROMOTION_128 = 2,
@@ -73,6 +75,8 @@ typedef struct {
   X(cuStreamEndCapture, "", (void *, void **))                                                                     \
   X(cuEventCreate, "", (void **, unsigned))                                                                        \
   X(cuEventDestroy, "_v2", (void *))                                                                               \
+  X(cuStreamWaitEvent, "", (void *, void *, unsigned))                                                             \
+  X(cuEventRecord, "", (void *, void *))                                                                           \
   X(cuEventRecordWithFlags, "", (void *, void *, unsigned))                                                        \
   X(cuEventElapsedTime, "_v2", (float *, void *, void *))                                                          \
   X(cuGraphInstantiateWithFlags, "", (void **, void *, unsigned long long))                                        \

@@ -71,7 +71,8 @@ static int profile(ty_session *s, void *argument) {
   size_t calls = s->variant->calls.count;
   if (!calls) return TY_DONE;
   ty_samples samples = {ty_milliseconds() + 1e3 * asked->seconds, calls + 1, 0, NULL};
-  if (!(samples.rows = malloc(KEPT_RUNS * samples.width * sizeof(float)))) return ty_fail(TY_NO_MEMORY, "out of memory");
+  samples.rows = malloc(KEPT_RUNS * samples.width * sizeof(float));
+  if (!samples.rows) return ty_fail(TY_NO_MEMORY, "out of memory");
   int status = s->backend->sample(s, &samples);
   if (!status) {
     for (size_t i = 0; i < calls; i++) asked->milliseconds[i] = median(&samples, i);
@@ -82,7 +83,8 @@ static int profile(ty_session *s, void *argument) {
   return status;
 }
 
-int ty_profile(ty_session *s, const void *const *inputs, void *const *outputs, double seconds, double *milliseconds) {
+int ty_time_calls(ty_session *s, const void *const *inputs, void *const *outputs, double seconds,
+                  double *milliseconds) {
   if (!(seconds >= 0 && seconds <= 3600)) return ty_fail(TY_BAD_ARGUMENT, "seconds is %g; give 0 to 3600", seconds);
   if (!milliseconds) return ty_fail(TY_BAD_ARGUMENT, "the place for the times is NULL");
   return ty_perform(s, inputs, outputs, 0, &(ty_work){profile, &(profiling){seconds, milliseconds}});
@@ -101,7 +103,7 @@ static int trace(ty_session *s, void *argument) {
   return TY_DONE;
 }
 
-int ty_trace(ty_session *s, const void *const *inputs, void *const *outputs, ty_visitor visit, void *user) {
+int ty_visit_calls(ty_session *s, const void *const *inputs, void *const *outputs, ty_visitor visit, void *user) {
   if (!visit) return ty_fail(TY_BAD_ARGUMENT, "the visitor is NULL");
   return ty_perform(s, inputs, outputs, 0, &(ty_work){trace, &(tracing){visit, user}});
 }
@@ -113,5 +115,5 @@ int ty_read(ty_session *s, size_t offset, size_t bytes, void *data) {
     return ty_fail(TY_BAD_ARGUMENT, "the arena has %zu bytes, so %zu cannot be read at %zu", held, bytes, offset);
   if (!bytes) return TY_DONE;
   if (!data) return ty_fail(TY_BAD_ARGUMENT, "the place for the bytes is NULL");
-  return s->backend->download(s, s->regions[TY_ARENA], offset, data, bytes);
+  return ty_copy_arena(s, offset, data, bytes);
 }

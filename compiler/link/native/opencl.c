@@ -112,10 +112,17 @@ static int connect_device(ty_session *s, opencl_state *gpu) {
 }
 
 static int check_limits(const ty_plan *plan, opencl_state *gpu) {
-  size_t threads;
+  size_t threads, argument_bytes;
+  unsigned address_bits;
   unsigned long long local_bytes;
   CALL(clGetDeviceInfo, gpu->device, CL_DEVICE_MAX_WORK_GROUP_SIZE, sizeof threads, &threads, NULL);
   CALL(clGetDeviceInfo, gpu->device, CL_DEVICE_LOCAL_MEM_SIZE, sizeof local_bytes, &local_bytes, NULL);
+  CALL(clGetDeviceInfo, gpu->device, CL_DEVICE_MAX_PARAMETER_SIZE, sizeof argument_bytes, &argument_bytes, NULL);
+  CALL(clGetDeviceInfo, gpu->device, CL_DEVICE_ADDRESS_BITS, sizeof address_bits, &address_bits, NULL);
+  if (plan->most_arguments * address_bits / 8 > argument_bytes)
+    return ty_fail(TY_UNSUPPORTED, "the library, built for %s, gives a kernel %zu buffers, but this device allows %zu;"
+                   " build it again for this device", TY_TEXT(plan, plan->target_name), (size_t)plan->most_arguments,
+                   argument_bytes * 8 / address_bits);
   for (size_t i = 0; i < plan->functions.count; i++) {
     const ty_function *function = TY_ITEMS(plan, ty_function, plan->functions) + i;
     size_t needed = function->block[0] * function->block[1] * function->block[2];
@@ -184,7 +191,8 @@ static int opencl_allocate(ty_session *s, size_t bytes, void **memory) {
   opencl_state *gpu = s->state;
   int result;
   *memory = cl.clCreateBuffer(gpu->context, CL_MEM_READ_WRITE, bytes, NULL, &result);
-  if (result == CL_INVALID_BUFFER_SIZE) return ty_fail(TY_NO_MEMORY, "the device allows no buffer of %zu bytes", bytes);
+  if (result == CL_INVALID_BUFFER_SIZE)
+    return ty_fail(TY_NO_MEMORY, "the device allows no buffer of %zu bytes; build the library again for it", bytes);
   return check(result, "clCreateBuffer");
 }
 
@@ -209,7 +217,7 @@ static int launch(ty_session *s, opencl_state *gpu, const ty_step *step, void **
   for (size_t i = 0; i < step->arguments.count; i++) {
     const ty_place *place = TY_ITEMS(s->plan, ty_place, step->arguments) + i;
     void *memory = place->bytes ? s->regions[place->region] : NULL;
-    if (memory && place->region < TY_FIRST_PORT) {
+    if (memory && place->region >= s->ports) {
       size_t span[] = {place->offset, place->bytes};
       if (!views[i]) CREATE(views[i], clCreateSubBuffer, memory, 0, CL_BUFFER_CREATE_TYPE_REGION, span);
       memory = views[i];
@@ -272,9 +280,10 @@ static int opencl_sample(ty_session *s, ty_samples *samples) {
 static int enqueue(ty_session *s, opencl_state *gpu, int on_device, const ty_work *work) {
   const ty_plan *plan = s->plan;
   for (size_t i = 0; i < s->ports && !on_device; i++) {
-    size_t bytes = ty_port_at(s, i)->bytes;
+    /* Verification sees only what kernels take, so an unread input may be more than one allocation holds. */
+    size_t bytes = i >= plan->inputs || ty_port_at(s, i)->used ? ty_port_at(s, i)->bytes : 0;
     if (bytes && !gpu->staging[i]) TY_TRY(opencl_allocate(s, ty_port_capacity(s, i), &gpu->staging[i]));
-    s->regions[TY_FIRST_PORT + i] = gpu->staging[i];
+    s->regions[i] = gpu->staging[i];
     if (bytes && i < plan->inputs)
       CALL(clEnqueueWriteBuffer, gpu->queue, gpu->staging[i], 0, 0, bytes, s->given[i], 0, NULL, NULL);
   }
@@ -313,5 +322,15 @@ static void opencl_close(ty_session *s) {
   free(gpu);
 }
 
-const ty_backend ty_opencl = {opencl_open,  opencl_execute,  opencl_launch, opencl_sample,   opencl_await,
-                              opencl_close, opencl_allocate, opencl_upload, opencl_download, opencl_release};
+const ty_backend ty_opencl = {
+    .open = opencl_open,
+    .execute = opencl_execute,
+    .launch = opencl_launch,
+    .sample = opencl_sample,
+    .await = opencl_await,
+    .close = opencl_close,
+    .allocate = opencl_allocate,
+    .upload = opencl_upload,
+    .download = opencl_download,
+    .release = opencl_release,
+};

@@ -11,19 +11,24 @@
 
 enum { TY_KIND_CPU, TY_KIND_CUDA, TY_KIND_OPENCL };
 
-/* The regions of memory. The caller's arrays are called ports: the inputs, then the outputs. */
-enum { TY_ARENA, TY_WEIGHTS, TY_FIRST_PORT };
-
 typedef struct {
   uint64_t offset, count;
 } ty_list;
 
+/* The regions of memory are the ports, the arena's pieces and the weights' pieces, in that order. The ports are the
+ * caller's arrays: the inputs, then the outputs. */
 typedef struct {
   uint64_t region, offset, bytes;
 } ty_place;
 
+/* The part of the arena or of the weights that one allocation holds. */
+typedef struct {
+  uint64_t offset, bytes;
+} ty_piece;
+
 typedef struct {
   uint64_t name, dtype, element_bytes, bytes;
+  uint64_t used; /* some kernel takes it */
   ty_list shape; /* int64_t */
 } ty_port;
 
@@ -62,7 +67,8 @@ typedef struct {
 typedef struct {
   uint64_t kind, target_name, sm, threads, inputs, outputs;
   uint64_t arena_bytes, scratch_bytes, most_arguments, most_tensor_maps;
-  uint64_t weights_bytes, weights_sum, weights_digest[4];
+  uint64_t weights_bytes, weights_crc, weights_digest[4];
+  ty_list arena_pieces, weight_pieces; /* ty_piece */
   ty_list features; /* ty_feature */
   ty_list modules;  /* ty_list of bytes: a cubin or OpenCL source */
   ty_list functions, variants;

@@ -39,6 +39,8 @@ typedef struct {
   int (*upload)(ty_session *, void *memory, size_t offset, const void *data, size_t bytes);
   int (*download)(ty_session *, void *memory, size_t offset, void *data, size_t bytes);
   void (*release)(ty_session *, void *memory);
+  int (*order)(ty_session *, void *stream, int ours_first); /* these two are CUDA's alone */
+  int (*capturing)(ty_session *, int *answer);
 } ty_backend;
 
 struct ty_session {
@@ -68,10 +70,12 @@ int ty_choose(ty_session *, const int *ranks, const int64_t *const *shapes);
 int ty_execute(ty_session *, const void *const *inputs, void *const *outputs, int on_device);
 int ty_repeat(ty_session *, const void *const *inputs, void *const *outputs, int64_t count);
 int ty_perform(ty_session *, const void *const *inputs, void *const *outputs, int on_device, const ty_work *);
-int ty_profile(ty_session *, const void *const *inputs, void *const *outputs, double seconds, double *milliseconds);
-int ty_trace(ty_session *, const void *const *inputs, void *const *outputs, ty_visitor, void *user);
+int ty_time_calls(ty_session *, const void *const *inputs, void *const *outputs, double seconds, double *milliseconds);
+int ty_visit_calls(ty_session *, const void *const *inputs, void *const *outputs, ty_visitor, void *user);
 int ty_read(ty_session *, size_t offset, size_t bytes, void *data);
 int ty_await(ty_session *, void *stream);
+int ty_order(ty_session *, void *stream, int ours_first);
+int ty_is_captured(ty_session *, int *answer);
 void ty_close(ty_session *);
 const char *ty_message(void);
 
@@ -83,6 +87,7 @@ void *ty_address(const ty_session *, const ty_place *);
 int ty_check_pointers(const ty_session *);
 ty_span ty_call_at(const ty_session *, size_t call);
 double ty_milliseconds(void);
+uint32_t ty_crc32(uint32_t so_far, const void *data, size_t bytes);
 
 /* Zeros to fill with one run's milliseconds, or NULL when there are enough runs. There is one for each call, and where
  * timestamps delay the kernels, one more for a whole run without them. */
@@ -91,6 +96,7 @@ float *ty_next_sample(ty_samples *);
 /* Allocates the arena and loads the weights, which sessions with one `owner` (a device) share. */
 int ty_take_memory(ty_session *, const void *owner);
 void ty_drop_memory(ty_session *);
+int ty_copy_arena(ty_session *, size_t offset, void *data, size_t bytes);
 
 /* One lock for what sessions share. It is held across a fork, so the child finds it free. */
 void ty_lock(void);

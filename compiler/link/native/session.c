@@ -59,7 +59,8 @@ int ty_open(ty_session **session, const ty_plan *plan, const ty_kernel *kernels,
   pthread_once(&once, watch_forks);
 
   size_t ports = plan->inputs + plan->outputs;
-  ty_session *s = calloc(1, sizeof *s + (TY_FIRST_PORT + 2 * ports) * sizeof(void *));
+  size_t regions = ports + plan->arena_pieces.count + plan->weight_pieces.count;
+  ty_session *s = calloc(1, sizeof *s + (ports + regions) * sizeof(void *));
   if (!s) return ty_fail(TY_NO_MEMORY, "out of memory");
   s->plan = plan;
   s->variant = TY_ITEMS(plan, ty_variant, plan->variants);
@@ -158,7 +159,7 @@ static int bind_ports(ty_session *s, const void *const *inputs, void *const *out
     return ty_fail(TY_BAD_ARGUMENT, "the list of inputs or of outputs is NULL");
   for (size_t i = 0; i < s->ports; i++) {
     s->given[i] = i < first_output ? (void *)inputs[i] : outputs[i - first_output];
-    s->regions[TY_FIRST_PORT + i] = s->given[i];
+    s->regions[i] = s->given[i];
     if (!s->given[i] && ty_port_at(s, i)->bytes)
       return ty_fail(TY_BAD_ARGUMENT, "the pointer for '%s' is NULL", TY_TEXT(s->plan, ty_port_at(s, i)->name));
   }
@@ -184,4 +185,17 @@ int ty_repeat(ty_session *s, const void *const *inputs, void *const *outputs, in
 int ty_await(ty_session *s, void *stream) {
   TY_TRY(usable(s));
   return s->backend->await(s, stream ? stream : s->stream);
+}
+
+int ty_order(ty_session *s, void *stream, int ours_first) {
+  TY_TRY(claim(s));
+  if (!s->backend->order) return finish(s, ty_fail(TY_UNSUPPORTED, "only a CUDA library orders streams"));
+  return finish(s, stream == s->stream ? TY_DONE : s->backend->order(s, stream, ours_first));
+}
+
+int ty_is_captured(ty_session *s, int *answer) {
+  TY_TRY(usable(s));
+  if (!answer) return ty_fail(TY_BAD_ARGUMENT, "the place for the answer is NULL");
+  *answer = 0;
+  return s->backend->capturing ? s->backend->capturing(s, answer) : TY_DONE;
 }

@@ -68,6 +68,12 @@ int model_enqueue(model_context *context, const void *const *inputs, void *const
 
 int model_wait(model_context *context, void *stream) { return ty_await((ty_session *)context, stream); }
 
+int model_follow(model_context *context, void *stream) { return ty_order((ty_session *)context, stream, 0); }
+
+int model_precede(model_context *context, void *stream) { return ty_order((ty_session *)context, stream, 1); }
+
+int model_capturing(model_context *context, int *answer) { return ty_is_captured((ty_session *)context, answer); }
+
 int model_calls(const model_context *context, int *count) {
   if (!context || !count) return ty_fail(TY_BAD_ARGUMENT, "the context or the place for the count is NULL");
   *count = ((const ty_session *)context)->variant->calls.count;
@@ -76,12 +82,12 @@ int model_calls(const model_context *context, int *count) {
 
 int model_profile(model_context *context, const void *const *inputs, void *const *outputs, double seconds,
                   double *milliseconds) {
-  return ty_profile((ty_session *)context, inputs, outputs, seconds, milliseconds);
+  return ty_time_calls((ty_session *)context, inputs, outputs, seconds, milliseconds);
 }
 
 int model_trace(model_context *context, const void *const *inputs, void *const *outputs,
                 int (*visit)(void *user, int call), void *user) {
-  return ty_trace((ty_session *)context, inputs, outputs, visit, user);
+  return ty_visit_calls((ty_session *)context, inputs, outputs, visit, user);
 }
 
 int model_read_arena(model_context *context, size_t offset, size_t bytes, void *data) {

@@ -69,6 +69,15 @@ int model_enqueue(model_context *context, const void *const *inputs, void *const
 /* Waits for `stream`, or with NULL for the context's. */
 int model_wait(model_context *context, void *stream);
 
+/* On CUDA, these order the context's stream with another, and do not wait. After model_follow, later runs start once
+ * the work now on `stream` has ended. After model_precede, later work on `stream` starts once the runs so far have.
+ * If `stream` is being captured, the runs between the two join its graph; if only the context's is, they do nothing. */
+int model_follow(model_context *context, void *stream);
+int model_precede(model_context *context, void *stream);
+
+/* Whether the context's stream is being captured into a CUDA graph. */
+int model_capturing(model_context *context, int *answer);
+
 /* How many kernel calls a run makes at the selected size. */
 int model_calls(const model_context *context, int *count);
 

@@ -13,6 +13,7 @@ import json
 import math
 import os
 import platform
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,7 @@ import numpy as np
 FORMAT = 1
 _UNSUPPORTED = 5
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
+_DEFAULT_STREAM = 1  # as both array protocols and the driver spell it
 _Visitor = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
 
 
@@ -65,6 +67,9 @@ class _Array(NamedTuple):
     address: int
     shape: tuple[int, ...]
     owner: object  # keeps the memory alive
+    stream: Callable[[], int | None] | None = None  # finds the stream on which its library now works
+    handshake: Any = None  # or else its `__dlpack__`, with which that library holds back a stream of ours
+    unguarded: bool = False  # it may be changed, or is an output, on a stream that we cannot hold back
 
 
 class _Binding(NamedTuple):
@@ -74,6 +79,9 @@ class _Binding(NamedTuple):
     outputs: Any
     results: dict[str, Any]
     owners: object  # keeps the memory alive
+    streams: set[Callable[[], int | None]]
+    handshakes: list[Any]
+    enqueues: bool
 
 
 def load(
@@ -98,7 +106,7 @@ class Model:
         }
         self._inputs, self._selected = _tensors(self.inputs), next(iter(self._variants))
         self._input_names = {tensor.name for tensor in self._inputs}
-        self._kind, self._stream = self.manifest["target"]["kind"], stream
+        self._kind, self._device, self._stream = self.manifest["target"]["kind"], device, stream or _DEFAULT_STREAM
         self._c = _functions(_open_library(folder, self.manifest), self.manifest["prefix"])
         # Reentrant, so that a visitor of `trace` that runs the model gets an error rather than waiting for ever.
         self._context, self._lock, self._visiting = c_void_p(), threading.RLock(), False
@@ -126,8 +134,9 @@ class Model:
     ) -> dict[str, Any]:
         """Every output by name: the array given for it in `outputs`, or a new NumPy array.
 
-        On CUDA, any array may be on the device. If all are, `wait=False` returns once the run is on the stream; keep
-        the arrays alive until `wait()`. Raises ValueError for a wrong name, type or shape, and ModelError.
+        On CUDA, any array may be on the device, and the run takes its turn on the stream that the array's library is
+        using. If all are, `wait=False` returns once the run is on the stream; keep the arrays alive until `wait()`.
+        Raises ValueError for a wrong name, type or shape, and ModelError.
         """
         with self._lock:
             return self._call(self._bind(inputs, outputs, wait, ""))
@@ -154,6 +163,7 @@ class Model:
             function, count = self._added("profile"), c_int()
             bound = self._bind(inputs, None, True, "")
             self._check(self._c["calls"](self._context, ctypes.byref(count)))
+            self._follow(bound)
             times = (c_double * count.value)()
             self._check(function(self._context, bound.inputs, bound.outputs, seconds, times))
             return list(times)
@@ -175,6 +185,7 @@ class Model:
 
         with self._lock:
             function, bound = self._added("trace"), self._bind(inputs, None, True, "")
+            self._follow(bound)
             status = function(self._context, bound.inputs, bound.outputs, _Visitor(pause), None)
             if raised:
                 raise raised.pop()
@@ -214,12 +225,48 @@ class Model:
             if target.shape != tensor.shape:
                 raise ValueError(f"Output {tensor.name!r} has shape {target.shape}; it must have {tensor.shape}.")
         # OpenCL's device arrays are not pointers, so from Python it always copies and waits.
-        function = self._c["run" if wait or self._kind != "cuda" else "enqueue"]
-        return _Binding(function, shapes, _addresses(sources), _addresses(targets), results, (sources, targets))
+        enqueues, arrays = not wait and self._kind == "cuda", sources + targets
+        streams = {array.stream for array in arrays if array.stream}
+        handshakes = [array.handshake for array in arrays if array.handshake]
+        function = self._c["enqueue" if enqueues else "run"]
+        # A caller who gave no stream has no way to order such an array's later work either.
+        if enqueues and self._stream == _DEFAULT_STREAM and any(array.unguarded for array in arrays):
+            function = self._enqueue_and_wait
+        addresses = _addresses(sources), _addresses(targets)
+        return _Binding(function, shapes, *addresses, results, arrays, streams, handshakes, enqueues)
 
     def _call(self, bound: _Binding) -> dict[str, Any]:
+        others = self._follow(bound) if bound.streams or bound.handshakes else ()
         self._check(bound.function(self._context, bound.inputs, bound.outputs))
+        for stream in others if bound.enqueues else ():
+            precede = self._c.get("precede")
+            self._check(precede(self._context, stream) if precede else self._c["wait"](self._context, None))
         return bound.results
+
+    def _follow(self, bound: _Binding) -> set[int | None]:
+        """Puts the next run after the work that is pending on its arrays. Returns the other streams that have some."""
+        others = {find() for find in bound.streams} - {None, self._stream}
+        for stream in others:
+            self._check(self._c.get("follow", self._c["wait"])(self._context, stream))
+        if bound.handshakes and not self._capturing():  # a graph cannot wait for work outside it
+            for handshake in bound.handshakes:
+                handshake(stream=self._stream)
+        return others
+
+    def _capturing(self) -> bool:
+        answer = c_int()
+        if "capturing" in self._c:
+            self._check(self._c["capturing"](self._context, ctypes.byref(answer)))
+        return bool(answer)
+
+    def _enqueue_and_wait(self, context: c_void_p, inputs: Any, outputs: Any) -> int:
+        status: int = self._c["enqueue"](context, inputs, outputs)
+        return status or (0 if self._capturing() else self._c["wait"](context, None))
+
+    def _torch_stream(self) -> int:
+        torch = sys.modules["torch"]
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # spares making a Stream for every run
+        return (raw(self._device) if raw else torch.cuda.current_stream(self._device).cuda_stream) or _DEFAULT_STREAM
 
     def wait(self) -> None:
         """Waits for the runs that were started with `wait=False`."""
@@ -276,10 +323,10 @@ class Model:
             raise ValueError(
                 f"{tensor.name!r} is on a CUDA device, but this is a {self._kind} artifact. Copy it first."
             )
+        owner = value
         if interface is None:
-            # The producer orders its work before this stream; 1 is the default one, which ours follows.
-            value = value.__dlpack__(stream=self._stream or 1)
-            interface = _dlpack_interface(value)
+            owner = value.__dlpack__(stream=self._stream)
+            interface = _dlpack_interface(owner)
         if interface["typestr"][1:] != tensor.dtype.str[1:] or interface["typestr"][0] == ">":
             _refuse_type(tensor, interface["typestr"])
         shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
@@ -287,9 +334,12 @@ class Model:
             raise ValueError(f"The device array {tensor.name!r} must be contiguous in row-major order, with no mask.")
         if written and read_only:
             raise ValueError(f"Output {tensor.name!r} must be writable.")
-        if interface.get("stream") not in (None, self._stream or 1):
-            self._check(self._c["wait"](self._context, interface["stream"]))
-        return _Array(address, shape, value)
+        # PyTorch's interface names no stream, and its handshake could not hold its own stream back afterwards.
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return _Array(address, shape, owner, self._torch_stream)
+        if interface.get("stream") or (interface.get("version", 0) >= 3 and not hasattr(value, "__dlpack__")):
+            return _Array(address, shape, owner, lambda: value.__cuda_array_interface__.get("stream"))
+        return _Array(address, shape, owner, None, getattr(value, "__dlpack__", None), not read_only)
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -416,6 +466,9 @@ def _functions(library: ctypes.CDLL, prefix: str) -> dict[str, Any]:
     for name, function in functions.items():
         function.argtypes = [c_void_p] * pointers[name]
     added: dict[str, list[Any]] = {  # the first libraries of this format lack these
+        "follow": [c_void_p],
+        "precede": [c_void_p],
+        "capturing": [c_void_p],
         "calls": [c_void_p],
         "profile": [c_void_p, c_void_p, c_double, c_void_p],
         "trace": [c_void_p, c_void_p, _Visitor, c_void_p],
