@@ -1,0 +1,26 @@
+"""Random ONNX graphs against ONNX Runtime. tests/property/graphs_long.py runs many more."""
+
+import numpy as np
+import pytest
+
+from compiler import runtime
+from tests.property.graph_nodes import draw_graph
+from tests.property.graph_trial import run_graph_draw
+from tests.support import require
+
+
+@pytest.mark.parametrize(("kind", "seeds"), [("cpu", range(10)), ("opencl", range(10, 12))])
+def test_random_graphs_match_onnx_runtime(kind, seeds):
+    require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
+    for seed in seeds:
+        run_graph_draw(seed, kind)
+
+
+def test_the_tolerance_notices_a_small_error():
+    outputs = [value for seed in range(5) for value in draw_graph(seed).outputs]
+    for value in (value for value in outputs if value.dtype == np.float32 and not value.coarse and value.array.any()):
+        value.assert_matches(value.array)
+        wrong = value.array.copy()
+        wrong.flat[-1] += 0.01 * np.abs(wrong).max()
+        with pytest.raises(AssertionError, match="is wrong in 1 places"):
+            value.assert_matches(wrong)
