@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from compiler.graph.traits import arithmetic, is_contraction, is_view
+from compiler.graph.traits import MOST_DEPTH, MOST_OPERANDS, arithmetic, is_contraction, is_view
 from compiler.ir.expr import ZERO, Expr, Read, Reduce, Var
 from compiler.ir.index import volume
 from compiler.ir.prove import is_static
@@ -28,6 +28,7 @@ class _Group:
     rows: frozenset[Var] | None = None  # the axes that its reductions vary over
     contracts: bool = False
     size: int = 0
+    operands: dict[Tensor, int] = field(default_factory=dict)  # what it reads so far, and at most how far from its root
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class _Fusion:
                 uses = [_Use(group, indices, None, tensor.size, 0)]
             for use in uses:
                 self._expand(tensor, use)
+            for use in uses:
+                use.group.operands.pop(tensor, None)
 
     def regretted(self) -> set[Tensor]:
         """The last of each chain of hopeful tensors that reached no reduction after all."""
@@ -92,15 +95,18 @@ class _Fusion:
             reduction, count = tensor, volume(use.vars) * volume(tensor.body.axes)
         point, parts = dict(zip(tensor.axes, use.indices)), nodes(tensor.body)
         group.size += len(parts)
+        above = group.operands.get(tensor, 0)
         for read in parts:
             if isinstance(read, Read):
+                distance = above + max(tensor.body.depth - read.depth, 1)  # inlining recurses through a view too
+                group.operands[read.tensor] = max(distance, group.operands.get(read.tensor, 0))
                 indices = tuple(substitute(index, point) for index in read.args)
                 self.uses.setdefault(read.tensor, {})[_Use(group, indices, reduction, count, use.depth + 1)] = None
 
     def _inlines(self, tensor: Tensor, uses: list[_Use]) -> bool:
         if not uses:  # its reads were simplified away
             return True
-        if any(use.depth > _DEEPEST or use.group.size > _MOST_NODES for use in uses):
+        if not all(_has_room(tensor, use) for use in uses):
             return False
         if is_view(tensor):
             return True
@@ -122,6 +128,15 @@ class _Fusion:
             return True
         is_prologue = len(uses) == 1 and all(producer.body is None for producer in tensor.producers)
         return is_prologue and arithmetic(tensor) <= _CHEAP
+
+
+def _has_room(tensor: Tensor, use: _Use) -> bool:
+    """Whether the kernel stays within its limits with `tensor` computed in it."""
+    assert tensor.body is not None
+    operands = use.group.operands
+    depth = operands[tensor] + tensor.body.depth + max((index.depth for index in use.indices), default=0)
+    count = len(operands) - 1 + sum(producer not in operands for producer in tensor.producers)
+    return use.depth <= _DEEPEST and use.group.size <= _MOST_NODES and depth <= MOST_DEPTH and count <= MOST_OPERANDS
 
 
 def _epilogues(order: list[Tensor], forced: set[Tensor]) -> set[Tensor]:

@@ -3,7 +3,7 @@
 At small batches a launch costs more than its arithmetic, and the shared operand is then read or packed once.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from compiler.graph.axes import divisions
 from compiler.graph.model import Call, Graph
+from compiler.graph.traits import MOST_OPERANDS
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Expr, Load, Var
@@ -18,21 +19,38 @@ from compiler.ir.index import flatten, parts, stride
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import loads, substitute, transform
 
+_MOST_JOINED = 64  # each deepens the joined epilogue by a select
+
 
 def join_siblings(graph: Graph) -> Graph:
     ports = {port.buffer for port in graph.outputs}
-    groups: dict[object, list[Buffer]] = {}
+    groups: dict[object, list[Call[Kernel]]] = {}
     for call in _calls(graph):
         if (weight := _weight(call)) is not None and call.outputs[0] not in ports:
             (reduction,), theirs = call.kernel.reductions, dict(zip(call.kernel.inputs, call.inputs))
             source = _rebuffer(reduction.sources[0], theirs | {weight.buffer: weight.buffer})
             key = (call.kernel.axes, reduction.axes, source, call.outputs[0].dtype)
-            groups.setdefault(key, []).append(call.outputs[0])
-    for outputs in groups.values():
+            groups.setdefault(key, []).append(call)
+    for outputs in (batch for calls in groups.values() for batch in _batches(calls)):
         if len(outputs) > 1:
             graph = _join(graph, [call for call in _calls(graph) if call.outputs[0] in outputs])
     used = {buffer for call in _calls(graph) for buffer in call.inputs}
     return replace(graph, constants={buffer: data for buffer, data in graph.constants.items() if buffer in used})
+
+
+def _batches(calls: Sequence[Call[Kernel]]) -> Iterator[set[Buffer]]:
+    """The outputs of siblings, as many at a time as fit in one kernel."""
+    outputs: set[Buffer] = set()
+    operands: set[Buffer] = set()
+    for call in calls:
+        own = set(call.inputs)
+        # The weights become one buffer.
+        if len(outputs) == _MOST_JOINED or len(operands | own) - len(outputs) > MOST_OPERANDS:
+            yield outputs
+            outputs, operands = set(), set()
+        outputs.add(call.outputs[0])
+        operands |= own
+    yield outputs
 
 
 def _calls(graph: Graph) -> Sequence[Call[Kernel]]:

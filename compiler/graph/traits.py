@@ -7,6 +7,9 @@ from compiler.ir.index import volume
 from compiler.ir.rewrite import nodes
 from compiler.ir.tensor import Tensor
 
+# What one kernel may hold. OpenCL guarantees 1,024 bytes of arguments, which are 128 pointers, and a kernel's outputs
+# and workspaces need some. Code generators and pickle follow an expression by recursion.
+MOST_OPERANDS, MOST_DEPTH = 100, 128
 _MATHS_COST = 8
 
 

@@ -20,7 +20,7 @@ _interned: "WeakValueDictionary[tuple[Any, ...], Any]" = WeakValueDictionary()
 
 
 class Expr:
-    __slots__ = ("__weakref__", "args", "digest", "dtype", "hi", "lo", "vars")
+    __slots__ = ("__weakref__", "args", "depth", "digest", "dtype", "hi", "lo", "vars")
     __match_args__: tuple[str, ...] = ()
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
 
@@ -29,6 +29,7 @@ class Expr:
     lo: int  # the inclusive range of an integer; meaningless for floats
     hi: int
     vars: "frozenset[Var]"  # the free variables; iterate with `rewrite.ordered`, since a set's order varies
+    depth: int  # the longest path to a leaf; it does not follow a read into its tensor
     digest: int  # equal in every process, and so fit for ordering
 
     def _intern(
@@ -36,6 +37,7 @@ class Expr:
     ) -> Self:
         self.dtype, self.args, (self.lo, self.hi) = dtype, args, span
         self.digest = hash((zlib.crc32(label.encode()), *[arg.digest for arg in args]))
+        self.depth = 1 + max([arg.depth for arg in args]) if args else 0
         self.vars = args[0].vars if len(args) == 1 else frozenset().union(*[arg.vars for arg in args])
         return _interned.setdefault(key, self)
 

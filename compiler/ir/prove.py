@@ -86,9 +86,26 @@ def within(index: Expr, low: int, high: int, facts: Iterable[Expr] = ()) -> Verd
 
 @lru_cache(maxsize=1 << 12)
 def _at_most(index: Expr, limit: int, facts: tuple[Expr, ...]) -> Verdict:
-    if index.hi <= limit or FALSE in facts or _Bounds(facts).upper(index) <= limit:
+    if index.hi <= limit or FALSE in facts:
+        return PROVED
+    bounds = _Bounds(facts)
+    if bounds.by_atoms(index) <= limit or bounds.upper(index) <= limit:
         return PROVED
     return _search(index, limit, facts)
+
+
+@lru_cache(maxsize=1 << 12)
+def _consequences(fact: Expr) -> tuple[list[Expr], list[tuple[Expr, int]]]:
+    """The indices that a fact keeps from being negative, and the upper bounds of their signed atoms."""
+    slacks = []
+    match fact:
+        case Op("lt" | "le" | "eq" as op, (a, b)) if a.dtype is INDEX:
+            slacks = [b - a, a - b] if op == "eq" else [b - a - (op == "lt")]
+    return slacks, [
+        (atom if weight < 0 else -atom, (slack - atom * weight).hi // abs(weight))
+        for slack in slacks
+        for atom, weight in parts(slack)[0]
+    ]
 
 
 class _Bounds:
@@ -97,31 +114,26 @@ class _Bounds:
     def __init__(self, facts: Sequence[Expr]) -> None:
         self.facts = facts
         self.slacks: list[Expr] = []
-        for fact in facts:
-            match fact:
-                case Op("lt" | "le" | "eq" as op, (a, b)) if a.dtype is INDEX:
-                    self.slacks += [b - a, a - b] if op == "eq" else [b - a - (op == "lt")]
         self.tightened: dict[Expr, int] = {}  # the upper bound of an atom, or of its negation
-        for slack in self.slacks:
-            for atom, weight in parts(slack)[0]:
-                signed = atom if weight < 0 else -atom
-                bound = (slack - atom * weight).hi // abs(weight)
+        for slacks, bounds in map(_consequences, facts):
+            self.slacks += slacks
+            for signed, bound in bounds:
                 self.tightened[signed] = min(bound, self.tightened.get(signed, bound))
         self.known: dict[Expr, int] = {}
 
     def upper(self, index: Expr) -> int:
-        best, improved = self._by_atoms(index), True
+        best, improved = self.by_atoms(index), True
         while improved:  # adding a multiple of a slack can only raise the index, and may cancel its worst terms
             improved = False
             for slack in self.slacks:
                 weights = dict(parts(index)[0])
                 scales = {-weights.get(atom, 0) // weight for atom, weight in parts(slack)[0]}
                 for other in [linear([(index, 1), (slack, scale)]) for scale in sorted(scales) if scale > 0]:
-                    if (bound := self._by_atoms(other)) < best:
+                    if (bound := self.by_atoms(other)) < best:
                         index, best, improved = other, bound, True
         return best
 
-    def _by_atoms(self, index: Expr) -> int:
+    def by_atoms(self, index: Expr) -> int:
         terms, offset = parts(index)
         return offset + sum(abs(weight) * self._atom(atom, 1 if weight > 0 else -1) for atom, weight in terms)
 

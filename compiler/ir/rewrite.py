@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from compiler.ir import arith, index
 from compiler.ir.expr import Expr, Linear, Load, Op, Read, Reduce, Reducer, Var
 
+SHALLOW = 64  # the depth to which recursion may follow an expression
+
 
 def nodes(*roots: Expr) -> list[Expr]:
     """Every distinct node, operands before their users."""
@@ -81,6 +83,9 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
             known = new[node] = rebuild(node, [visit(arg) for arg in node.args])
         return known
 
+    if root.depth > SHALLOW:
+        for node in nodes(root):
+            visit(node)
     return visit(root)
 
 

@@ -16,7 +16,7 @@ from compiler.findings import NOWHERE, Origin
 from compiler.ir import arith
 from compiler.ir.dtype import BOOL, INDEX, INT32, DType
 from compiler.ir.expr import TRUE, Expr, Read, Reduce, Reducer, Value, Var
-from compiler.ir.rewrite import nodes
+from compiler.ir.rewrite import SHALLOW, nodes
 
 _origin = ContextVar("origin", default=NOWHERE)
 _uids = itertools.count(time.time_ns())  # distinct from those of tensors that another process made
@@ -78,12 +78,17 @@ class Workload:
     manual: Any = None  # the schedule written in the file, if it was asked for
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Producers are pickled first, which keeps the recursion shallow however deep the model is.
+        # Producers and operands are pickled first, which keeps the recursion shallow however deep the model is.
+        first: list[Tensor | Expr] = []
+        for tensor in topological(self.outputs):
+            if tensor.body is not None and tensor.body.depth > SHALLOW:
+                first += nodes(tensor.body)
+            first.append(tensor)
         state = (self.name, self.inputs, self.outputs, self.output_names, self.dims, self.manual)
-        return _restore, (topological(self.outputs), *state)
+        return _restore, (first, *state)
 
 
-def _restore(_tensors: list[Tensor], *state: Any) -> Workload:
+def _restore(_first: list[Tensor | Expr], *state: Any) -> Workload:
     return Workload(*state)
 
 

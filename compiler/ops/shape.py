@@ -10,6 +10,10 @@ from compiler.ir.expr import ZERO, Expr, Value
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import full
 
+# A concatenation of more parts is made of runs of them. Where each of many extends the one before, as in a DenseNet,
+# the full runs are equal, so they are computed once, and no kernel reads every part.
+_MOST_PARTS, _RUN = 64, 16
+
 
 def normal_axis(axis: int, rank: int) -> int:
     """An axis that may count from the end, as one from the start."""
@@ -73,6 +77,9 @@ def concat(parts: Sequence[Tensor], axis: int = 0, name: str = "concat") -> Tens
     if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         raise ValueError(f"shapes {', '.join(str(x.shape) for x in parts)} differ outside axis {axis}")
     filled = [x for x in parts if x.shape[axis]] or [parts[0]]
+    while len(filled) > _MOST_PARTS:
+        whole = len(filled) - len(filled) % _RUN
+        filled[:whole] = [concat(filled[start : start + _RUN], axis, name) for start in range(0, whole, _RUN)]
     starts = [0, *accumulate(x.shape[axis] for x in filled)]
 
     def pick(at: Sequence[Expr], low: int, high: int) -> Expr:

@@ -9,6 +9,7 @@ from compiler.graph.passes.batch_norm import fold_batch_norms
 from compiler.graph.passes.byte_products import hoist_zero_points
 from compiler.graph.passes.constants import fold_constants
 from compiler.graph.passes.normalise import normalise
+from compiler.graph.passes.oversized import split_oversized
 from compiler.graph.passes.zero_points import drop_zero_points
 from compiler.ir.tensor import Workload
 
@@ -22,4 +23,5 @@ PASSES: tuple[Pass, ...] = (
     # Fusion needs the form that this gives, so the passes after it must keep that form.
     normalise,
     fold_constants,
+    split_oversized,
 )

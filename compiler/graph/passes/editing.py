@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from compiler.graph.bounds import guard
 from compiler.ir.expr import ZERO, Expr, Read
-from compiler.ir.rewrite import transform
+from compiler.ir.rewrite import ordered, transform
 from compiler.ir.tensor import Tensor, Workload
 from compiler.ops.elementwise import broadcast_index
 
@@ -40,6 +41,14 @@ def is_broadcast(read: Read, reader: Tensor) -> bool:
 def redirected(body: Expr, new: Mapping[Tensor, Tensor]) -> Expr:
     """`body`, reading `new[tensor]` wherever it read `tensor`."""
     return transform(body, lambda n: Read(new[n.tensor], n.args, n.origin) if isinstance(n, Read) else n)
+
+
+def apart(part: Expr, tensor: Tensor) -> Read:
+    """A part of `tensor`'s body, as a read of a new tensor that holds it."""
+    axes = (*[axis for axis in tensor.axes if axis in part.vars], *ordered(part.vars.difference(tensor.axes)))
+    shape = tuple(axis.extent for axis in axes)
+    # Out of its enclosing selects, it may need guards of its own.
+    return Read(Tensor(tensor.name, shape, part.dtype, axes, guard(part), origin=tensor.origin), axes, tensor.origin)
 
 
 def with_replacements(workload: Workload, replacements: Mapping[Tensor, Tensor]) -> Workload:

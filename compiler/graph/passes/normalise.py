@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from compiler.findings import NOWHERE
 from compiler.graph.bounds import guard, without_empty_reductions
-from compiler.graph.passes.editing import redirected
+from compiler.graph.passes.editing import apart, redirected
 from compiler.graph.widen import narrow, widen
 from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Read, Reduce, Var
-from compiler.ir.rewrite import ordered, substitute, transform
+from compiler.ir.rewrite import substitute, transform
 from compiler.ir.tensor import Tensor, Workload, topological
 
 
@@ -34,16 +34,10 @@ def normalise(workload: Workload) -> Workload:
 def _rewrite(tensor: Tensor, body: Expr, new: dict[Tensor, Tensor]) -> Tensor:
     body = widen(redirected(guard(without_empty_reductions(body)), new))
     body = narrow(body) if tensor.dtype is FLOAT16 else body
-    lifted: dict[Expr, Tensor] = {}
+    lifted: dict[Expr, Expr] = {}
 
     def lift(node: Expr) -> Expr:
-        if not isinstance(node, Reduce):
-            return node
-        axes = (*[axis for axis in tensor.axes if axis in node.vars], *ordered(node.vars.difference(tensor.axes)))
-        shape = tuple(axis.extent for axis in axes)
-        # Out of its enclosing selects, a reduction may need guards of its own.
-        inner = Tensor(tensor.name, shape, node.dtype, axes, guard(node), origin=tensor.origin)
-        return Read(lifted.setdefault(node, inner), axes, tensor.origin)
+        return lifted.setdefault(node, apart(node, tensor)) if isinstance(node, Reduce) else node
 
     if isinstance(body, Reduce):
         sources = tuple(transform(source, lift) for source in body.args)
