@@ -36,10 +36,15 @@ class LocalCopy:
             self._reading = pipeline.read(self.upload, self.options)
         return self._reading
 
+    @property
+    def reading(self) -> pipeline.Reading:
+        return self._reading or self.read()
+
     def prepare(self, target: Target) -> pipeline.Prepared:
         if self._prepared is None or self._prepared.target != target:
+            reading = self.reading
             with locks.computing():
-                self._prepared = pipeline.prepare(self.upload, self.options, target, reading=self._reading)
+                self._prepared = pipeline.prepare(self.upload, self.options, target, reading=reading)
         return self._prepared
 
     def close(self) -> None:

@@ -1,16 +1,18 @@
 """What pages and the API ask about work. Only downloads read a run's trials, so pages do not slow as those grow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from django.conf import settings
 from django.utils.text import slugify
 
 from compiler import pipeline
-from compiler.report import Report
+from compiler.report import Report, TaskReport
 from compiler.targets.profiles import parse_target
+from compiler.tune.progress import with_shares
 from compiler.tune.schedules_file import Reproducer, SchedulesFile
 from tasks import files, jobs, trials
-from tasks.models import Device, Job, Promotion, Run, Trial, Workload
+from tasks.models import Anatomy, Device, Job, Promotion, Run, Task, Trial, Workload
 from tasks.models.fleet import online_since
 
 
@@ -35,22 +37,24 @@ def offered_targets() -> list[Offer]:
     ]
 
 
+def task_reports(run: Run, rows: Sequence[Task]) -> tuple[TaskReport, ...]:
+    """One for each row, in order. Once the run has ended, with what its build found."""
+    built = {task.key: task for task in run.report.tasks} if run.report and not run.active else {}
+    tasks = []
+    for row in rows:
+        task = replace(row.report, trials=row.trial_count, failed=row.failed_count, checks=())
+        if as_built := built.get(row.kernel_hash):
+            task = replace(task, checks=as_built.checks, profiled_ms=as_built.profiled_ms)
+        tasks.append(task)
+    return with_shares(tasks)
+
+
 def report(run: Run) -> Report:
     """The report that `tuneyard tune --json` prints, as far as the run has come."""
     built = run.report if run.report and not run.active else Report()
-    checks = {task.key: task.checks for task in built.tasks}
-    rows = list(run.tasks.defer("state", "schedule", "progress"))
-    total = sum(row.cost_ms for row in rows)
-    tasks = tuple(
-        replace(
-            row.report,
-            trials=row.trial_count,
-            failed=row.failed_count,
-            share=row.cost_ms / total if total else None,
-            checks=checks.get(row.kernel_hash, ()),
-        )
-        for row in rows
-    )
+    if not run.active and (anatomy := Anatomy.objects.filter(run=run).defer("nodes").first()):
+        built = replace(built, profile=anatomy.profile, tensors=anatomy.tensors)
+    tasks = task_reports(run, list(run.tasks.defer("state", "schedule", "progress", "info")))
     return replace(built, tasks_ms=run.best_ms, tasks=tasks, findings=run.findings)
 
 

@@ -25,7 +25,7 @@ from compiler.report import Report
 from compiler.tune import policy, records, reuse
 from compiler.tune.task import compiler_stamp
 from tasks import files, jobs, kept_code, kernels, lifecycle, remembered, trials
-from tasks.models import Artifact, CachedKernel, Job, Run, Task
+from tasks.models import Anatomy, Artifact, CachedKernel, Job, Run, Task
 from tasks.storable import storable
 from tasks.workspace import Workspace
 
@@ -63,6 +63,7 @@ def _read(job: Job, workspace: Workspace) -> None:
     reading = workspace.local_copy(job.run).read()
     with finishing(job) as run:
         run.reading, run.findings = reading, reading.findings
+        Anatomy(run=run, nodes=reading.nodes).save()
         can_ask = run.interactive and (reading.questions or reading.choices)
         if reading.ready:
             run.save()
@@ -197,7 +198,8 @@ def _keep(job: Job) -> None:
 def _build(job: Job, workspace: Workspace) -> None:
     run = job.run
     workspace.drop_tuner()  # The artifact may need the memory that the measuring child holds.
-    prepared = workspace.local_copy(run).prepare(run.placed_target)
+    copy = workspace.local_copy(run)
+    prepared, nodes = copy.prepare(run.placed_target), copy.reading.nodes
     stored = trials.progress(run.tasks.all())
     progress, changes = reuse.continued(prepared.tasks, prepared.target, stored)
     if any(task.info.compiler != compiler_stamp() for task in stored):
@@ -209,7 +211,8 @@ def _build(job: Job, workspace: Workspace) -> None:
     workspace.drop_copy()
     try:
         with finishing(job) as run:
-            run.report, run.findings = report, report.findings
+            run.report, run.findings = replace(report, profile=(), tensors=()), report.findings
+            Anatomy(run=run, nodes=nodes, profile=report.profile, tensors=report.tensors).save()
             if artifact is None:
                 lifecycle.reject(run, run.findings)
                 return

@@ -3,14 +3,17 @@
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from compiler.findings import Finding
 from compiler.pipeline import Observer, Task, Trial
 from compiler.report import Report, TaskReport
+from compiler.tune.progress import with_shares
 
 NAME_WIDTH = 44
+LABEL_WIDTH = 64
 LOG_EVERY = 10.0  # seconds between lines of progress when the output is no terminal
 
 
@@ -51,21 +54,40 @@ def print_report(report: Report, file: str = "") -> None:
     print(printable("\n".join(parts) or "Nothing to compute, and no findings."))
 
 
-def _tasks(tasks: Sequence[TaskReport]) -> str:
-    def shortened(name: str) -> str:
-        return name if len(name) <= NAME_WIDTH else "..." + name[3 - NAME_WIDTH :]
+def _titles(tasks: Sequence[TaskReport]) -> list[str]:
+    """A task's label, with its name where another has the same label. An older server's tasks have only names."""
 
+    def shortened(text: str, width: int) -> str:
+        return text if len(text) <= width else "..." + text[3 - width :]
+
+    alike = Counter(task.label for task in tasks)
+    titles = []
+    for task in tasks:
+        title = shortened(task.label, LABEL_WIDTH) or shortened(task.name, NAME_WIDTH)
+        twin = task.label and alike[task.label] > 1
+        titles.append(f"{title} ({shortened(task.name, NAME_WIDTH // 2)})" if twin else title)
+    return titles
+
+
+def _tasks(tasks: Sequence[TaskReport]) -> str:
+    titled = list(zip(_titles(tasks), with_shares(tasks)))
     if not any(task.trials for task in tasks):
-        rows = [[shortened(t.name), t.family, t.origin, str(t.count), duration(t.estimate_ms)] for t in tasks]
-        return table([["task", "family", "schedule", "calls", "estimate"], *rows], left=3)
+        profiled = any(task.profiled_ms for task in tasks)
+        rows = [
+            [title, task.family, task.origin, str(task.count)]
+            + ([duration(task.profiled_ms), f"{task.share or 0:.1%}"] if profiled else [duration(task.estimate_ms)])
+            for title, task in titled
+        ]
+        times = ["profiled", "share"] if profiled else ["estimate"]
+        return table([["task", "family", "schedule", "calls", *times], *rows], left=3)
     header = ["task", "family", "schedule", "calls", "trials", "failed", "pruned", "default", "best", "GFLOP/s"]
     rows = [
         [
-            *(shortened(task.name), task.family, task.origin),
+            *(title, task.family, task.origin),
             *map(str, (task.count, task.trials, task.failed, sum(task.pruned.values()))),
             *(duration(task.default_ms), duration(task.best_ms), f"{task.gflops:,.1f}" if task.gflops else "-"),
         ]
-        for task in tasks
+        for title, task in titled
     ]
     return table([header, *rows], left=3)
 

@@ -20,6 +20,7 @@ class Links:
     ir_url: str = ""
     anchor: str = ""  # for comments
     comments: Sequence[Comment] = ()
+    node_url: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Button:
     fills: str = ""  # as JSON
 
 
+def node_url(run: Run, node: str) -> str:
+    """A node's place on the Model tab."""
+    return f"{reverse('run-model', args=[run.pk])}?{urlencode({'node': node})}#graph"
+
+
 def of_run(run: Run, findings: Sequence[Finding], task_ids: Mapping[str, int]) -> list[tuple[Finding, Links]]:
     """The gravest first. `task_ids` is by name."""
     comments, linked = discussion.on_findings(findings, run.workload_id), []
@@ -40,7 +46,8 @@ def of_run(run: Run, findings: Sequence[Finding], task_ids: Mapping[str, int]) -
         line_url = f"{reverse('run-source', args=[run.pk])}#line-{finding.line}" if finding.line else ""
         task_url = reverse("explorer", args=[task_id]) if task_id else ""
         ir_url = f"{task_url}#ir-{finding.ir_line}" if task_url and finding.ir_line else ""
-        linked.append((finding, Links(line_url, task_url, ir_url, anchor, comments[anchor])))
+        in_model = node_url(run, finding.node) if finding.node and run.is_model else ""
+        linked.append((finding, Links(line_url, task_url, ir_url, anchor, comments[anchor], in_model)))
     return linked
 
 

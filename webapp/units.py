@@ -1,5 +1,7 @@
 """Times, sizes and rates as people read them. Missing values show as a dash."""
 
+from collections.abc import Sequence
+
 MISSING = "–"
 
 
@@ -8,6 +10,17 @@ def figure(value: float) -> str:
     if abs(value) >= 99.95:
         return f"{value:,.0f}"
     return f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
+
+
+def number(value: float | None) -> str:
+    """A tensor's value or its error, of any magnitude."""
+    if not isinstance(value, int | float):
+        return MISSING
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def shape(extents: Sequence[int] | None) -> str:
+    return "" if extents is None else "×".join(map(str, extents)) or "scalar"
 
 
 def duration(ms: float | None) -> str:
@@ -39,6 +52,15 @@ def percent(share: float | None) -> str:
     if not isinstance(share, int | float):
         return MISSING
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def share_text(share: float) -> str:
+    """Finer than `percent`, since a model has many nodes."""
+    return "<0.1%" if share < 0.0005 else f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
+
+
+def error_text(error: float) -> str:
+    return f"{error:.1e}".replace("e-0", "e-").replace("e+0", "e") if error else "exact"
 
 
 def amount(value: float | None, unit: str = "") -> str:

@@ -41,6 +41,20 @@ class Question:
 
 
 @dataclass(frozen=True)
+class ModelNode(Record):
+    """One node of a model, at its first combination of sizes."""
+
+    name: str
+    operator: str
+    label: str  # "Conv 3x3"
+    inputs: tuple[str, ...]  # the tensors that it reads, but for weights and the results of constant nodes
+    outputs: tuple[str, ...]
+    shape: tuple[int, ...] | None = None  # of its first output; None if a size is open or the node was not imported
+    constant: bool = False  # it follows from weights and shapes alone
+    view: bool = False  # it only rearranges a tensor
+
+
+@dataclass(frozen=True)
 class Reading(Record):
     """Every question comes with an error finding that says the same, for the command line."""
 
@@ -54,6 +68,8 @@ class Reading(Record):
     outputs: tuple[Signature, ...] = ()
     operators: Mapping[str, int] = field(default_factory=dict)
     suggested: Mapping[str, str | int] = field(default_factory=dict)  # target and trials, each if the script names it
+    # A model's, producers first. There may be thousands, so whoever wants to keep them stores them apart.
+    nodes: tuple[ModelNode, ...] = field(default=(), metadata=UNSTORED)
 
     @property
     def ready(self) -> bool:

@@ -43,7 +43,7 @@ def prepare(
         options, graphs, notes_on_precision = _guided_by_samples(reading.workloads, graphs, target, options)
         findings += notes_on_precision
     cold, tasks, defaults = outgrows_cache(graphs, target), [], {}
-    for use in uses(graphs):
+    for use in uses(graphs, reading.nodes):
         default = defaults[use.kernel.hash] = choose_default(use.kernel, target, options.exclude)
         tasks.append(make_task(use, default, target, cold))
         findings += tasks[-1].info.named([*default.lowered.findings, *default.notes, *_unavoidable(default, options)])

@@ -1,7 +1,7 @@
 """Where a task stands, and the report that follows, from stored rows alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from compiler.findings import Finding
@@ -70,19 +70,22 @@ def summarise(
     checks: Mapping[str, tuple[Check, ...]] | None = None,
 ) -> Report:
     """The report so far, with `checks` by task key. A task that has no time yet counts with its estimate."""
-    costs = [task.info.count * (task.best_ms or task.info.estimate_ms) for task in progress]
-    total = sum(costs)
+    total = sum(task.info.count * (task.best_ms or 0) for task in progress)
     return Report(
-        tasks=tuple(
-            _task_report(task, cost / total if total else None, (checks or {}).get(task.info.key, ()))
-            for task, cost in zip(progress, costs)
-        ),
+        tasks=with_shares([_task_report(task, (checks or {}).get(task.info.key, ())) for task in progress]),
         findings=tuple(findings),
         tasks_ms=total if progress and all(task.best_ms for task in progress) else None,
     )
 
 
-def _task_report(task: Progress, share: float | None, checks: tuple[Check, ...]) -> TaskReport:
+def with_shares(tasks: Sequence[TaskReport]) -> tuple[TaskReport, ...]:
+    """Each with its share of the time: by its best trial, or else by the artifact's profile, or else as estimated."""
+    costs = [task.count * (task.best_ms or task.profiled_ms or task.estimate_ms or 0) for task in tasks]
+    total = sum(costs)
+    return tuple(replace(task, share=cost / total if total else None) for task, cost in zip(tasks, costs))
+
+
+def _task_report(task: Progress, checks: tuple[Check, ...]) -> TaskReport:
     info, best = task.info, task.best_ms
     schedule, origin = task.choice
     return TaskReport(
@@ -101,9 +104,9 @@ def _task_report(task: Progress, share: float | None, checks: tuple[Check, ...])
         estimate_ms=info.estimate_ms,
         flops=info.flops,
         gflops=info.flops / best / 1e6 if best else None,
-        share=share,
         ceiling=task.state.ceiling,
         ceiling_share=task.floor_ms / best if best and task.state.ceiling else None,
         failures=failures.grouped(task.trials),
         checks=checks,
+        label=info.label,
     )

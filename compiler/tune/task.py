@@ -14,6 +14,7 @@ from typing import Any
 
 from compiler.compilation.defaults import Default
 from compiler.findings import Finding
+from compiler.frontend.reading import ModelNode
 from compiler.graph import Graph
 from compiler.ir.buffer import Buffer
 from compiler.ir.kernel import Kernel
@@ -22,6 +23,7 @@ from compiler.measure import ceilings
 from compiler.records import Record
 from compiler.schedule import Schedule
 from compiler.targets import Target
+from compiler.tune.labels import Labeller, told_apart
 
 NAME_LENGTH = 180
 STAMPED = ("frontend", "ops", "graph", "ir")
@@ -49,6 +51,7 @@ class TaskInfo(Record):
     line: int | None = None  # of a definition
     cold: bool = False  # the workload's weights outgrow the caches, so each call fetches its own from memory
     compiler: str = ""  # the `compiler_stamp` under which `key` was worked out
+    label: str = ""  # for people: "Conv 3x3 + Relu, 1x64x56x56"
 
     def named(self, findings: Iterable[Finding]) -> list[Finding]:
         return [replace(found, task=self.name) for found in findings]
@@ -108,16 +111,22 @@ class Use:
     name: str
     count: int
     nodes: tuple[str, ...]
+    label: str
 
 
-def uses(graphs: Sequence[Graph]) -> list[Use]:
+def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list[Use]:
     """The distinct kernels of some graphs in order of first call, under unique names."""
     kernels: dict[str, list[Computation]] = {}
     counts: Counter[str] = Counter()
+    labels: dict[str, str] = {}
     for graph in graphs:
+        labeller = Labeller(graph, model_nodes, sized=graph is graphs[0])
         counts |= Counter(call.kernel.hash for call in graph.calls)
         for call in graph.calls:
             kernels.setdefault(call.kernel.hash, []).append(call.kernel)
+            if call.kernel.hash not in labels:
+                labels[call.kernel.hash] = labeller.label(call)
+    labels = told_apart(labels, {key: equal[0] for key, equal in kernels.items()})
     found: dict[str, Use] = {}
     for key, equal in kernels.items():
         name = wanted = equal[0].name[:NAME_LENGTH] or "kernel"
@@ -126,7 +135,7 @@ def uses(graphs: Sequence[Graph]) -> list[Use]:
             number += 1
             name = f"{wanted} ({number})"
         nodes = dict.fromkeys(origin.node for kernel in equal for origin in kernel.origins if origin.node)
-        found[name] = Use(equal[0], name, counts[key], tuple(nodes))
+        found[name] = Use(equal[0], name, counts[key], tuple(nodes), labels[key])
     return list(found.values())
 
 
@@ -149,6 +158,7 @@ def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
         line=kernel.origin.line,
         cold=cold and sum(buffer.bytes for buffer in kernel.inputs if buffer.constant) >= COLD_BYTES,
         compiler=compiler_stamp(),
+        label=use.label,
     )
     return Task(info, kernel)
 

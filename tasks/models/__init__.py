@@ -4,6 +4,7 @@ from tasks.models.fleet import Device, Job, Node
 from tasks.models.review import Comment, Event, Failure, Occurrence
 from tasks.models.teams import Invitation, Membership, Project, Role, SignInAttempt, Token
 from tasks.models.work import (
+    Anatomy,
     Artifact,
     CachedKernel,
     KeptCode,
@@ -17,6 +18,7 @@ from tasks.models.work import (
 )
 
 __all__ = [
+    "Anatomy",
     "Artifact",
     "CachedKernel",
     "Comment",

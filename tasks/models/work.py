@@ -8,9 +8,10 @@ from django.db import models
 from django.utils import timezone
 
 from compiler.findings import Finding
+from compiler.frontend.reading import ModelNode
 from compiler.options import Options
 from compiler.pipeline import Automatic, Reading, TaskInfo, TaskState
-from compiler.report import Report, TaskReport
+from compiler.report import CallTime, Report, TaskReport, TensorReport
 from compiler.schedule import Schedule
 from compiler.targets import Target
 from tasks.models.fields import record_field
@@ -99,7 +100,7 @@ class Run(models.Model):
     findings: tuple[Finding, ...] = record_field(tuple[Finding, ...], default=tuple)
     # Those about the target and given schedules, which builds repeat.
     start_findings: tuple[Finding, ...] = record_field(tuple[Finding, ...], default=tuple)
-    report: Report | None = record_field(Report, null=True)  # Of the latest build.
+    report: Report | None = record_field(Report, null=True)  # Of the latest build, less what Anatomy holds.
     automatic: Automatic | None = record_field(Automatic, null=True)  # Our best, beside the file's own schedule.
     trial_count = models.PositiveIntegerField(default=0)
     failed_count = models.PositiveIntegerField(default=0)
@@ -123,10 +124,24 @@ class Run(models.Model):
         return self.state in self.ACTIVE
 
     @property
+    def is_model(self) -> bool:
+        return self.reading is not None and self.reading.format in ("onnx", "tensorflow")
+
+    @property
     def placed_target(self) -> Target:
         """The target of a run that has tasks."""
         assert self.target is not None
         return self.target
+
+
+class Anatomy(models.Model):
+    """What grows with every node of a run's model. It is kept apart from the run, which pages load every second."""
+
+    run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="+")
+    nodes: tuple[ModelNode, ...] = record_field(tuple[ModelNode, ...], default=tuple)  # A script has none.
+    # Of the latest build's report
+    profile: tuple[CallTime, ...] = record_field(tuple[CallTime, ...], default=tuple)
+    tensors: tuple[TensorReport, ...] = record_field(tuple[TensorReport, ...], default=tuple)
 
 
 class Task(models.Model):
@@ -157,9 +172,9 @@ class Task(models.Model):
         constraints = [models.UniqueConstraint(fields=["run", "index"], name="one_task_per_index")]
 
     @property
-    def cost_ms(self) -> float:
-        """Its part of one run of the workload: as measured, or else as estimated."""
-        return self.count * (self.best_ms or self.info.estimate_ms)
+    def label(self) -> str:
+        """Released runs have only names."""
+        return self.info.label or self.name
 
 
 class CachedKernel(models.Model):

@@ -21,7 +21,10 @@ register = template.Library()
 
 for _format in (units.duration, units.size, units.speedup, units.gflops, units.percent, units.amount):
     register.filter(_format)
+for _format in (units.number, units.shape, units.error_text):
+    register.filter(_format)
 register.filter(discussion.place)
+register.simple_tag(findings.node_url)
 
 # The first part of a path, where it differs from the section of the main navigation that holds the page.
 SECTIONS = {"": "runs", "tasks": "runs", "failures": "inbox"}

@@ -40,7 +40,7 @@ def runs(request: Request) -> HttpResponse:
         "old": old,
         "new": new,
         "pair": chosen,
-        "tasks": _paired(*(list(run.tasks.defer("state", "progress", "report", "info")) for run in chosen)),
+        "tasks": _paired(*(list(run.tasks.defer("state", "progress", "report")) for run in chosen)),
         "gone": _only_in(old, new),
         "added": _only_in(new, old),
         "unlike": old.best_ms and new.best_ms and (old.target_key, old.pool) != (new.target_key, new.pool),

@@ -55,7 +55,7 @@ def index(request: Request) -> HttpResponse:
     return render(request, "runs/list_table.html" if request.htmx else "runs/list.html", context)
 
 
-def _frame(run: Run) -> dict[str, Any]:
+def frame(run: Run) -> dict[str, Any]:
     """What the heading and the tabs need."""
     return {"run": run, "fixable": run, "causes": run.occurrences.values("failure").distinct().count()}
 
@@ -64,12 +64,9 @@ def _task_rows(run: Run) -> list[Any]:
     """Tasks with their share of the time. Once a run has ended and the rows hold still, the largest comes first."""
     tasks: list[Any] = list(run.tasks.defer("state", "schedule", "progress"))
     busy = set(run.jobs.exclude(lease="").values_list("task_id", flat=True))
-    for task in tasks:
-        task.busy = task.pk in busy
-    total = sum(task.cost_ms for task in tasks)
-    for task in tasks:
-        task.share = task.cost_ms / total if total else None
-    return tasks if run.active else sorted(tasks, key=lambda task: -task.cost_ms)
+    for task, report in zip(tasks, queries.task_reports(run, tasks)):
+        task.busy, task.share, task.profiled_ms = task.pk in busy, report.share, report.profiled_ms
+    return tasks if run.active else sorted(tasks, key=lambda task: -(task.share or 0))
 
 
 def _findings(run: Run, tasks: list[Any]) -> list[tuple[Finding, findings.Links]]:
@@ -92,7 +89,7 @@ def overview(request: Request, pk: int, answers: AnswersForm | None = None) -> H
     tasks, asking, own = _task_rows(run), run.phase == Run.Phase.ASKING, run.options.schedule == "own"
     counterpart = _counterpart(run) if own else None
     has_button = any(finding.fix == USE_OUR_SCHEDULES for finding in run.findings)
-    context = _frame(run) | {
+    context = frame(run) | {
         "live": run.active and not asking,
         "answers": (answers or AnswersForm(run)) if asking else None,
         "waiting": None if asking else queries.waiting_reason(run),
@@ -102,6 +99,8 @@ def overview(request: Request, pk: int, answers: AnswersForm | None = None) -> H
         "pruned": dict(sum((Counter(task.report.pruned) for task in tasks), Counter())),
         "fallbacks": sum(task.origin == "fallback" for task in tasks),
         "estimate_ms": sum(task.count * task.info.estimate_ms for task in tasks) or None,
+        # Until a task has been timed on its own, the artifact's profile stands in for estimates.
+        "profiled_ms": None if run.trial_count else sum(task.count * (task.profiled_ms or 0) for task in tasks),
         "comparisons": run.report.comparisons if run.report and not run.active else None,
         "offer_ours": own and not (run.active or counterpart or has_button),
         "counterpart": counterpart,
@@ -112,7 +111,7 @@ def overview(request: Request, pk: int, answers: AnswersForm | None = None) -> H
 def source(request: Request, pk: int) -> HttpResponse:
     run = access.run(request, pk)
     text = listings.script(run.version)
-    context = _frame(run) | {
+    context = frame(run) | {
         "listing": listings.script_listing(text, run.findings) if text else None,
         "options": run.options.to_strings(),
         "attached": [role.replace(CONSTANT, "constant ") for role in run.attachments],
@@ -123,8 +122,8 @@ def source(request: Request, pk: int) -> HttpResponse:
 def failures(request: Request, pk: int) -> HttpResponse:
     run = access.run(request, pk)
     groups = run.occurrences.select_related("failure", "task").order_by("-count", "pk")
-    pruned = [task for task in run.tasks.only("name", "report", "run") if task.report.pruned]
-    return render(request, "runs/failures.html", _frame(run) | {"page": page_of(request, groups), "pruned": pruned})
+    pruned = [task for task in run.tasks.only("name", "info", "report", "run") if task.report.pruned]
+    return render(request, "runs/failures.html", frame(run) | {"page": page_of(request, groups), "pruned": pruned})
 
 
 def build(request: Request, pk: int) -> HttpResponse:
@@ -133,7 +132,7 @@ def build(request: Request, pk: int) -> HttpResponse:
     memory = report.memory
     blocks = [(b.name, b.offset, b.bytes, b.first, b.last) for b in memory.blocks] if memory else []
     promotion = queries.current_promotion(run.workload, target)
-    context = _frame(run) | {
+    context = frame(run) | {
         "comparisons": report.comparisons,
         "memory": memory,
         "unshared_bytes": sum(size for _, _, size, _, _ in blocks),
@@ -148,7 +147,7 @@ def build(request: Request, pk: int) -> HttpResponse:
 def activity(request: Request, pk: int) -> HttpResponse:
     run = access.run(request, pk)
     anchor = request.GET.get("finding")
-    context = _frame(run) | {
+    context = frame(run) | {
         "comments": discussion.latest(run.comments.all()),
         "about": next((found for found in run.findings if discussion.finding_anchor(found) == anchor), None),
         "events": run.events.select_related("actor").order_by("-pk")[:PAGE_SIZE],

@@ -35,12 +35,15 @@ def frame(task: Task) -> dict[str, Any]:
     run = task.run
     built = as_built(task)
     stale = run.artifact_id and built and not was_built(built, task.schedule)
+    profiled_ms = built.profiled_ms if built and not (stale or run.active) else None
     return {
         "task": task,
         "run": run,
         "fixable": run,
         "causes": task.occurrences.count(),
         "stale": stale and not run.active,
+        "profiled_ms": profiled_ms,
+        "time_ms": task.best_ms or profiled_ms,
     }
 
 

@@ -10,6 +10,7 @@ from compiler.frontend.onnx import cut, dimensions, files
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model
+from compiler.frontend.onnx.outline import outline
 from compiler.frontend.onnx.proposal import propose
 from compiler.frontend.reading import Reading, Signature
 from compiler.ir.tensor import Workload
@@ -33,8 +34,9 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
     if interface.findings:
         # Sizes of 1 stand in for the missing ones, so that the user learns of unsupported nodes in the same answer.
         guess = {question.name: 1 for question in interface.questions} | dict(interface.variants()[0])
-        found = import_graph(model, interface.placeholders(guess), constants).findings
-        refusals = _with_cut(whole, model, [f for f in found if f.code == Code.UNSUPPORTED], options)
+        imported = import_graph(model, interface.placeholders(guess), constants)
+        refusals = _with_cut(whole, model, [f for f in imported.findings if f.code == Code.UNSUPPORTED], options)
+        summary = replace(summary, nodes=outline(model, imported.values, sized=False))
         return replace(summary, findings=(*interface.findings, *refusals), questions=interface.questions)
 
     names = tuple(value.name for value in model.graph.output)
@@ -42,6 +44,8 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
     for sizes in interface.variants():
         inputs = interface.placeholders(sizes)
         imported = import_graph(model, inputs, constants)
+        if not workloads:
+            summary = replace(summary, nodes=outline(model, imported.values))
         if errors(imported.findings):
             return replace(summary, findings=tuple(_with_cut(whole, model, imported.findings, options)))
         workloads.append(Workload(model.name, tuple(inputs), tuple(imported.values[n] for n in names), names, sizes))

@@ -134,6 +134,19 @@ function followAddress() {
 addEventListener("DOMContentLoaded", followAddress);
 addEventListener("hashchange", followAddress);
 
+// The Model tab's drawing scrolls within its panel, and starts at the chosen node or the opened block.
+addEventListener("DOMContentLoaded", () => {
+  const pane = document.querySelector(".drawing");
+  const box = pane?.querySelector("[data-reveal]") ?? pane?.querySelector(".box");
+  if (!box) return;
+  const [outer, inner] = [pane.getBoundingClientRect(), box.getBoundingClientRect()];
+  pane.scrollBy(inner.x + inner.width / 2 - outer.x - outer.width / 2, inner.y - outer.y - outer.height / 3);
+});
+// Following the address's fragment clears the focus, so this waits until that is done.
+addEventListener("load", () => {
+  if (location.hash === "#graph") document.querySelector(".drawing [data-reveal]")?.focus({ preventScroll: true });
+});
+
 // Polling leaves a hidden tab alone, and must not pull anything from under the user's hands.
 on("htmx:beforeRequest", "[data-live]", (live, event) => document.hidden && event.preventDefault());
 

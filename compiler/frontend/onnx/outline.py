@@ -1,0 +1,63 @@
+"""A model's nodes as people see them: in the rows of a report, and in the drawing of its graph."""
+
+from collections.abc import Mapping
+
+from onnx import NodeProto
+
+from compiler.frontend.onnx.model import Model, uses
+from compiler.frontend.reading import ModelNode
+from compiler.ir.expr import Read
+from compiler.ir.tensor import Tensor, topological
+
+OPERATOR_LENGTH = 60
+WINDOW_RANK = 3
+
+
+def outline(model: Model, values: Mapping[str, Tensor], sized: bool = True) -> tuple[ModelNode, ...]:
+    """`values` has the tensors that could be imported. Unless `sized`, their shapes are guesses, and are left out."""
+    varying: set[Tensor] = set()
+    for tensor in topological(list(values.values())):
+        if (tensor.body is None and tensor.data is None) or not varying.isdisjoint(tensor.producers):
+            varying.add(tensor)
+    constants, nodes = set(model.weights), []
+    for node in model.graph.node:
+        inputs = tuple(dict.fromkeys(name for name in uses(node) if name not in constants))
+        outputs = tuple(filter(None, node.output))
+        results = [values[name] for name in outputs if name in values]
+        constant = varying.isdisjoint(results) if results else not inputs
+        if constant:
+            constants.update(outputs)
+        nodes.append(
+            ModelNode(
+                name=node.name,
+                operator=node.op_type,
+                label=_label(node, model),
+                inputs=inputs,
+                outputs=outputs,
+                shape=results[0].shape if results and sized else None,
+                constant=constant,
+                view=bool(results) and all(_is_view(result, node) for result in results),
+            )
+        )
+    return tuple(nodes)
+
+
+def _is_view(result: Tensor, node: NodeProto) -> bool:
+    """Whether it only rearranges one of its inputs, or hands it on."""
+    if result.origin.node != node.name:
+        return True
+    return isinstance(result.body, Read) and len(result.producers) == 1 and result.body.tensor.origin != result.origin
+
+
+def _label(node: NodeProto, model: Model) -> str:
+    """The operator, with the window and the stride of one that slides."""
+    given = {attribute.name: list(attribute.ints) for attribute in node.attribute}
+    window = given.get("kernel_shape", [])
+    if not window and given.keys() & {"strides", "pads", "dilations", "group", "auto_pad"}:
+        filters = (model.weights[name].shape for name in node.input[1:] if name in model.weights)
+        window = next((list(shape[2:]) for shape in filters if len(shape) > 2), [])
+    label = node.op_type[:OPERATOR_LENGTH]
+    if not 0 < len(window) <= WINDOW_RANK:
+        return label
+    stride = max(given.get("strides", []), default=1)
+    return f"{label} {'x'.join(map(str, window))}" + (f"/{stride}" if stride > 1 else "")

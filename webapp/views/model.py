@@ -1,0 +1,143 @@
+"""A run's Model tab: the drawing of its graph, the chosen node, and the table of its tensors."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from django.core.paginator import Paginator
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from compiler.frontend.reading import ModelNode
+from compiler.report import TensorReport
+from tasks.models import Anatomy, Run, Task
+from webapp import access, findings
+from webapp.access import Request
+from webapp.diagram import drawing, layout
+from webapp.diagram.folding import Folded, Structure
+from webapp.diagram.measures import Measures, Shade, legend
+from webapp.units import share_text
+from webapp.views.common import PAGE_SIZE
+from webapp.views.runs import frame
+
+MOST_LISTED = 8  # findings, tasks, and nodes in a ranking
+MOST_COPIES = 48  # of an opened block, offered at once
+# The table's orders. Each puts the most extreme value first.
+ORDERS: dict[str, Callable[[TensorReport], Any]] = {
+    "position": lambda tensor: 0,
+    "name": lambda tensor: tensor.name,
+    "low": lambda tensor: math.inf if tensor.low is None else tensor.low,
+    "high": lambda tensor: math.inf if tensor.high is None else -tensor.high,
+    "error": lambda tensor: (not tensor.overflows, -_badness(tensor)),
+}
+COLUMNS = {"low": ("Least", "ascending"), "high": ("Greatest", "descending"), "error": ("Relative error", "descending")}
+
+
+def tab(request: Request, pk: int) -> HttpResponse:
+    run = access.run(request, pk)
+    anatomy = Anatomy.objects.filter(run=run).first()
+    context = frame(run)
+    if anatomy and anatomy.nodes:
+        context |= _graph(request, run, anatomy) | _table(request, anatomy)
+    return render(request, "runs/model.html", context)
+
+
+def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
+    assert run.reading is not None
+    structure = Structure.of(anatomy.nodes)
+    measures = Measures(structure.nodes, anatomy.profile, anatomy.tensors)
+    by_name = {node.name: node for node in anatomy.nodes}
+    node = by_name.get(request.GET.get("node", ""))
+    position = next((at for at, other in enumerate(structure.nodes) if other is node), None)
+    view = structure.view(_span(request.GET.get("open", "")) if position is None else range(position, position + 1))
+
+    # Someone who comes to a run with wrong answers is looking for the error.
+    wrong = measures.first_overflow or (run.report and not all(one.ok for one in run.report.comparisons))
+    wanted = (request.GET.get("shade", ""), "error" if wrong else "time", *measures.kinds)
+    kind = next((kind for kind in wanted if kind in measures.kinds), "")
+    shade = partial(measures.shade, kind)
+
+    tasks = list(run.tasks.only("name", "info", "run", "kernel_hash", "count"))
+    placed = findings.of_run(run, [one for one in run.findings if one.node], {task.name: task.pk for task in tasks})
+    flags: dict[str, str] = {}
+    for finding, _ in placed:
+        flags.setdefault(finding.node or "", finding.severity)
+    placed.sort(key=lambda pair: node is None or pair[0].node != node.name)
+    return {
+        "drawing": drawing.draw(structure, view, run.reading, shade, flags, position),
+        "box_width": layout.WIDTH,
+        "box_height": layout.HEIGHT,
+        "drawn": len(structure.nodes),
+        "hidden": len(anatomy.nodes) - len(structure.nodes),
+        "shading": kind,
+        "shadings": measures.kinds,
+        "legend": legend(kind),
+        "first_overflow": measures.first_overflow,
+        "worst": [(by_name[name], shade([name])) for name in measures.worst(kind, MOST_LISTED) if name in by_name],
+        "opened": [_copies(part, structure.nodes, shade) for part in view.opened if part.group.repeated],
+        "chosen": node and _chosen(node, tasks, measures, anatomy.tensors),
+        "unknown_node": "" if node else request.GET.get("node", ""),
+        "findings": placed[:MOST_LISTED],
+        "more_findings": len(placed[MOST_LISTED:]),
+    }
+
+
+def _span(text: str) -> range | None:
+    found = re.fullmatch("([0-9]{1,9})-([0-9]{1,9})", text)
+    return range(int(found[1]), int(found[2])) if found else None
+
+
+def _copies(part: Folded, nodes: Sequence[ModelNode], shade: Callable[[Sequence[str]], Shade]) -> dict[str, Any]:
+    """An opened block, with links to the copies around it."""
+    parts, number = part.group.parts, part.numbers[0]
+    first = max(0, min(number - MOST_COPIES // 2, len(parts) - MOST_COPIES))
+    return {
+        "title": drawing.part_title(part),
+        "number": number + 1,
+        "copies": [
+            (n, drawing.span_text(span), shade([nodes[position].name for position in span]))
+            for n, span in enumerate(parts[first : first + MOST_COPIES], first + 1)
+        ],
+    }
+
+
+def _chosen(
+    node: ModelNode, tasks: Sequence[Task], measures: Measures, tensors: Sequence[TensorReport]
+) -> dict[str, Any]:
+    calls = measures.calls.get(node.name, [])
+    ms = sum(call.ms for call in calls)
+    return {
+        "node": node,
+        "ms": ms,
+        "share": share_text(ms / measures.total_ms) if ms else "",
+        "fused": len({name for call in calls for name in call.nodes} - {node.name}),
+        "tensors": [tensor for tensor in tensors if tensor.node == node.name][:MOST_LISTED],
+        "tasks": [task for task in tasks if node.name in task.info.nodes][:MOST_LISTED],
+    }
+
+
+def _badness(tensor: TensorReport) -> float:
+    if tensor.error is None:
+        return math.inf if tensor.stored else -1
+    return tensor.error
+
+
+def _table(request: Request, anatomy: Anatomy) -> dict[str, Any]:
+    labels = {node.name: node.label for node in anatomy.nodes}
+    words = request.GET.get("q", "").casefold().split()[:20]
+    order = request.GET["order"] if request.GET.get("order") in ORDERS else "position"
+    rows = [
+        (number, tensor, labels.get(tensor.node))
+        for number, tensor in enumerate(anatomy.tensors, 1)
+        if all(word in f"{tensor.name} {tensor.node} {labels.get(tensor.node, '')}".casefold() for word in words)
+    ]
+    rows.sort(key=lambda row: ORDERS[order](row[1]))
+    return {
+        "tensor_count": len(anatomy.tensors),
+        "page": Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page")),
+        "order": order,
+        "columns": COLUMNS,
+        "kept": {name: request.GET[name] for name in ("node", "open", "shade", "order") if name in request.GET},
+    }
