@@ -13,7 +13,7 @@ from compiler import options
 from tasks import services
 from tasks.models import Failure, Node, Role, Run
 from tests import work
-from tests.webapp.scripts import BROKEN, MARKUP, SCRIPT
+from tests.webapp.scripts import BROKEN, MARKUP, SCRIPT, model
 from webapp import accounts
 
 
@@ -25,6 +25,12 @@ def stored_in(folder):
 def start(project, user, text, **given):
     parsed = options.parse({name: str(value) for name, value in given.items()})
     [run] = services.submit(project, user, ContentFile(text.encode(), f"{MARKUP}.py"), parsed)
+    return run
+
+
+def start_model(project, user, content, **given):
+    parsed = options.parse({"trials": "0", **given})
+    [run] = services.submit(project, user, ContentFile(content, "blocks.onnx"), parsed)
     return run
 
 
@@ -40,15 +46,15 @@ def built(django_db_setup, django_db_blocker, tmp_path_factory):
             runs = {
                 "failed": start(project, ada, BROKEN, trials=0),
                 "tuned": start(project, ada, SCRIPT, trials=6),
+                "model": start_model(project, ada, model()),
                 "asking": work.submit(project, ada, "definitions/dynamic_batch.py", interactive=True, trials=0),
                 "tall": work.submit(project, ada, "schedules/tall_grid.py", target="t4", trials=0, schedule="own"),
                 "untested": work.submit(project, ada, "definitions/tiny_dense.py", target="t4", trials=0),
             }
             work.drive(*runs.values())
         states = {name: (run.state, run.error) for name, run in runs.items()}
-        assert [state for state, _ in states.values()] == ["failed", "succeeded", "queued", "failed", "succeeded"], (
-            states
-        )
+        expected = ["failed", "succeeded", "succeeded", "queued", "failed", "succeeded"]
+        assert [state for state, _ in states.values()] == expected, states
         yield SimpleNamespace(folder=folder, people=people, runs={name: run.pk for name, run in runs.items()})
         transaction.set_rollback(True)
 

@@ -46,7 +46,7 @@ def routes(world):
         known = values | ({owner[2]: owners[owner[1]].pk} if owner else {})
         arguments = {name: known[name] for name in route.pattern.converters}
         found[route.name] = reverse(route.name, kwargs=arguments) + queries_.get(route.name, "")
-    return found
+    return found | {"run-model": reverse("run-model", args=[world.model.pk]) + "?node=dense1"}
 
 
 def post(client, address, **options):

@@ -32,6 +32,7 @@ def grow(world, numbers):
         artifact = another(run.artifact, run=sibling)
         world.workload.promotions.create(target=f"target{n}", artifact=artifact, created_by=user)
         twin = another(task, index=n + 1, name=f"task{n}")
+        another(world.model.tasks.first(), index=100 + n, name=f"task{n}")
         cause = another(failure, signature=str(n), assignee=user, workload=workload)
         for group, in_run, in_task in ((cause, run, task), (cause, run, twin), (failure, sibling, twin)):
             Occurrence.objects.create(failure=group, run=in_run, task=in_task, count=1)
@@ -48,6 +49,7 @@ def test_query_counts_do_not_grow(world, ada):
     run, task = f"/runs/{world.tuned.pk}", f"/tasks/{world.task.pk}"
     pages = ["/", "/runs/new", "/inbox", "/workloads", "/nodes", "/projects", "/projects/ada", "/account"]
     pages += [run + tab for tab in ("", "/source", "/failures", "/build", "/activity")]
+    pages += [f"/runs/{world.model.pk}{tab}" for tab in ("", "/model", "/model?node=dense1&order=error&q=h")]
     pages += [task + tab for tab in ("", "/failures", "/code?trial=1", "/trials/1")]
     pages += [f"/workloads/{world.workload.pk}", f"/failures/{world.wrong_answers.pk}", f"/api/v1{run}"]
     pages += [f"/runs/compare?run={world.failed.pk}&run={world.tuned.pk}"]

@@ -180,7 +180,7 @@ def test_the_list_filters(world, ada):
 
     assert listed("state=failed") == {world.failed.pk, world.tall.pk}
     assert listed("q=T4") == {world.untested.pk, world.tall.pk}
-    assert len(listed("page=99")) == 5
+    assert len(listed("page=99")) == 6
 
 
 def test_a_promoted_artifact_is_never_deleted_silently(world, ada):

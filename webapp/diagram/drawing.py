@@ -11,7 +11,9 @@ from webapp.diagram.folding import Folded, Structure, View
 from webapp.diagram.layout import HEIGHT, WIDTH, Edge, Layout, lay_out
 from webapp.diagram.measures import Shade
 
-TITLE_LENGTH, DETAIL_LENGTH = 26, 31  # characters that fit a box
+TITLE_LENGTH, DETAIL_LENGTH = 27, 30  # characters that fit a box
+TITLE_ROOM = 140  # to the left of the frames
+MOST_SHORTCUTS = 8
 MOST_PORTS = 3  # of those that meet the same boxes; more share one
 FRAME_PADDING, FRAME_STEP, LINE = 12, 3, 18
 
@@ -51,6 +53,7 @@ class Drawing:
     width: int
     height: int
     reveal: Box | None  # the box to scroll to
+    omitted: int  # edges
 
 
 def span_text(span: range) -> str:
@@ -89,11 +92,15 @@ def draw(
         boxes.append(_fitted(replace(box, shade=shade(names), flag=flag)))
     edges = {(box_at[source], box_at[at]) for at, sources in enumerate(structure.sources) for source in sources}
     edges = {(source, target) for source, target in edges if source != target}
+    chosen_box = None if chosen is None else box_at[chosen]
+    # Each long edge takes a lane of its own, and a few dozen of them push the boxes out of sight of one another.
+    shortcuts = {edge for edge in _implied(edges) if any(boxes[end].kind == "folded" for end in edge)}
+    omitted = {edge for edge in shortcuts if chosen_box not in edge} if len(shortcuts) > MOST_SHORTCUTS else set()
+    edges -= omitted
     _add_ports(structure, reading, box_at, boxes, edges)
 
-    layout = lay_out(len(boxes), edges)
+    layout = lay_out(len(boxes), edges, TITLE_ROOM if view.opened else 0)
     placed = [replace(box, x=layout.corners[n][0], y=layout.corners[n][1]) for n, box in enumerate(boxes)]
-    chosen_box = None if chosen is None else box_at[chosen]
     first_opened = box_at[view.opened[-1].span.start] if view.opened else None
     revealed = first_opened if chosen_box is None else chosen_box
     return Drawing(
@@ -103,7 +110,19 @@ def draw(
         width=layout.width,
         height=layout.height,
         reveal=None if revealed is None else placed[revealed],
+        omitted=len(omitted),
     )
+
+
+def _implied(edges: set[Edge]) -> set[Edge]:
+    """Those whose ends a longer path also joins. Every edge leads to a higher number."""
+    reached: dict[int, set[int]] = defaultdict(set)
+    implied = set()
+    for source, target in sorted(edges, key=lambda edge: (-edge[0], edge[1])):
+        if target in reached[source]:
+            implied.add((source, target))
+        reached[source] |= {target, *reached[target]}
+    return implied
 
 
 def _node_box(node: ModelNode) -> Box:

@@ -114,7 +114,7 @@ class Structure:
     def _copies(self, stretch: range, period: int) -> Iterator[Group]:
         """The blocks of a periodic stretch that are also wired alike."""
         count, slack = divmod(len(stretch), period)
-        start = min(range(stretch.start, stretch.start + slack + 1), key=lambda at: self._live[at + period])
+        start = min(range(stretch.start + slack, stretch.start - 1, -1), key=lambda at: self._live[at + period])
         parts = [range(at, at + period) for at in range(start, start + count * period, period)]
         wirings = [[[s - part.start for s in self.sources[at] if s >= part.start] for at in part] for part in parts]
         seams = [0, *(n for n in range(1, count) if wirings[n] != wirings[n - 1]), count]
@@ -162,5 +162,6 @@ def _depth_first(sources: Sequence[Sequence[int]]) -> list[int]:
             order[position] = None
         elif position not in order:
             stack.append((position, True))
-            stack += [(source, False) for source in sorted(sources[position][::-1], key=depths.__getitem__)]
+            deepest_first = sorted(sources[position], key=lambda source: -depths[source])
+            stack += [(source, False) for source in reversed(deepest_first)]
     return list(order)

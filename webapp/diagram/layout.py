@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-WIDTH, HEIGHT = 200, 42  # of a box
-COLUMN, ROW = 224, 70
-MARGIN_X, MARGIN_Y = 150, 36  # the sides leave room for the frames of opened blocks, with their titles
+WIDTH, HEIGHT = 208, 42  # of a box
+COLUMN, ROW = 230, 70
+MARGIN = 32
 
 MOST_UNTANGLED = 250  # edges; with more, the slowest step against crossings is left out
 
@@ -21,16 +21,16 @@ class Layout:
     height: int
 
 
-def lay_out(count: int, edges: Collection[Edge]) -> Layout:
+def lay_out(count: int, edges: Collection[Edge], indent: int = 0) -> Layout:
     """For the boxes numbered below `count`. Edges point downwards, and unconnected parts stand side by side."""
     centres: dict[int, Point] = {}
     routes: dict[Edge, list[Point]] = {}
-    left = MARGIN_X + WIDTH // 2
+    left = MARGIN + indent + WIDTH // 2
     joined = {box for edge in edges for box in edge}
     for places, links in [*_components(edges), *(({box: (0.0, 0.0)}, []) for box in range(count) if box not in joined)]:
         least, top = min(x for x, _ in places.values()), max(y for _, y in places.values())
         points = {
-            vertex: (left + round(x - least), MARGIN_Y + HEIGHT // 2 + round((top - y) / COLUMN) * ROW)
+            vertex: (left + round(x - least), MARGIN + HEIGHT // 2 + round((top - y) / COLUMN) * ROW)
             for vertex, (x, y) in places.items()
         }
         centres |= {box: point for box, point in points.items() if box >= 0}
@@ -46,8 +46,8 @@ def lay_out(count: int, edges: Collection[Edge]) -> Layout:
     return Layout(
         corners={box: (x - WIDTH // 2, y - HEIGHT // 2) for box, (x, y) in centres.items()},
         paths={edge: _path(route) for edge, route in routes.items()},
-        width=left - COLUMN + WIDTH // 2 + MARGIN_X,
-        height=max((y for _, y in centres.values()), default=0) + HEIGHT // 2 + MARGIN_Y,
+        width=left - COLUMN + WIDTH // 2 + MARGIN,
+        height=max((y for _, y in centres.values()), default=0) + HEIGHT // 2 + MARGIN,
     )
 
 

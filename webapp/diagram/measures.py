@@ -1,5 +1,6 @@
 """What the last check measured, by node, and the shades that stand for it."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -39,7 +40,7 @@ class Measures:
         for tensor in tensors:
             if tensor.error is not None:
                 self.errors[tensor.node] = max(tensor.error, self.errors.get(tensor.node, 0))
-        self.overflowing = {tensor.node for tensor in tensors if tensor.overflows}
+        self.overflowing = dict.fromkeys(tensor.node for tensor in tensors if tensor.overflows)
         self.first_overflow = next((tensor for tensor in tensors if tensor.overflows), None)
         self.kinds = [kind for kind, known in (("time", self.total_ms), ("error", tensors)) if known]
 
@@ -50,15 +51,17 @@ class Measures:
                 return Shade(_level(kind, own / self.total_ms), share_text(own / self.total_ms))
             fused = [call.ms for name in names for call in self.calls.get(name, ())]
             return Shade(_level(kind, max(fused) / self.total_ms), "fused") if fused else Shade()
-        if kind == "error" and not self.overflowing.isdisjoint(names):
+        if kind == "error" and not self.overflowing.keys().isdisjoint(names):
             return Shade("overflow", "overflows")
         if kind == "error" and (errors := [self.errors[name] for name in names if name in self.errors]):
             return Shade(_level(kind, max(errors)), error_text(max(errors)))
         return Shade()
 
     def worst(self, kind: str, count: int) -> list[str]:
-        """The nodes that take longest, or whose errors are largest."""
-        values = {"time": self.own_ms, "error": self.errors}.get(kind, {})
+        """The nodes that take longest, or whose errors are largest, after those that overflow."""
+        errors = dict.fromkeys(self.overflowing, math.inf)
+        errors |= {name: error for name, error in self.errors.items() if name not in errors}
+        values = {"time": self.own_ms, "error": errors}.get(kind, {})
         return sorted((name for name in values if values[name]), key=lambda name: -values[name])[:count]
 
 

@@ -48,8 +48,9 @@ def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
     assert run.reading is not None
     structure = Structure.of(anatomy.nodes)
     measures = Measures(structure.nodes, anatomy.profile, anatomy.tensors)
+    wanted_node = request.GET.get("node", "")
     by_name = {node.name: node for node in anatomy.nodes}
-    node = by_name.get(request.GET.get("node", ""))
+    node = by_name.get(wanted_node) or _matching(structure.nodes, wanted_node)
     position = next((at for at, other in enumerate(structure.nodes) if other is node), None)
     view = structure.view(_span(request.GET.get("open", "")) if position is None else range(position, position + 1))
 
@@ -78,10 +79,18 @@ def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
         "worst": [(by_name[name], shade([name])) for name in measures.worst(kind, MOST_LISTED) if name in by_name],
         "opened": [_copies(part, structure.nodes, shade) for part in view.opened if part.group.repeated],
         "chosen": node and _chosen(node, tasks, measures, anatomy.tensors),
-        "unknown_node": "" if node else request.GET.get("node", ""),
+        "unknown_node": "" if node else wanted_node,
         "findings": placed[:MOST_LISTED],
         "more_findings": len(placed[MOST_LISTED:]),
     }
+
+
+def _matching(nodes: Sequence[ModelNode], text: str) -> ModelNode | None:
+    """The node that writes this tensor, or else the first with the text in its name, its results' or its label."""
+    writer = (node for node in nodes if text in node.outputs)
+    words = text.strip().casefold()
+    similar = (node for node in nodes if words in " ".join([node.name, node.label, *node.outputs]).casefold())
+    return next(writer, None) or next(similar, None) if words else None
 
 
 def _span(text: str) -> range | None:
