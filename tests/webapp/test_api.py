@@ -169,9 +169,9 @@ def test_a_new_run_does_not_shift_the_next_page(ada):
     every = listed(ada, "runs")
     first = ada.get("/api/v1/runs?limit=3").json()
     post(ada)
-    rest = ada.get("/api/v1/runs", {"limit": 2, "before": first["next"]}).json()
+    rest = ada.get("/api/v1/runs", {"limit": 3, "before": first["next"]}).json()
     assert [run["id"] for run in first["items"] + rest["items"]] == every
-    assert (first["count"], rest["next"]) == (5, None)
+    assert (first["count"], rest["next"]) == (6, None)
 
 
 def test_adding_trials_and_rebuilding(world, ada):

@@ -57,13 +57,13 @@ def _components(edges: Collection[Edge]) -> list[tuple[dict[int, tuple[float, fl
 
     if not edges:
         return []
-    # The library numbers bends from the count of vertices, so ours go by text to keep the two apart.
-    named = [(str(source), str(target)) for source, target in sorted(edges)]
-    parts = from_edges(named, vertex_spacing=COLUMN, dummy_vertices=True, transpose=len(edges) <= MOST_UNTANGLED)
 
     def number(vertex: int | str) -> int:
-        return int(vertex) if isinstance(vertex, str) else -1 - vertex
+        """The library gives bends positive numbers, so signs are swapped on the way in and on the way out."""
+        return -1 - int(vertex)
 
+    named = [(number(source), number(target)) for source, target in sorted(edges)]
+    parts = from_edges(named, vertex_spacing=COLUMN, dummy_vertices=True, transpose=len(edges) <= MOST_UNTANGLED)
     return [
         ({number(vertex): place for vertex, place in places}, [(number(a), number(b)) for a, b in links or ()])
         for places, _, _, links in parts
