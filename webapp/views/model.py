@@ -30,7 +30,7 @@ ORDERS: dict[str, Callable[[TensorReport], Any]] = {
     "name": lambda tensor: tensor.name,
     "low": lambda tensor: math.inf if tensor.low is None else tensor.low,
     "high": lambda tensor: math.inf if tensor.high is None else -tensor.high,
-    "error": lambda tensor: (not tensor.overflows, -_badness(tensor)),
+    "error": lambda tensor: -_badness(tensor),
 }
 COLUMNS = {"low": ("Least", "ascending"), "high": ("Greatest", "descending"), "error": ("Relative error", "descending")}
 
@@ -128,9 +128,9 @@ def _chosen(
 
 
 def _badness(tensor: TensorReport) -> float:
-    if tensor.error is None:
-        return math.inf if tensor.stored else -1
-    return tensor.error
+    if tensor.overflows or (tensor.stored and tensor.error is None):
+        return math.inf
+    return -1 if tensor.error is None else tensor.error
 
 
 def _table(request: Request, anatomy: Anatomy) -> dict[str, Any]:
