@@ -86,6 +86,8 @@ class Comparison(Record):
     latency_ms: float | None = None
     reference_ms: float | None = None  # ONNX Runtime's, on this machine's CPU
     first_difference: str | None = None  # the first node that disagrees
+    samples: str | None = None  # the name of the file of uploaded inputs
+    settled: bool = False  # ONNX Runtime disagreed, so `outputs` are against the exact reference
 
     @property
     def ok(self) -> bool:

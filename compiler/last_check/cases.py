@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from compiler import graph, reference
 from compiler.ir.tensor import Workload
+from compiler.last_check.exact import Exact
 from compiler.measure import answers
 from compiler.options import Options
 
+if TYPE_CHECKING:
+    from compiler.frontend.onnx.model import Model
+
 Arrays: TypeAlias = dict[str, np.ndarray]
+MODEL_FORMATS = ("onnx", "tensorflow")
 PEER = "ONNX Runtime"
 SAMPLES = 1024  # of each output of a definition
 TIMING_SECONDS = 0.3
@@ -27,18 +32,27 @@ class Expected:
 
 
 class Case:
-    def __init__(self, inputs: Arrays, expected: Expected) -> None:
+    """`model` is there if ONNX Runtime is the reference, with the `constants` that stand for some of its inputs."""
+
+    def __init__(
+        self, inputs: Arrays, expected: Expected, model: "Model | None" = None, constants: Arrays | None = None
+    ) -> None:
         self.inputs = {name: np.require(array, None, ["C", "A"]) for name, array in inputs.items()}
-        self.expected = expected
+        self.expected, self.model, self.fed = expected, model, self.inputs | (constants or {})
+        # Later steps leave these:
+        self.got: Arrays = {}  # the artifact's outputs, where they are expected
+        self.exact: Exact | None = None
+        self.writers: dict[str, str | None] = {}  # for each stored tensor, the main node of its kernel
 
 
 def from_peer(path: Path, options: Options, threads: int, ports: Sequence[graph.Port], given: Arrays | None) -> Case:
     from compiler.frontend.onnx.peer import Peer
 
-    peer, rng = Peer(path, options, threads), np.random.default_rng(0)
-    inputs = given or {port.name: peer.sample(port.name, port.shape, port.buffer.dtype.value, rng) for port in ports}
+    peer = Peer(path, options, threads)
+    inputs = given or peer.generate({port.name: (port.shape, port.buffer.dtype.value) for port in ports})
     outputs = {name: (None, values.reshape(-1)) for name, values in peer.run(inputs).items()}
-    return Case(inputs, Expected(PEER, dict(outputs), peer.time(inputs, TIMING_SECONDS), peer.is_quantized))
+    expected = Expected(PEER, dict(outputs), peer.time(inputs, TIMING_SECONDS), peer.is_quantized)
+    return Case(inputs, expected, peer.model, peer.constants)
 
 
 def from_numpy(workload: Workload, given: Arrays | None) -> Case:

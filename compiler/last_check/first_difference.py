@@ -1,6 +1,6 @@
-"""Finds the node at which a model first disagrees with ONNX Runtime, in the last check's child."""
+"""Finds the node at which a model first disagrees with the exact reference, in the last check's child."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +8,13 @@ from compiler import graph, runtime
 from compiler.child import enter
 from compiler.compilation import compile
 from compiler.frontend import read
+from compiler.frontend.onnx.cut import live_tensors
+from compiler.frontend.onnx.model import Model, uses
 from compiler.last_check.cases import Arrays, Case
+from compiler.last_check.tensors import differs
 from compiler.measure import answers
 from compiler.options import Options
+from compiler.report import TensorReport
 from compiler.schedule import Schedule
 from compiler.targets import Target
 
@@ -19,6 +23,7 @@ PROBES = 24  # tensors compared in each round
 
 def first_difference(
     case: Case,
+    table: Sequence[TensorReport],
     path: Path,
     options: Options,
     target: Target,
@@ -26,30 +31,54 @@ def first_difference(
     device: runtime.Device,
     rule: answers.Rule,
 ) -> str | None:
-    """The first node whose output disagrees with ONNX Runtime's, in a model whose own outputs do.
+    """The table leads to the first kernel whose result differs, and a rebuild tells apart the nodes fused into it.
 
     An exposed tensor cannot be fused away, and exposing all would hide a fault of fusion. So each round exposes a few,
     and the next looks between the last that agreed and the first that did not.
     """
-    from compiler.frontend.onnx.peer import Peer
-
-    enter("compare")
-    peer = Peer(path, options)
-    suspects, finals, culprit = peer.tensors, peer.outputs, None
-    del peer
+    assert case.model is not None and case.exact is not None
+    suspects, right = _suspects(case, table, rule), case.exact.tensors
+    if overflowing := next((row for row in suspects if row.overflows), None):
+        return overflowing.node
+    if len({row.node for row in suspects}) < 2:
+        return next((row.node for row in suspects), None)
+    culprit = case.writers.get(suspects[-1].name)
     while suspects:
+        enter("compare")
         probes = sorted({*range(len(suspects) - 1, -1, -max(1, len(suspects) // PROBES))})
-        names = tuple(dict.fromkeys([*(suspects[i][1] for i in probes), *finals]))
+        names = tuple(dict.fromkeys([*(suspects[i].name for i in probes), *case.got]))
         (workload,) = read(path, replace(options, outputs=names)).workloads
-        ours = _run_graph(graph.build(workload, target), target, schedules, device, case.inputs)
-        theirs = Peer(path, options, outputs=names).run(case.inputs)
-        wrong = (i for i in probes if not rule.judge("", ours[suspects[i][1]], theirs[suspects[i][1]]).ok)
+        ours = _run_graph(graph.build(workload, target, options.keep_fp32), target, schedules, device, case.inputs)
+        pairs = ((i, ours[suspects[i].name], right[suspects[i].name]) for i in probes)
+        wrong = (i for i, got, wanted in pairs if not rule.judge("", wanted.sample(got), wanted.values).ok)
         if (first := next(wrong, None)) is None:
             agreed = len(suspects)
         else:
-            culprit, agreed = suspects[first][0], max((i + 1 for i in probes if i < first), default=0)
+            culprit, agreed = suspects[first].node, max((i + 1 for i in probes if i < first), default=0)
         suspects = suspects[agreed:first]
     return culprit
+
+
+def _suspects(case: Case, table: Sequence[TensorReport], rule: answers.Rule) -> list[TensorReport]:
+    """The first stored tensor that differs, after those that lie between it and the stored ones that it comes from."""
+    assert case.model is not None and case.exact is not None
+    differing = [row.name for row in table if differs(row, rule)]
+    failed = [name for name, values in case.exact.outputs.items() if not rule.judge("", case.got[name], values).ok]
+    causes = _sources(case.model, failed, ())
+    first = next((name for name in differing if name in causes), failed[0])
+    agreeing = {row.name for row in table if row.stored} - {first}
+    reached = _sources(case.model, [first], agreeing) - agreeing
+    live = live_tensors(case.model)
+    return [row for row in table if row.name in reached and row.node and (row.name in live or row.name == first)]
+
+
+def _sources(model: Model, names: Sequence[str], stops: Container[str]) -> set[str]:
+    """These tensors and all that they come from, looking no further back than any of `stops`."""
+    reached = set(names)
+    for node in reversed(model.graph.node):
+        if any(name in reached and name not in stops for name in node.output):
+            reached.update(uses(node))
+    return reached
 
 
 def _run_graph(

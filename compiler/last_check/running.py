@@ -26,7 +26,7 @@ def run(case: Case, folder: Path, device: runtime.Device) -> tuple[Arrays, float
             array.reshape(-1).view(np.uint8).fill(0xFF)
         model.run(case.inputs, outputs)
         flat = {name: array.reshape(-1) for name, array in outputs.items()}
-        got = {
+        got = case.got = {
             name: flat[name].copy() if where is None else flat[name][where]
             for name, (where, _) in case.expected.outputs.items()
         }
@@ -34,6 +34,12 @@ def run(case: Case, folder: Path, device: runtime.Device) -> tuple[Arrays, float
         if device.target.kind == "cuda":
             return got, latency_ms(model, *_on_device(device, stack, case.inputs, outputs))
         return got, latency_ms(model, case.inputs, outputs)
+
+
+def profile(case: Case, folder: Path, device: runtime.Device) -> list[float]:
+    """The milliseconds of each kernel call, timed in place."""
+    with runtime.open_artifact(folder, device=device) as model:
+        return list(model.profile(case.inputs, TIMING_SECONDS))
 
 
 def latency_ms(model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> float:

@@ -1,8 +1,10 @@
 """From each task's chosen schedule to a checked artifact. Nothing is searched here."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from compiler import last_check, link, schedule
@@ -10,7 +12,7 @@ from compiler.compilation import Compiled, compile
 from compiler.findings import Action, Code, Finding, Fix, Origin, Rejected, errors, finding
 from compiler.options import Options
 from compiler.pipeline.automatic import Automatic
-from compiler.report import Memory, Report
+from compiler.report import CallTime, Memory, Report, TaskReport
 from compiler.runtime import Device
 from compiler.targets import Target
 from compiler.tune.prepared import Prepared
@@ -82,7 +84,8 @@ def build(
 
     def examine(folder: Path) -> dict[str, Any] | None:
         nonlocal verdict
-        verdict = last_check.examine(folder, prepared, {task.info.key: task.schedule for task in progress}, device)
+        schedules = {task.info.key: task.schedule for task in progress}
+        verdict = last_check.examine(folder, prepared, schedules, compiled.programs, device)
         if errors(verdict.findings):
             raise Rejected(())
         return verdict.to_manifest()
@@ -114,4 +117,15 @@ def build(
         latency_ms=verdict.comparisons[0].latency_ms if verdict.comparisons else None,
         ran=verdict.ran,
         comparisons=verdict.comparisons,
+        tasks=_with_profile(report.tasks, verdict.profile),
+        profile=verdict.profile,
+        tensors=verdict.tensors,
     )
+
+
+def _with_profile(tasks: Sequence[TaskReport], profile: Sequence[CallTime]) -> tuple[TaskReport, ...]:
+    """The mean of a task's calls, so that times and counts add up to the profile's sum."""
+    times = defaultdict(list)
+    for call in profile:
+        times[call.task].append(call.ms)
+    return tuple(replace(task, profiled_ms=fmean(times[task.key]) if task.key in times else None) for task in tasks)

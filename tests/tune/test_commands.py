@@ -11,7 +11,7 @@ from tests import faults
 from tests.support import EXAMPLES
 from tuneyard.commands import main
 
-# In float16, the first node that rounds anything is the product.
+# In float16, the first tensor to be rounded is the one that is stored for the product.
 MODEL = """
 <ir_version: 10, opset_import: ["" : 20]>
 net (float[n, 16] x) => (float[n, 16] y) {
@@ -69,7 +69,11 @@ def test_several_sizes_share_an_artifact_that_matches_onnx_runtime(run, model_fi
 def test_a_disagreement_names_the_first_node_and_keeps_the_tuning(run, model_file, tmp_path):
     words = ["--dim", "n=4", "--precision", "fp16", "--tolerance", "1e-6", "--trials", 1, "--out", tmp_path / "out"]
     report = run("tune", model_file, *words, status=1)
-    assert [(found["code"], found["node"]) for found in report["findings"]] == [("disagreement", "mix")]
+    assert [(found["code"], found["node"]) for found in report["findings"]] == [
+        ("disagreement", "clip"),
+        ("precision", "clip"),
+    ]
+    assert report["profile"] and [row["name"] for row in report["tensors"] if row["stored"]] == ["b", "y"]
     assert not (tmp_path / "out").exists()
     (kept,) = tmp_path.glob("out.*.schedules.json")
     assert any(task["time_ms"] for task in json.loads(kept.read_text())["tasks"])

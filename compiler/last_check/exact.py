@@ -1,0 +1,78 @@
+"""The exact reference: every tensor of a model, computed node by node, of which a range and a sample are kept."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from compiler.frontend.onnx.model import Model
+    from compiler.frontend.onnx.stepping import Review
+
+ELEMENTS = 1 << 25  # kept of all tensors together
+QUICK = 1 << 13  # kept of one tensor, unless a difference is being looked for
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Summary:
+    shape: tuple[int, ...]
+    low: float | None  # of the finite values
+    high: float | None
+    not_finite: int
+    positions: np.ndarray  # row-major. Tensors of one size share this array.
+    values: np.ndarray
+
+    def sample(self, array: np.ndarray) -> np.ndarray:
+        """The same elements of another value of this tensor, whatever its strides."""
+        return array.flat[self.positions]
+
+
+@dataclass(frozen=True)
+class Exact:
+    tensors: dict[str, Summary]  # producers first
+    outputs: dict[str, np.ndarray]  # whole
+
+
+def compute(
+    model: "Model", inputs: dict[str, np.ndarray], most: int = ELEMENTS, review: "Review | None" = None
+) -> Exact:
+    from compiler.frontend.onnx.stepping import steps
+
+    names = [value.name for value in model.graph.output]
+    most = min(most, ELEMENTS // (len(inputs) + sum(len(node.output) for node in model.graph.node) + 1))
+    tensors: dict[str, Summary] = {}
+    outputs = {name: model.weights[name] for name in names if name in model.weights}
+    for results in chain([inputs], steps(model, inputs, review)):
+        tensors |= {name: summarise(value, most) for name, value in results.items() if is_numeric(value)}
+        outputs |= {name: value for name, value in results.items() if name in names}
+    return Exact(tensors, {name: outputs[name] for name in names})
+
+
+def is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def summarise(array: np.ndarray, most: int) -> Summary:
+    flat, ends, not_finite = array.reshape(-1), [], 0
+    for start in range(0, flat.size, _CHUNK):
+        part = flat[start : start + _CHUNK]
+        part = part.astype(np.float32) if part.dtype == np.float16 else part  # NumPy compares halves slowly
+        span = [float(part.min()), float(part.max())]
+        if not np.isfinite(span).all():
+            finite = part[np.isfinite(part)]
+            not_finite += part.size - finite.size
+            span = [float(finite.min()), float(finite.max())] if finite.size else []
+        ends += span
+    where = positions(flat.size, most)
+    return Summary(array.shape, min(ends, default=None), max(ends, default=None), not_finite, where, flat[where])
+
+
+@lru_cache(256)
+def positions(size: int, most: int) -> np.ndarray:
+    """All, or a random sample with both ends, in order."""
+    if size <= most:
+        return np.arange(size)
+    return np.unique(np.concatenate([[0, size - 1], np.random.default_rng(0).integers(0, size, most)]))

@@ -1,0 +1,78 @@
+"""The findings of the last check."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from compiler.child import Fault
+from compiler.findings import Action, Code, Finding, Fix, NodeFault, Origin, finding
+from compiler.graph import Graph
+from compiler.ir.tensor import Workload
+from compiler.report import Comparison, OutputError
+from compiler.tune import failures
+
+if TYPE_CHECKING:
+    from compiler.last_check.settling import Departure
+
+NAMED_NODES = 3
+_CAUSES = {
+    "optimised": "ONNX Runtime's optimisations change the result of {}",
+    "inexact": "ONNX Runtime differs from onnx.reference at {}",
+    "tie": "ONNX Runtime rounds a tie the other way at {}, where both picks are right",
+}
+
+
+def did_not_run(fault: Fault, graph: Graph) -> Finding:
+    who, hint = failures.blame("", fault.stage, fault.summary, fault.environment)
+    doing = "Computing the reference for the artifact" if fault.stage == "reference" else "Running the artifact"
+    if who == "node":
+        raise NodeFault(f"{doing} failed on this machine: {fault.summary}. {hint}")
+    origin = graph.calls[-1].kernel.origin if graph.calls else Origin()
+    hint = "Build with the default schedules, and report this: the fault is Tuneyard's."
+    fix = Fix("Build untuned", {"trials": "0"})
+    return finding(Code.RUN_FAILURE, f"{doing} failed: {fault.summary}\n{fault.text[-2000:]}", hint, origin, fix=fix)
+
+
+def disagreement(comparison: Comparison, workload: Workload) -> Finding:
+    worst = _worst(comparison)
+    message = f"{_difference(comparison, comparison.reference)}; the tolerance is {worst.tolerance:.3g}."
+    if comparison.settled:
+        message += " That is without its optimisations, and with onnx.reference asked wherever a node differs."
+    origin = workload.outputs[workload.output_names.index(worst.name)].origin
+    if comparison.first_difference:
+        message += f" The first node that disagrees is {comparison.first_difference}."
+        origin = Origin(node=comparison.first_difference)
+    hint = "If the workload needs real inputs, give samples. Otherwise use a wider precision, or report this."
+    fix = None
+    if worst.error is not None and worst.error < 0.5:  # beyond that it is no rounding
+        hint += " If this much rounding is acceptable, raise the tolerance."
+        fix = Fix("Raise the tolerance", {"tolerance": f"{2 * worst.error:.1g}"}, Action.ASK)
+    return finding(Code.DISAGREEMENT, message, hint, origin, fix=fix)
+
+
+def runtime_differs(first: Comparison, departures: Sequence["Departure"]) -> Finding:
+    """`first` is the comparison with ONNX Runtime, which the exact reference overruled."""
+    places = []
+    for cause, sentence in _CAUSES.items():
+        if names := [f"{one.node} ({one.operator})" for one in departures if one.cause == cause]:
+            more = f" and {len(names) - NAMED_NODES} more" if len(names) > NAMED_NODES else ""
+            places.append(sentence.format(", ".join(names[:NAMED_NODES]) + more))
+    where = ". ".join(places) or "ONNX Runtime's optimisations change its result"
+    message = f"{_difference(first, 'ONNX Runtime')}, but the artifact matches the exact reference. {where}."
+    hint = "Nothing needs to change. Expect this difference when you compare with ONNX Runtime."
+    origin = Origin(node=departures[0].node if departures else None)
+    return finding(Code.DISAGREEMENT, message, hint, origin, severity="note")
+
+
+def _worst(comparison: Comparison) -> OutputError:
+    return max((one for one in comparison.outputs if not one.ok), key=lambda one: one.error or math.inf)
+
+
+def _difference(comparison: Comparison, reference: str) -> str:
+    worst = _worst(comparison)
+    amount = "a value that is not finite" if worst.error is None else f"{worst.error:.3g} relative"
+    source = f" ({comparison.samples})" if comparison.samples else ""
+    sizes = "".join(f", at {name}={size}" for name, size in comparison.dims.items())
+    return (
+        f"The output {worst.name} differs from {reference}'s by {amount} on {comparison.inputs} inputs{source}{sizes}"
+    )
