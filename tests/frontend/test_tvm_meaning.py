@@ -189,6 +189,12 @@ def test_const_is_an_integer_in_te_alone():
     assert result(script(call, [(1,)], spelling=SPELLINGS[20]), np.float32([0])) == 1.25
 
 
+def test_powers_of_two_are_exact():
+    powers = np.arange(-100, 100, dtype=np.float32)
+    np.testing.assert_equal(result(script("topi.log2(a)", [powers.shape]), 2**powers), powers)
+    np.testing.assert_equal(result(script("te.compute((200,), lambda i: tir.exp2(a[i]))", [(200,)]), powers), 2**powers)
+
+
 def pasted(task, data, weight, *more, dtype="float32"):
     return autotvm.read(repr((task, ("TENSOR", data, dtype), ("TENSOR", weight, dtype), *more)), Options())
 
