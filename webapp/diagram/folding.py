@@ -73,9 +73,9 @@ class Structure:
         view, pieces = View(), self._top
         after: list[int | Folded] = []
         while pieces:
-            pieces, inside = self._sectioned(pieces), []
+            inside: list[int | Group] = []
             rest: list[int | Folded] = []
-            for piece in pieces:
+            for piece in self._sectioned(pieces):
                 boxes = rest if inside else view.boxes
                 if isinstance(piece, int):
                     boxes.append(piece)

@@ -21,8 +21,9 @@ register = template.Library()
 
 for _format in (units.duration, units.size, units.speedup, units.gflops, units.percent, units.amount):
     register.filter(_format)
-for _format in (units.number, units.shape, units.error_text):
-    register.filter(_format)
+register.filter(units.number)
+register.filter(units.shape)
+register.filter(units.error_text)
 register.filter(discussion.place)
 register.simple_tag(findings.node_url)
 

@@ -40,7 +40,7 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
         return replace(summary, findings=(*interface.findings, *refusals), questions=interface.questions)
 
     names = tuple(value.name for value in model.graph.output)
-    workloads = []
+    workloads: list[Workload] = []
     for sizes in interface.variants():
         inputs = interface.placeholders(sizes)
         imported = import_graph(model, inputs, constants)
