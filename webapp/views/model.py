@@ -65,7 +65,7 @@ def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
     flags: dict[str, str] = {}
     for finding, _ in placed:
         flags.setdefault(finding.node or "", finding.severity)
-    placed.sort(key=lambda pair: node is None or pair[0].node != node.name)
+    placed.sort(key=lambda pair: (node is None or pair[0].node != node.name, pair[0].fix is None))
     return {
         "drawing": drawing.draw(structure, view, run.reading, shade, flags, position),
         "box_width": layout.WIDTH,
