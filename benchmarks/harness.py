@@ -37,7 +37,9 @@ def tuning_arguments(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def tuned(upload: Path, folder: Path, flags: Sequence[str], args: argparse.Namespace) -> dict[str, Any]:
+def tuned(
+    upload: Path, folder: Path, flags: Sequence[str], args: argparse.Namespace, checkout: Path = ROOT
+) -> dict[str, Any]:
     """Tune into `folder` unless that was done with these flags. Returns the report, with time and memory."""
     flags = [*flags, "--target", args.target, *(["--threads", str(args.threads)] if args.target == "cpu" else [])]
     for name in ("trials", "minutes"):
@@ -51,7 +53,9 @@ def tuned(upload: Path, folder: Path, flags: Sequence[str], args: argparse.Names
     began, total, largest = time.monotonic(), 0, 0
     with tempfile.TemporaryFile("w+") as output:
         environment = {**os.environ, "TUNEYARD_CACHE": "off"}
-        process = subprocess.Popen([*command, "--out", folder / "artifact"], stdout=output, env=environment, cwd=ROOT)
+        process = subprocess.Popen(
+            [*command, "--out", folder / "artifact"], stdout=output, env=environment, cwd=checkout
+        )
         while process.poll() is None:
             sizes = _resident(process.pid)
             total, largest = max(total, sum(sizes)), max(largest, *sizes)

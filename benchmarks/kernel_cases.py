@@ -33,6 +33,14 @@ class Case:
         values = [rng.standard_normal(shape, np.float32).astype(dtype) for dtype, shape in typed]
         return dict(zip(self.inputs, values, strict=True))
 
+    def saved(self, constants: tuple[str, ...], folder: Path) -> list[str]:
+        """Writes these inputs into the folder, and returns the flags that make them constants."""
+        folder.mkdir(parents=True, exist_ok=True)
+        arrays = self.arrays()
+        for name in constants:
+            np.save(folder / f"{name}.npy", arrays[name])
+        return [word for name in constants for word in ("--constant", f"{name}={folder / name}.npy")]
+
     def expected(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         known = runpy.run_path(str(ROOT / "examples/expected.py"))["VALUES"]
         function = np.matmul if self.shapes else known[f"definitions/{self.name}.py"]

@@ -40,12 +40,8 @@ def constants(case: Case, args: argparse.Namespace) -> tuple[str, ...]:
 
 
 def tune(name: str, args: argparse.Namespace) -> None:
-    case, folder, flags = CASES[name], results_folder(args) / name, []
-    folder.mkdir(parents=True, exist_ok=True)
-    arrays = case.arrays()
-    for weight in constants(case, args):
-        np.save(folder / f"{weight}.npy", arrays[weight])
-        flags += ["--constant", f"{weight}={folder / weight}.npy"]
+    case, folder = CASES[name], results_folder(args) / name
+    flags = case.saved(constants(case, args), folder)
     print(harness.tuning_line(name, harness.tuned(case.path, folder, flags, args)), flush=True)
 
 
