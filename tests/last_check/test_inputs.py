@@ -31,7 +31,7 @@ def test_a_transformers_inputs_are_known_by_their_use_and_not_their_names(save):
     got = generated(save(text, one=[1], two=[2], **weights), **dict.fromkeys("abcd", ((2, 16), "int64")))
     assert 0 <= got["a"].min() < 250 < got["a"].max() < 500
     assert got["b"][0].tolist() == [0] * 8 + [1] * 8
-    assert (np.diff(got["c"]) > 0).all() and (got["c"].min(), got["c"].max()) == (0, 4095)
+    assert (np.diff(got["c"]) == 1).all() and (got["c"].min(), got["c"].max()) == (0, 4095)
     assert got["d"][0].tolist() == [1] * 12 + [0] * 4
 
 
@@ -49,7 +49,7 @@ def test_a_mask_with_a_row_for_each_query_is_causal_in_its_own_spelling(save, ki
 def test_positions_stay_inside_a_table_that_is_read_at_an_offset(save):
     text = "(int64[1,6] position) => (float[1,6,4] y) { i = Add(position, two)  y = Gather(table, i) }"
     got = generated(save(text, two=2, table=noise(20, 4)), position=((1, 6), "int64"))
-    assert got["position"].tolist() == [[0, 1, 2, 15, 16, 17]]
+    assert got["position"].tolist() == [[12, 13, 14, 15, 16, 17]]
 
 
 def test_a_cache_holds_what_the_model_appends(save):

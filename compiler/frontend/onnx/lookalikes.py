@@ -55,12 +55,14 @@ def _indices(extent: int, distinct: bool, shape: tuple[int, ...], random: np.ran
 
 
 def _positions(extent: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Along the last axis that has room, a run from the start of the range and then one to its end."""
-    axis = max((dim for dim, length in enumerate(shape) if length > 1), default=len(shape) - 1)
+    """Each sequence counts up by one: the first to the end of the range, and the last of several from its start.
+
+    A gap within a sequence would take the first token out of a decoder's reach, which makes it magnify any rounding.
+    """
+    axis = max((dim for dim, length in enumerate(shape) if length > 1), default=0)
     length = shape[axis] if shape else 1
-    counted = np.arange(length)
-    counted[length // 2 :] += max(extent - length, 0)
-    return counted.clip(max=extent - 1).reshape(-1, *[1] * (len(shape) - axis - 1))
+    starts = np.linspace(max(extent - length, 0), 0, int(np.prod(shape)) // length).astype(np.int64)
+    return (starts[:, None] + np.arange(length)).clip(max=extent - 1).reshape(shape)
 
 
 def _visible(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
