@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, written out over time. The inputs' share of all steps is one matrix product."""
+"""RNN, GRU and LSTM, written out over time. The inputs' share of many steps is one matrix product."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,9 @@ from compiler.ops.linalg import matmul
 Activation = Callable[[Expr], Expr]
 State = list[Tensor]  # the hidden state, and an LSTM's cell; each [batch, hidden]
 ACTIVATIONS: dict[str, Activation] = {"sigmoid": sigmoid, "tanh": lambda x: arith.apply("tanh", x), "relu": relu}
+# A step's kernels hold its offset in the inputs' product. A long sequence has one product for each block of steps, so
+# that the offsets repeat, and with them the kernels: 512 steps of an LSTM are about 70 tasks, and not 1,000.
+MANY_STEPS, BLOCK = 120, 16
 
 
 @dataclass(frozen=True)
@@ -133,11 +136,15 @@ def _run(node: Node, x: Tensor, parameters: Sequence[Tensor], side: int, reverse
     input_bias, recurrent_bias = ops.split(bias, [r.shape[0]] * 2, 0, name)
     peepholes = None if (both := node.input("p")) is None else step_of(both, 0, side, name)
     cell = Cell(node, r, recurrent_bias, peepholes, [ACTIVATIONS[key.lower()] for key in names])
-    given = elementwise(arith.add, matmul(x, w, transpose_b=True, name=name), input_bias, name=name)
+    steps = require_steps(x.shape[0])
+    block = BLOCK if len(steps) > MANY_STEPS else MANY_STEPS
+    blocks = [x] if len(steps) <= block else [ops.strided_slice(x, [slice(t, t + block)], name) for t in steps[::block]]
+    products = [matmul(part, w, transpose_b=True, name=name) for part in blocks]
+    given = [elementwise(arith.add, product, input_bias, name=name) for product in products]
     lengths = node.input("sequence_lens")
     outputs = []
-    for time in require_steps(x.shape[0])[:: -1 if reverse else 1]:
-        fresh = step(cell, step_of(given, 0, time, name), state)
+    for time in steps[:: -1 if reverse else 1]:
+        fresh = step(cell, step_of(given[time // block], 0, time % block, name), state)
         if lengths is None:
             state, output = fresh, fresh[0]
         else:
