@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
+from weakref import WeakValueDictionary
 
 from compiler.ir import arith, index
 from compiler.ir.dtype import INDEX
@@ -11,8 +12,9 @@ from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import full
 
 # A concatenation of more parts is made of runs of them. Where each of many extends the one before, as in a DenseNet,
-# the full runs are equal, so they are computed once, and no kernel reads every part.
-_MOST_PARTS, _RUN = 64, 16
+# they share their full runs, so that the work of compiling them grows with their number and not with its square.
+_MOST_PARTS, _RUN = 50, 16
+_runs: WeakValueDictionary[tuple[tuple[Tensor, ...], int], Tensor] = WeakValueDictionary()
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -79,7 +81,7 @@ def concat(parts: Sequence[Tensor], axis: int = 0, name: str = "concat") -> Tens
     filled = [x for x in parts if x.shape[axis]] or [parts[0]]
     while len(filled) > _MOST_PARTS:
         whole = len(filled) - len(filled) % _RUN
-        filled[:whole] = [concat(filled[start : start + _RUN], axis, name) for start in range(0, whole, _RUN)]
+        filled[:whole] = [_run(tuple(filled[start : start + _RUN]), axis, name) for start in range(0, whole, _RUN)]
     starts = [0, *accumulate(x.shape[axis] for x in filled)]
 
     def pick(at: Sequence[Expr], low: int, high: int) -> Expr:
@@ -90,6 +92,12 @@ def concat(parts: Sequence[Tensor], axis: int = 0, name: str = "concat") -> Tens
 
     shape = (*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :])
     return compute(shape, lambda *at: pick(at, 0, len(filled)), name)
+
+
+def _run(parts: tuple[Tensor, ...], axis: int, name: str) -> Tensor:
+    if (run := _runs.get((parts, axis))) is None:
+        run = _runs[parts, axis] = concat(parts, axis, name)
+    return run
 
 
 def stack(parts: Sequence[Tensor], axis: int = 0, name: str = "stack") -> Tensor:
