@@ -15,7 +15,7 @@ from compiler.records import Record
 from compiler.schedule import Schedule
 from compiler.schedule.family import Knobs
 from compiler.targets import Target
-from compiler.tune.task import Task
+from compiler.tune.task import Task, compiler_stamp
 from compiler.verify import Check, verify
 
 RESOURCE_CODES = (
@@ -53,6 +53,7 @@ class Inspection(Record):
         None  # when the knobs exceed a limit or do not go together, the closest schedule that fits
     )
     estimate_ms: float | None = None
+    compiler: str = field(default_factory=compiler_stamp)  # the one that made these texts
 
 
 def inspect(task: Task, target: Target, schedule: Schedule | None = None, *, assemble: bool = False) -> Inspection:

@@ -32,6 +32,16 @@ class Call(Generic[Called]):
 
 
 @dataclass(frozen=True)
+class Columns:
+    """Where a product lies that was joined with its siblings: in these columns of each row of their buffer."""
+
+    buffer: Buffer
+    row: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
 class Stored:
     """The workload's tensor that an intermediate buffer holds."""
 
@@ -39,6 +49,7 @@ class Stored:
     node: str | None
     shape: tuple[int, ...]
     order: tuple[int, ...]  # the tensor's axes, outermost in memory first
+    joined: Columns | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from compiler.graph.axes import divisions
-from compiler.graph.model import Call, Graph
+from compiler.graph.model import Call, Columns, Graph
 from compiler.graph.traits import MOST_OPERANDS
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
@@ -93,7 +93,11 @@ def _join(graph: Graph, calls: list[Call[Kernel]]) -> Graph:
     joined, weights = _wider(calls, result, graph.constants)
     kept = [call for call in _calls(graph) if call is first or call.outputs[0] not in places]
     new_calls = tuple(joined if call is first else rest.get(id(call), call) for call in kept)
-    return replace(graph, calls=new_calls, constants={**graph.constants, **weights})
+    moved = {
+        buffer: replace(graph.stored[buffer], joined=Columns(result, width * len(calls), start, start + width))
+        for buffer, start in places.items()
+    }
+    return replace(graph, calls=new_calls, constants={**graph.constants, **weights}, stored={**graph.stored, **moved})
 
 
 def _redirect(call: Call[Kernel], places: Mapping[Buffer, int], result: Buffer, width: int) -> Call[Kernel]:

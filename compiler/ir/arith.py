@@ -35,6 +35,9 @@ OPERATIONS = {
     "cast": "to the node's type; floats truncate (NaN is 0 in 8 or 16 bits), integers wrap, anything but 0 is true",
     "bitcast": "the same bits as the node's type",
 }
+# Cheaper forms for floats, which give either operand if one is NaN. A schedule uses them only where that cannot show,
+# so they are printed as what they stand for.
+LOOSE_EXTREMES = {"loose_min": "min", "loose_max": "max"}
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne", "xor")},
     "and": operator.and_,
@@ -196,7 +199,7 @@ def apply(op: str, *values: Value) -> Expr:
 
 
 def _check(op: str, dtype: DType) -> None:
-    if op in MATHS or op in ("pow", "atan2", "fma"):
+    if op in MATHS or op in ("pow", "atan2", "fma", *LOOSE_EXTREMES):
         allowed = dtype.is_float
     elif op in ("and", "or", "xor", "not"):
         allowed = not dtype.is_float

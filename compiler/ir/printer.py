@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from compiler.findings import NOWHERE, Origin
+from compiler.ir.arith import LOOSE_EXTREMES
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX
 from compiler.ir.expr import TRUE, Const, Expr, Linear, Load, Op, Read, Reduce, Var
@@ -97,7 +98,7 @@ def _format_node(node: Expr, texts: Mapping[Expr, tuple[str, int]]) -> tuple[str
         case Op("cast"):
             return f"{node.dtype}({listed})", _ATOM
         case Op(op):
-            return f"{op}({listed}{f', {node.dtype}' if op == 'bitcast' else ''})", _ATOM
+            return f"{LOOSE_EXTREMES.get(op, op)}({listed}{f', {node.dtype}' if op == 'bitcast' else ''})", _ATOM
         case Load(buffer):
             return f"{buffer.name}[{listed}]", _ATOM
         case Read(tensor):

@@ -1,6 +1,8 @@
 """What the last check's child must know of a graph to look inside its artifact, without the kernels or the weights."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +28,14 @@ class Slot:
     tensor: Stored
     main_node: str | None  # of the kernel that writes it
 
+    def values(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
+        """In the tensor's own shape. `read` gives the arena's bytes, by offset and count."""
+        shape, order, joined = self.tensor.shape, self.tensor.order, self.tensor.joined
+        size = joined.buffer.size if joined else math.prod(shape)
+        held = read(self.offset, size * self.dtype.itemsize).view(self.dtype)
+        held = held.reshape(-1, joined.row)[:, joined.start : joined.stop] if joined else held
+        return held.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -45,14 +55,19 @@ def describe(workload: Workload, graph: Graph, plan: MemoryPlan) -> Layout:
         names = nodes_of(call)
         for buffer in call.inputs:
             downstream[buffer].update(names)
+    held: dict[Buffer, list[Stored]] = defaultdict(list)
+    for buffer, tensor in graph.stored.items():
+        held[tensor.joined.buffer if tensor.joined else buffer].append(tensor)
     slots, writers = [], {}
     for number, call in enumerate(graph.calls):
         for buffer in call.outputs:
             writers[buffer] = call.kernel.origin.node
-            tensor = graph.stored.get(buffer)
             # If a reader goes on with the same node, this is one of its inner tensors, which the model does not have.
-            if tensor and tensor.node and tensor.node not in downstream[buffer] and buffer in plan.blocks:
-                slots.append(Slot(number, plan.blocks[buffer].offset, buffer.dtype.numpy, tensor, writers[buffer]))
+            slots += [
+                Slot(number, plan.blocks[buffer].offset, buffer.dtype.numpy, tensor, writers[buffer])
+                for tensor in held[buffer]
+                if tensor.node and tensor.node not in downstream[buffer] and buffer in plan.blocks
+            ]
     rounding = {node for call in graph.calls if _sums_halves(call.kernel) for node in nodes_of(call)}
     if rounding:
         rounding &= {tensor.origin.node for tensor in topological(workload.outputs) if is_contraction(tensor)}

@@ -48,9 +48,7 @@ def of_model(
 
     def visit(number: int, read: Callable[[int, int], np.ndarray]) -> None:
         for slot in slots[number]:
-            shape, order = slot.tensor.shape, slot.tensor.order
-            held = read(slot.offset, math.prod(shape) * slot.dtype.itemsize).view(slot.dtype)
-            table.add_stored(slot, held.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)))
+            table.add_stored(slot, slot.values(read))
 
     with runtime.open_artifact(folder, device=device) as artifact:
         artifact.trace(case.inputs, visit)

@@ -16,7 +16,7 @@ from compiler.report import CallTime, Memory, Report, TaskReport
 from compiler.runtime import Device
 from compiler.targets import Target
 from compiler.tune.prepared import Prepared
-from compiler.tune.progress import Progress, summarise
+from compiler.tune.progress import Progress, summarise, with_shares
 from compiler.tune.schedules_file import SchedulesFile
 
 
@@ -117,7 +117,7 @@ def build(
         latency_ms=verdict.comparisons[0].latency_ms if verdict.comparisons else None,
         ran=verdict.ran,
         comparisons=verdict.comparisons,
-        tasks=_with_profile(report.tasks, verdict.profile),
+        tasks=with_shares(_with_profile(report.tasks, verdict.profile)),
         profile=verdict.profile,
         tensors=verdict.tensors,
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from compiler import graph, precision
+from compiler import graph, last_check, precision
 from compiler.compilation import choose_default
 from compiler.compilation.defaults import Default
 from compiler.findings import Code, Finding, Rejected, errors, finding
@@ -38,6 +38,8 @@ def prepare(
         raise Rejected(dict.fromkeys(findings))
     for path_of_samples in options.samples:
         findings += samples.problems(path_of_samples, graphs)
+    if options.samples and not errors(findings):
+        findings += last_check.unusable_samples(path, options, reading.format, reading.workloads, graphs)
     findings += precision.unused_patterns(reading.workloads, target, options)
     if options.samples and target.precision == "fp16" and not errors(findings):
         options, graphs, notes_on_precision = _guided_by_samples(reading.workloads, graphs, target, options)

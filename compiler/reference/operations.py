@@ -36,6 +36,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floormod": np.mod,
     "min": np.minimum,
     "max": np.maximum,
+    "loose_min": np.minimum,
+    "loose_max": np.maximum,
     "select": np.where,
     "and": np.bitwise_and,
     "or": np.bitwise_or,

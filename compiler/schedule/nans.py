@@ -29,9 +29,8 @@ def _cheapened(kernel: Kernel) -> Kernel:
     for n, reduction in enumerate(reductions):
         how = reduction.reducer
         if how.name in ("max", "min") and how.left[0].dtype.is_float and _shows_anyway(kernel, n):
-            (left,), (right,) = how.left, how.right
-            pick = arith.select(left > right if how.name == "max" else left < right, left, right)
-            reductions[n] = replace(reduction, reducer=replace(how, name=f"plain {how.name}", combine=(pick,)))
+            pick = arith.apply(f"loose_{how.name}", *how.left, *how.right)
+            reductions[n] = replace(reduction, reducer=replace(how, name=f"loose {how.name}", combine=(pick,)))
     unchanged = all(new is old for new, old in zip(reductions, kernel.reductions))
     return kernel if unchanged else replace(kernel, reductions=tuple(reductions))
 

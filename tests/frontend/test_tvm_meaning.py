@@ -195,6 +195,11 @@ def test_powers_of_two_are_exact():
     np.testing.assert_equal(result(script("te.compute((200,), lambda i: tir.exp2(a[i]))", [(200,)]), powers), 2**powers)
 
 
+def test_powers_of_ten_are_exact():
+    tens = script("te.compute((11,), lambda i: tir.exp10(a[i]))", [(11,)])
+    np.testing.assert_equal(result(tens, np.arange(11, dtype=np.float32)), np.float32([10**n for n in range(11)]))
+
+
 def pasted(task, data, weight, *more, dtype="float32"):
     return autotvm.read(repr((task, ("TENSOR", data, dtype), ("TENSOR", weight, dtype), *more)), Options())
 

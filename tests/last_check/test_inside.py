@@ -29,6 +29,14 @@ def test_an_untuned_build_has_a_profile_and_each_tensors_range_and_error(build, 
     assert total == pytest.approx(sum(call.ms for call in report.profile)) and report.tasks_ms is None
 
 
+def test_products_that_were_joined_each_have_an_error(build, save):
+    text = """(float[8,32] x) => (float[8,32] y) {
+        q = MatMul(x, u)  k = MatMul(x, v)  t = Transpose(k)  s = MatMul(q, t)  y = MatMul(s, x) }"""
+    report = build(save(text, u=rng.standard_normal((32, 32), f32), v=rng.standard_normal((32, 32), f32)))
+    assert len(report.profile) == 3
+    assert {row.name for row in report.tensors if row.stored and row.error < 1e-5} == set("qksy")
+
+
 def test_the_table_marks_what_float16_cannot_hold_but_not_a_mask(build, save):
     text = """(float[8,32] x) => (float[8,32] p, float[8,32] y) {
         s = MatMul(x, w)  masked = Add(s, never)  p = Softmax(masked)

@@ -34,9 +34,12 @@ def test_artifacts_uploads_and_trials_download_byte_for_byte(answers, held):
     assert answers["sha256"] == held["answers"]["sha256"]
 
 
-def test_kernels_loop_ir_and_source_keep_their_text(answers, held):
+def test_kernels_and_loop_ir_keep_their_text_and_other_source_is_marked(ada, answers, held):
+    """That release stored no source, so today's compiler generates it from the kernel and schedule that it stored."""
     for path, text in held["answers"]["text"].items():
-        assert answers["text"][path] == text, path
+        if answers["text"][path] != text:
+            assert path.endswith("/source"), path
+            assert "Another version of Tuneyard tuned" in ada.get(path.replace("/source", "?view=source")).text
 
 
 def test_comments_are_shown_where_they_were_made(ada, held):

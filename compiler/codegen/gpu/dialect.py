@@ -9,7 +9,7 @@ from compiler.ir.dtype import BOOL, INDEX, INT32, INT64, DType
 from compiler.ir.expr import Const
 from compiler.ir.loop import BLOCK, GRID, Loop
 
-_FLOAT_FUNCTIONS = {"round": "rint", "abs": "fabs", "rem": "fmod"}
+_FLOAT_FUNCTIONS = {"round": "rint", "abs": "fabs", "rem": "fmod", "loose_min": "fmin", "loose_max": "fmax"}
 # Each is given nonzero `b`. Dividing the lowest integer by -1 traps on a CPU, which may be the OpenCL device.
 _SIGNED_DIVISIONS = {
     "div": "b == -1 ? ({type})(0 - ({unsigned})a) : a / b",
@@ -127,7 +127,7 @@ class Dialect:
 _RESERVED = re.compile(
     r"""(ty|cl|as|get|convert|image\w*|atomic|memory)_.*|.*_t|v(load|store).*|dim3|shared_memory
     |(u?(char|short|int|long|longlong)|float|double|half|bool|quad)(\d+(x\d+)?)?
-    |(a?(sin|cos|tan)h?|atan2|exp|exp2|expm1|log|log2|log10|log1p|sqrt|erf|floor|ceil|trunc|rint|pow|fma|fabs|fmod)f?
+    |(a?(sin|cos|tan)h?|atan2|exp|exp2|expm1|log|log2|log10|log1p|sqrt|erf|floor|ceil|trunc|rint|pow|fma|fmin|fmax|fabs|fmod)f?
     |alignas|alignof|and|and_eq|asm|assert|auto|barrier|bitand|bitor|break|case|catch|class|compl|complex|concept|const
     |const\w+|constant|continue|decltype|default|delete|do|\w+_cast|else|enum|explicit|export|extern|false|for|friend
     |generic|global|goto|if|imaginary|inline|kernel|linux|local|mutable|namespace|new|noexcept|not|not_eq|nullptr

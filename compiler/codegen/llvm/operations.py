@@ -63,6 +63,8 @@ def _on_floats(f: Function, target: Target, op: str, args: list[Value]) -> Value
             return f.define(a.element, a.lanes, f"fneg {a}", a)
         case "min" | "max":
             return _extreme(f, target, op, a, b)
+        case "loose_min" | "loose_max":
+            return f.select(f.binary("fcmp olt" if op == "loose_min" else "fcmp ogt", a, b), a, b)
         case "pow" if b.known in ((2,), (3,), (4,)):
             square = f.binary("fmul", a, a)
             return square if b.known == (2,) else f.binary("fmul", square, a if b.known == (3,) else square)

@@ -302,7 +302,7 @@ SCALAR: dict[str, Callable[..., Expr]] = {
     "abs": lambda x: arith.apply("abs", expression(x)),
     "rsqrt": lambda x: 1 / _maths("sqrt", x),
     "sigmoid": lambda x: elementwise.sigmoid(floating(x)),
-    "exp10": lambda x: _maths("exp", floating(x) * math.log(10)),
+    "exp10": lambda x: arith.apply("pow", *scalars.unify(10, floating(x))),
     "isnan": lambda x: elementwise.is_nan(floating(x)),
     "isinf": lambda x: elementwise.is_infinite(floating(x)),
     "isfinite": lambda x: arith.apply("abs", floating(x)) < math.inf,
