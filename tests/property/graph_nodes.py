@@ -121,7 +121,8 @@ def cast(g):
     x = g.pick()
     others = [np.float16, np.float64, np.int32, np.int32, np.int64, np.bool_, *BYTES]
     to = np.dtype(g.rng.choice(others + [np.float32] * (0 if x.dtype == np.float32 else 16)))
-    overflows = to.kind in "iu" and not np.iinfo(to).min <= x.array.min() <= x.array.max() <= np.iinfo(to).max
+    low, high = float(x.array.min()), float(x.array.max())
+    overflows = to.kind in "iu" and not np.iinfo(to).min <= low <= high <= np.iinfo(to).max
     if overflows and x.dtype.kind == "f":  # undefined
         raise Unfit
     narrows = to.kind == "f" and to.itemsize < x.dtype.itemsize
