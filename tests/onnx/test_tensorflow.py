@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from compiler import cli, reference, runtime
+from compiler import reference, runtime
 from compiler.findings import Rejected
 from compiler.frontend import onnx as importer
 from compiler.options import Options
 from tests.support import require
+from tuneyard import commands
 
 IMAGE = np.random.default_rng(0).standard_normal((2, 12, 12, 3)).astype(np.float32)
 
@@ -70,7 +71,7 @@ def freeze(tf, network, tmp_path):
 def test_a_frozen_graph_s_artifact_matches_tensorflow_and_onnx_runtime(tf, network, tmp_path, capsys):
     words = [str(freeze(tf, network, tmp_path)), "--target", "cpu", "--trials", "0", "--json"]
     capsys.readouterr()
-    assert cli.main(["tune", *words, "--out", str(tmp_path / "artifact")]) == 0
+    assert commands.main(["tune", *words, "--out", str(tmp_path / "artifact")]) == 0
     assert json.loads(capsys.readouterr().out)["comparisons"][0]["reference"] == "ONNX Runtime"
     with runtime.open_artifact(tmp_path / "artifact") as model:
         (got,) = model.run({model.inputs[0]["name"]: IMAGE}).values()
