@@ -1,5 +1,6 @@
 """Builds the graph: one canonical kernel for each stored tensor."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from compiler.graph.model import Call, Graph, Port, Stored
 from compiler.graph.narrowing import NARROW_TYPES, Narrowing, operands_of
 from compiler.graph.passes import PASSES
 from compiler.graph.siblings import join_siblings
-from compiler.graph.storage import Place, Storage, weight_order
+from compiler.graph.storage import Place, Storage, is_lone_nan, weight_order
 from compiler.graph.traits import is_contraction
 from compiler.graph.unfused import build_unfused
 from compiler.graph.widen import narrow
@@ -171,6 +172,8 @@ class _CallBuilder:
         tensor = read.tensor
         if tensor.data is None:
             place = self.storage.places[tensor]
+        elif is_lone_nan(tensor):
+            return arith.const(math.nan, tensor.dtype)
         else:
             narrowed = (
                 self.rounds_operands and tensor.dtype is FLOAT32 and any(tensor is r.tensor for r in self.operands)

@@ -72,3 +72,8 @@ def weight_order(read: Read, innermost: Var | None, reads: Sequence[Read]) -> tu
     if not any(other.tensor.data is None and innermost in other.vars for other in reads):
         return tuple(dims)
     return tuple(sorted(dims, key=lambda dim: innermost in read.args[dim].vars))
+
+
+def is_lone_nan(tensor: Tensor) -> bool:
+    """It gets no constant buffer, so that a maximum with a scalar constant need not test that constant for NaN."""
+    return tensor.data is not None and tensor.size == 1 and tensor.dtype.is_float and bool(np.isnan(tensor.data).all())

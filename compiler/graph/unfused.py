@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from compiler.findings import errors
 from compiler.graph.bounds import check_reads
 from compiler.graph.model import Call, Graph, Port
+from compiler.graph.storage import is_lone_nan
 from compiler.ir import index
 from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Expr, Read, Reduce, Var
@@ -46,7 +47,10 @@ def build_unfused(workload: Workload) -> Graph:
 
 
 def _buffers(prefix: str, tensors: Sequence[Tensor]) -> dict[Tensor, Buffer]:
-    return {t: Buffer(f"{prefix}{n}", t.dtype, t.size, constant=t.data is not None) for n, t in enumerate(tensors)}
+    return {
+        t: Buffer(f"{prefix}{n}", t.dtype, t.size, constant=t.data is not None and not is_lone_nan(t))
+        for n, t in enumerate(tensors)
+    }
 
 
 def _part(tensor: Tensor, buffers: Mapping[Tensor, Buffer]) -> Kernel:

@@ -25,7 +25,7 @@ class Buffer:
     dtype: DType
     size: int
     scope: Scope = Scope.GLOBAL
-    constant: bool = False  # known at build time, so it may be packed then
+    constant: bool = False  # known at build time, so it may be packed then; if of one element, never NaN
     align: int = 64  # in bytes, of a shared or local buffer
 
     def __getitem__(self, index: Expr | int) -> Load:

@@ -3,10 +3,12 @@
 import math
 import re
 
+import numpy as np
 import pytest
 
+import tuneyard
 from compiler import codegen, link, runtime, schedule
-from compiler.ir import arith
+from compiler.ir import arith, tensor
 from compiler.ops import nn, reduce
 from compiler.ops.elementwise import elementwise
 from compiler.schedule.nans import with_cheap_extremes
@@ -45,14 +47,15 @@ def test_folding_keeps_a_nan_on_either_side(op):
 
 
 @pytest.mark.parametrize(("profile", "instruction"), [("avx2", "vmaxps"), ("neon", r"fmax\s"), ("h100", "max.NaN.f32")])
-def test_a_relu_and_a_softmax_need_no_test_for_nan(profile, instruction):
+def test_a_relu_a_clip_and_a_softmax_need_no_test_for_nan(profile, instruction):
     target = PROFILES[profile]
-    for y in (with_bias(matmul(24, 32, 40)), nn.softmax(operand((8, 256)))):
+    clipped = elementwise(arith.maximum, operand((8, 256)), tensor.constant(np.float32([6]), "six"), name="clipped")
+    for y in (with_bias(matmul(24, 32, 40)), clipped, nn.softmax(operand((8, 256)))):
         kernel = kernel_of(y, target)
         source = codegen.emit(schedule.lower(kernel, schedule.default(kernel, target), target), target, "k_")
         assembly = link.assemble(source, target, listing=True).assembly
         assert re.search(instruction, assembly)
-        assert not re.search(r"unord|setp\.nan|fmaxnm", assembly)
+        assert not re.search(r"unord|ucomi|setp\.nan|fmaxnm", assembly)
 
 
 def test_a_maximum_drops_a_nan_only_if_a_sum_shows_it():
@@ -71,3 +74,17 @@ def test_a_maximum_drops_a_nan_only_if_a_sum_shows_it():
     assert not is_cheapened(elementwise(arith.sub, x, top, name="y"))
     assert not is_cheapened(total(lambda value, most: arith.select(value < most, value, 0)))
     assert not is_cheapened(elementwise(lambda t, most: arith.select(t < 0, t, most), total(arith.sub), top, name="y"))
+
+
+@pytest.mark.parametrize("whose", ["own", "auto"])
+@pytest.mark.parametrize("bound", [np.nan, 3])
+def test_a_constant_bound_keeps_a_nan_on_either_side(tmp_path, whose, bound):
+    (tmp_path / "floor.py").write_text(
+        'x, b = te.placeholder((16,), name="x"), te.placeholder((1,), name="b")\n'
+        'y = te.compute((16,), lambda i: te.max(x[i], b[0]), name="y")\n'
+        "s = te.create_schedule(y.op)\ns[y].vectorize(y.op.axis[0])"
+    )
+    x, given = np.float32([np.nan, *range(15)]), {"schedule": whose, "constant": {"b": np.float32([bound])}}
+    tuneyard.tune(tmp_path / "floor.py", out=tmp_path / "out", trials=0, **given)
+    with tuneyard.load(tmp_path / "out") as model:
+        np.testing.assert_equal(model.run({"x": x})["y"], np.maximum(x, bound))

@@ -91,6 +91,9 @@ class Evaluator:
                 return operations.dot_of_pairs(self.f, *[self.value(pair, guard) for pair in pairs])
             case Op(op, (a, b)) if a.dtype is INDEX:
                 return self._on_indices(node, op, self.index(a, guard), self.index(b, guard))
+            case Op("min" | "max" as op, args) if node.dtype.is_float and any(map(_is_number, args)):
+                values = [self.value(arg, guard) for arg in sorted(args, key=_is_number, reverse=True)]
+                return operations.operate(self.f, self.target, f"bound_{op}", node.dtype, values)
             case Op(op, args):
                 values = [self.value(arg, guard) for arg in args]
                 return operations.operate(self.f, self.target, op, args[0].dtype, values)
@@ -141,3 +144,9 @@ def _is_zero(node: Expr) -> bool:
 def _index_type(lanes: int, *nodes: Expr) -> str:
     """Vectors of indices are narrow where their ranges allow, so that they fill no more registers than float32 does."""
     return "i32" if lanes > 1 and all(node.lo >= -(2**31) and node.hi < 2**31 for node in nodes) else "i64"
+
+
+def _is_number(node: Expr) -> bool:
+    """Whether it is a scalar constant, such as a clip's bound, which is never NaN."""
+    node = node.args[0] if isinstance(node, Op) and node.op == "cast" else node
+    return isinstance(node, Load) and node.buffer.constant and node.buffer.size == 1

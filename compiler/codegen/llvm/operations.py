@@ -63,6 +63,8 @@ def _on_floats(f: Function, target: Target, op: str, args: list[Value]) -> Value
             return f.define(a.element, a.lanes, f"fneg {a}", a)
         case "min" | "max":
             return _extreme(f, target, op, a, b)
+        case "bound_min" | "bound_max":
+            return _extreme(f, target, op.removeprefix("bound_"), a, b, bounded=True)
         case "loose_min" | "loose_max":
             return f.select(f.binary("fcmp olt" if op == "loose_min" else "fcmp ogt", a, b), a, b)
         case "pow" if b.known in ((2,), (3,), (4,)):
@@ -73,13 +75,16 @@ def _on_floats(f: Function, target: Target, op: str, args: list[Value]) -> Value
     return f.pack([f.define(a.element, 1, f.call_text(a.element, name, *lane), *lane) for lane in lanes])
 
 
-def _extreme(f: Function, target: Target, op: str, a: Value, b: Value) -> Value:
-    """Arm has an instruction that keeps a NaN. That of x86 keeps only its second operand's."""
+def _extreme(f: Function, target: Target, op: str, a: Value, b: Value, bounded: bool = False) -> Value:
+    """Arm has an instruction that keeps a NaN. That of x86 keeps only its second operand's.
+
+    With `bounded`, `a` is never NaN.
+    """
     if target.triple.startswith(("aarch64", "arm64")):
         return f.intrinsic(f"{op}imum", a, b)
     beats = "fcmp olt" if op == "min" else "fcmp ogt"
     for first, second in ((a, b), (b, a)):
-        if first.known and not any(map(math.isnan, first.known)):
+        if bounded or (first.known and not any(map(math.isnan, first.known))):
             return f.select(f.binary(beats, first, second), first, second)
     # A reduction's running value is `a`, so testing `b` keeps the test out of its chain.
     return f.select(f.binary("fcmp uno", b, b), b, f.select(f.binary(beats, b, a), b, a))
