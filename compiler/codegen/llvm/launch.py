@@ -22,7 +22,7 @@ class LaunchPrinter:
     ) -> None:
         self.launch, self.target, self.numbers = launch, target, numbers
         self.f = Function(declarations)
-        self.memory = Memory(self.f, frozenset(s.buffer for s in walk(launch.body) if isinstance(s, Store)))
+        self.memory = Memory(self.f, frozenset(s.buffer for s in walk(launch.body) if isinstance(s, Store)), target)
         self.evaluator = Evaluator(self.f, self.memory, target)
         self._in_vector = False
 

@@ -8,6 +8,7 @@ from compiler.codegen.llvm.indices import Index, materialise
 from compiler.codegen.llvm.operations import logic
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.dtype import BOOL
+from compiler.targets import Target
 
 MOST_LANES = 64
 _MOST_PIECES = 4  # of a strided load, before single elements are cheaper than shuffles
@@ -38,8 +39,9 @@ def _pieces(offsets: Sequence[int]) -> tuple[int, list[int]]:
 class Memory:
     """A guard is a condition, for each lane or for all. Where it fails, a buffer is not touched and a load gives 0."""
 
-    def __init__(self, function: Function, written: frozenset[Buffer]) -> None:
+    def __init__(self, function: Function, written: frozenset[Buffer], target: Target) -> None:
         self.f = function
+        self._register_bytes = 64 if "avx512f" in target.features else 32
         self.streaming = False
         self._clock = count(1)
         self._versions = dict.fromkeys(written, 0)
@@ -69,6 +71,8 @@ class Memory:
     def _read(self, buffer: Buffer, pointer: Value, lanes: int, guard: Value | None = None) -> Value:
         element, version = stored_type(buffer), self._versions.get(buffer, 0)
         if guard is not None and guard.lanes > 1:
+            if lanes * buffer.dtype.bytes > self._register_bytes:
+                guard = self._opaque(guard)
             zeros = self.f.spread(constant(element, 0), lanes)
             name = f"llvm.masked.load.{zeros.suffix}.p0"
             text = self.f.call_text(zeros.type, name, pointer, constant("i32", buffer.dtype.bytes), guard, zeros)
@@ -78,6 +82,14 @@ class Memory:
             pointer = self.f.select(guard, pointer, _ZEROS)
         text = f"load {vector_type(element, lanes)}, {pointer}, align {buffer.dtype.bytes}"
         return self.f.define(element, lanes, text, version=version)
+
+    def _opaque(self, guard: Value) -> Value:
+        """When LLVM 22 splits a masked load, a half whose mask it finds constant may lose the mask, or abort LLVM."""
+        f, bits = self.f, self._bits(guard)
+        wide = bits if guard.lanes == 64 else f.convert("zext", bits, "i64")
+        hidden = f.define("i64", 1, f'call i64 asm "", "=r,0"({wide})', wide)
+        bits = hidden if guard.lanes == 64 else f.convert("trunc", hidden, bits.element)
+        return f.define("i1", guard.lanes, f"bitcast {bits} to {guard.type}", bits)
 
     def _loaded(self, buffer: Buffer, value: Value) -> Value:
         return self.f.binary("icmp ne", value, 0) if buffer.dtype is BOOL else value
