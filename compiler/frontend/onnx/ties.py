@@ -25,17 +25,19 @@ def picks(node: NodeProto, opset: int, given: Mapping[str, np.ndarray], shape: t
         roi, scales = np.empty(0), rest[0] if rest else np.array(attributes["scales"])
         attributes["coordinate_transformation_mode"] = "asymmetric"
     else:
-        roi, scales, *_ = *rest, np.empty(0), np.empty(0)
+        roi, scales = [*rest, np.empty(0), np.empty(0)][:2]
     axes = [axis % x.ndim for axis in attributes.get("axes", range(x.ndim))]
     ratios = scales.tolist() or [shape[axis] / x.shape[axis] for axis in axes]
     if not scales.size and (policy := attributes.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
         wanted = [size / x.shape[axis] for size, axis in zip(rest[2].tolist(), axes)]
         ratios = [min(wanted) if policy == "not_larger" else max(wanted)] * len(axes)
     mode, choices = attributes.get("coordinate_transformation_mode", "half_pixel"), []
-    regions = roi.reshape(2, -1).T.tolist() if mode == "tf_crop_and_resize" and roi.size else [[0, 1]] * len(axes)
-    for axis, scale, region in zip(axes, ratios, regions):
+    regions: list[Any] = (
+        roi.reshape(2, -1).T.tolist() if mode == "tf_crop_and_resize" and roi.size else [[0, 1]] * len(axes)
+    )
+    for axis, scale, (start, end) in zip(axes, ratios, regions):
         before = x.shape[axis]
-        place = _coordinates(mode, before, shape[axis], scale, *region)
+        place = _coordinates(mode, before, shape[axis], scale, start, end)
         rounding = attributes.get(
             "nearest_mode", "round_prefer_floor" if opset > 10 else "ceil" if scale < 1 else "floor"
         )
