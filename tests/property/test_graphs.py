@@ -9,8 +9,9 @@ from tests.property.graph_trial import run_graph_draw
 from tests.support import require
 
 
-@pytest.mark.parametrize(("kind", "seeds"), [("cpu", range(8)), ("opencl", [11])])
+@pytest.mark.parametrize(("kind", "seeds"), [("cpu", [*range(8), 2487]), ("opencl", [11])])
 def test_random_graphs_match_onnx_runtime(kind, seeds):
+    """On AVX-512, seed 2487 pools under the kind of mask that `Function.joined` exists for."""
     require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
     for seed in seeds:
         run_graph_draw(seed, kind)

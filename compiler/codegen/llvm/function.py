@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from compiler.ir.dtype import BOOL, FLOAT32, FLOAT64, DType
@@ -81,6 +82,7 @@ class Function:
         self._declarations = declarations
         self._scopes = [_Scope(0)]
         self._numbered: dict[Hashable, Value] = {}
+        self._parts: dict[tuple[str, Value], tuple[Value, Value]] = {}  # of `joined`: a vector and a scalar
         self._count = 0
 
     @property
@@ -180,6 +182,20 @@ class Function:
             a, b = self.align(a, b)
         element = "i1" if opcode.startswith(("icmp", "fcmp")) else a.element
         return self.define(element, a.lanes, f"{opcode} {a}, {b.text}", a, b)
+
+    def joined(self, opcode: str, a: Value, b: Value) -> Value:
+        """The `and` or `or` of conditions. All the scalars in a chain of them meet first, and are spread once.
+
+        Given two spread conditions in one chain, LLVM 22 can lose one of them on AVX-512.
+        """
+        parts = [part for operand in (a, b) for part in self._parts.get((opcode, operand), (operand,))]
+        vectors, scalars = ([part for part in parts if (part.lanes > 1) == wide] for wide in (True, False))
+        if not vectors or not scalars:
+            return self.binary(opcode, a, b)
+        vector, scalar = (reduce(partial(self.binary, opcode), group) for group in (vectors, scalars))
+        result = self.binary(opcode, vector, scalar)
+        self._parts[opcode, result] = (vector, scalar)
+        return result
 
     def convert(self, opcode: str, value: Value, element: str) -> Value:
         if value.element == element:

@@ -47,7 +47,7 @@ def logic(f: Function, op: str, a: Value, b: Value | None = None) -> Value:
     for first, second in ((a, b), (b, a)):
         if first.known and first.lanes == 1:
             return second if bool(first.known[0]) == (op == "and") else first
-    return f.binary(op, a, b)
+    return f.joined(op, a, b)
 
 
 def _on_floats(f: Function, target: Target, op: str, args: list[Value]) -> Value:
