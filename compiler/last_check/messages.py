@@ -37,7 +37,7 @@ def disagreement(comparison: Comparison, workload: Workload) -> Finding:
     worst = _worst(comparison)
     message = f"{_difference(comparison, comparison.reference)}; the tolerance is {worst.tolerance:.3g}."
     if comparison.settled:
-        message += " That is without its optimisations, and with onnx.reference asked wherever a node differs."
+        message += " An exact reference confirms it."
     origin = workload.outputs[workload.output_names.index(worst.name)].origin
     if comparison.first_difference:
         message += f" The first node that disagrees is {comparison.first_difference}."

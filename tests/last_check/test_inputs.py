@@ -30,6 +30,7 @@ def test_a_transformers_inputs_are_known_by_their_use_and_not_their_names(save):
     weights = {"words": noise(500, 4), "kinds": noise(2, 4), "rates": noise(4), "unit": f32(1), "never": f32(-1e9)}
     got = generated(save(text, one=[1], two=[2], **weights), **dict.fromkeys("abcd", ((2, 16), "int64")))
     assert 0 <= got["a"].min() < 250 < got["a"].max() < 500
+    assert {1, 2, 499} <= set(got["a"].flat)
     assert got["b"][0].tolist() == [0] * 8 + [1] * 8
     assert (np.diff(got["c"]) == 1).all() and (got["c"].min(), got["c"].max()) == (0, 4095)
     assert got["d"][0].tolist() == [1] * 12 + [0] * 4

@@ -51,7 +51,12 @@ def _indices(extent: int, distinct: bool, shape: tuple[int, ...], random: np.ran
     count = int(np.prod(shape))
     if distinct:
         return np.resize(random.choice(extent, min(count, extent), replace=False), shape)
-    return np.asarray(random.integers(0, extent, shape))
+    indices = np.asarray(random.integers(0, extent, shape))
+    # A vocabulary keeps its markers at its ends, and models give those their largest activations.
+    markers = [1, 2, extent - 1]
+    if extent > len(markers) and count > 2 * len(markers):
+        indices.flat[count // 2 : count // 2 + len(markers)] = markers
+    return indices
 
 
 def _positions(extent: int, shape: tuple[int, ...]) -> np.ndarray:
