@@ -24,7 +24,7 @@ def function(dialect: Dialect, op: str, dtype: DType) -> str:
 def _extreme(dialect: Dialect, op: str, dtype: DType) -> list[str]:
     if dialect.sm >= 80 and dtype is FLOAT32:
         return [f'float value; asm("{op}.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(a), "f"(b));', "return value;"]
-    return [f"return (a {'<' if op == 'min' else '>'} b) | (a != a) ? a : b;"]
+    return [f"return ((a {'<' if op == 'min' else '>'} b) | (a != a)) ? a : b;"]
 
 
 def _exp2(dialect: Dialect, dtype: DType) -> list[str]:
