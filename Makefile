@@ -9,7 +9,7 @@ run: .venv/installed
 # The tests start many interpreters, which load twice as fast from bytecode.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q compiler tasks tuneyard webapp
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 golden: .venv/installed-dev
 	$(BIN)/python -m tests.golden.renew
