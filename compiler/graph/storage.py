@@ -42,11 +42,7 @@ class Storage:
         assert tensor.data is not None
         if (tensor, order, dtype) not in self._weights:
             buffer = Buffer(f"w{len(self._weights)}", dtype, tensor.size, constant=True)
-            data = tensor.data
-            if dtype is not tensor.dtype:
-                top = np.finfo(dtype.numpy).max
-                data = np.clip(data, -top, top).astype(dtype.numpy)
-            self.constants[buffer] = data.transpose(order)
+            self.constants[buffer] = tensor.data.astype(dtype.numpy, copy=False).transpose(order)
             self._weights[tensor, order, dtype] = Place(buffer, tensor.shape, order)
         return self._weights[tensor, order, dtype]
 
@@ -76,3 +72,8 @@ def weight_order(read: Read, innermost: Var | None, reads: Sequence[Read]) -> tu
     if not any(other.tensor.data is None and innermost in other.vars for other in reads):
         return tuple(dims)
     return tuple(sorted(dims, key=lambda dim: innermost in read.args[dim].vars))
+
+
+def is_lone_nan(tensor: Tensor) -> bool:
+    """It gets no constant buffer, so that a maximum with a scalar constant need not test that constant for NaN."""
+    return tensor.data is not None and tensor.size == 1 and tensor.dtype.is_float and bool(np.isnan(tensor.data).all())

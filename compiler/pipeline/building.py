@@ -1,19 +1,22 @@
 """From each task's chosen schedule to a checked artifact. Nothing is searched here."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from compiler import last_check, link
+from compiler import last_check, link, schedule
 from compiler.compilation import Compiled, compile
 from compiler.findings import Action, Code, Finding, Fix, Origin, Rejected, errors, finding
 from compiler.options import Options
 from compiler.pipeline.automatic import Automatic
-from compiler.report import Memory, Report
+from compiler.report import CallTime, Memory, Report, TaskReport
 from compiler.runtime import Device
+from compiler.targets import Target
 from compiler.tune.prepared import Prepared
-from compiler.tune.progress import Progress, summarise
+from compiler.tune.progress import Progress, summarise, with_shares
 from compiler.tune.schedules_file import SchedulesFile
 
 
@@ -38,8 +41,16 @@ def compile_chosen(
             about_default = task.info.named(defaults[key].findings)
             found = [one for one in found if one not in about_default] + task.info.named(compiled.kernels[key].findings)
         found += task.info.named(_known_failures(task, origins[key]))
+    found += _caveats(progress, prepared.target)
     checks = {key: one.checks for key, one in compiled.kernels.items()}
     return compiled, summarise(progress, list(dict.fromkeys(found)), checks)
+
+
+def _caveats(progress: Sequence[Progress], target: Target) -> Iterator[Finding]:
+    for name, family in schedule.families(target).items():
+        if family.caveat and (users := [task.info.name for task in progress if task.schedule.family == name]):
+            where = users[0] + (f" and {len(users) - 1} more" if users[1:] else "")
+            yield replace(family.caveat, message=f"{family.caveat.message} It is used for {where}.")
 
 
 def _known_failures(task: Progress, origin: Origin) -> list[Finding]:
@@ -73,7 +84,8 @@ def build(
 
     def examine(folder: Path) -> dict[str, Any] | None:
         nonlocal verdict
-        verdict = last_check.examine(folder, prepared, {task.info.key: task.schedule for task in progress}, device)
+        schedules = {task.info.key: task.schedule for task in progress}
+        verdict = last_check.examine(folder, prepared, schedules, compiled.programs, device)
         if errors(verdict.findings):
             raise Rejected(())
         return verdict.to_manifest()
@@ -105,4 +117,15 @@ def build(
         latency_ms=verdict.comparisons[0].latency_ms if verdict.comparisons else None,
         ran=verdict.ran,
         comparisons=verdict.comparisons,
+        tasks=with_shares(_with_profile(report.tasks, verdict.profile)),
+        profile=verdict.profile,
+        tensors=verdict.tensors,
     )
+
+
+def _with_profile(tasks: Sequence[TaskReport], profile: Sequence[CallTime]) -> tuple[TaskReport, ...]:
+    """The mean of a task's calls, so that times and counts add up to the profile's sum."""
+    times = defaultdict(list)
+    for call in profile:
+        times[call.task].append(call.ms)
+    return tuple(replace(task, profiled_ms=fmean(times[task.key]) if task.key in times else None) for task in tasks)

@@ -32,6 +32,14 @@ def test_a_submission_takes_options_files_and_several_targets(world, ada):
     assert ada.get(response["Location"]).json()["state"] == "queued"
 
 
+def test_patterns_families_and_samples_repeat(world, ada):
+    samples = [SimpleUploadedFile("inputs.npz", content) for content in (b"first", b"second")]
+    response = post(ada, keep_fp32=["a,b", "*norm*"], exclude=["winograd", "row"], samples=samples)
+    run = Run.objects.get(pk=response.json()["id"])
+    assert (run.options.keep_fp32, set(run.options.exclude)) == (("a,b", "*norm*"), {"winograd", "row"})
+    assert len(set(run.attachments.values())) == 2
+
+
 @pytest.mark.parametrize(
     ("fields", "says"),
     [
@@ -161,9 +169,9 @@ def test_a_new_run_does_not_shift_the_next_page(ada):
     every = listed(ada, "runs")
     first = ada.get("/api/v1/runs?limit=3").json()
     post(ada)
-    rest = ada.get("/api/v1/runs", {"limit": 2, "before": first["next"]}).json()
+    rest = ada.get("/api/v1/runs", {"limit": 3, "before": first["next"]}).json()
     assert [run["id"] for run in first["items"] + rest["items"]] == every
-    assert (first["count"], rest["next"]) == (5, None)
+    assert (first["count"], rest["next"]) == (6, None)
 
 
 def test_adding_trials_and_rebuilding(world, ada):

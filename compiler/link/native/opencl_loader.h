@@ -13,12 +13,17 @@ enum {
   CL_DEVICE_TYPE_GPU = 4,
   CL_DEVICE_TYPE = 0x1000,
   CL_DEVICE_MAX_WORK_GROUP_SIZE = 0x1004,
+  CL_DEVICE_ADDRESS_BITS = 0x100d,
+  CL_DEVICE_MAX_PARAMETER_SIZE = 0x1017,
   CL_DEVICE_LOCAL_MEM_SIZE = 0x1023,
   CL_DEVICE_NAME = 0x102b,
   CL_QUEUE_CONTEXT = 0x1090,
   CL_QUEUE_DEVICE = 0x1091,
   CL_QUEUE_PROPERTIES = 0x1093,
   CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE = 1,
+  CL_QUEUE_PROFILING_ENABLE = 2,
+  CL_PROFILING_COMMAND_START = 0x1282,
+  CL_PROFILING_COMMAND_END = 0x1283,
   CL_PROGRAM_BUILD_LOG = 0x1183,
   CL_BUFFER_CREATE_TYPE_REGION = 0x1220,
 };
@@ -48,6 +53,8 @@ enum {
   X(int, clEnqueueReadBuffer, (void *, void *, unsigned, size_t, size_t, void *, unsigned, void *, void *))         \
   X(int, clEnqueueNDRangeKernel,                                                                                    \
     (void *, void *, unsigned, const size_t *, const size_t *, const size_t *, unsigned, void *, void *))           \
+  X(int, clGetEventProfilingInfo, (void *, unsigned, size_t, void *, size_t *))                                     \
+  X(int, clReleaseEvent, (void *))                                                                                  \
   X(int, clFlush, (void *))                                                                                         \
   X(int, clFinish, (void *))
 

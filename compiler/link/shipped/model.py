@@ -13,10 +13,11 @@ import json
 import math
 import os
 import platform
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ import numpy as np
 FORMAT = 1
 _UNSUPPORTED = 5
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
+_DEFAULT_STREAM = 1  # as both array protocols and the driver spell it
+_Visitor = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
 
 
 class ModelError(RuntimeError):
@@ -64,6 +67,9 @@ class _Array(NamedTuple):
     address: int
     shape: tuple[int, ...]
     owner: object  # keeps the memory alive
+    stream: Callable[[], int | None] | None = None  # finds the stream on which its library now works
+    handshake: Any = None  # or else its `__dlpack__`, with which that library holds back a stream of ours
+    unguarded: bool = False  # it may be changed, or is an output, on a stream that we cannot hold back
 
 
 class _Binding(NamedTuple):
@@ -73,6 +79,9 @@ class _Binding(NamedTuple):
     outputs: Any
     results: dict[str, Any]
     owners: object  # keeps the memory alive
+    streams: set[Callable[[], int | None]]
+    handshakes: list[Any]
+    enqueues: bool
 
 
 def load(
@@ -97,9 +106,10 @@ class Model:
         }
         self._inputs, self._selected = _tensors(self.inputs), next(iter(self._variants))
         self._input_names = {tensor.name for tensor in self._inputs}
-        self._kind, self._stream = self.manifest["target"]["kind"], stream
+        self._kind, self._device, self._stream = self.manifest["target"]["kind"], device, stream or _DEFAULT_STREAM
         self._c = _functions(_open_library(folder, self.manifest), self.manifest["prefix"])
-        self._context, self._lock = c_void_p(), threading.Lock()
+        # Reentrant, so that a visitor of `trace` that runs the model gets an error rather than waiting for ever.
+        self._context, self._lock, self._visiting = c_void_p(), threading.RLock(), False
         options = _Options(threads or 0, device, stream, os.fsencode(folder / "weights.bin"))
         self._check(self._c["create"](ctypes.byref(self._context), ctypes.byref(options)))
         self._destroy = weakref.finalize(self, self._c["destroy"], self._context)
@@ -115,6 +125,8 @@ class Model:
     def close(self) -> None:
         """Frees the context's threads and memory now."""
         with self._lock:
+            if self._visiting:
+                raise ValueError("The model is being traced. Close it after the trace.")
             self._destroy()
 
     def run(
@@ -122,8 +134,9 @@ class Model:
     ) -> dict[str, Any]:
         """Every output by name: the array given for it in `outputs`, or a new NumPy array.
 
-        On CUDA, any array may be on the device. If all are, `wait=False` returns once the run is on the stream; keep
-        the arrays alive until `wait()`. Raises ValueError for a wrong name, type or shape, and ModelError.
+        On CUDA, any array may be on the device, and the run takes its turn on the stream that the array's library is
+        using. If all are, `wait=False` returns once the run is on the stream; keep the arrays alive until `wait()`.
+        Raises ValueError for a wrong name, type or shape, and ModelError.
         """
         with self._lock:
             return self._call(self._bind(inputs, outputs, wait, ""))
@@ -144,6 +157,56 @@ class Model:
 
         return run
 
+    def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> list[float]:
+        """The median milliseconds of each kernel call, in call order, over whole runs that take about `seconds`."""
+        with self._lock:
+            function, count = self._added("profile"), c_int()
+            bound = self._bind(inputs, None, True, "")
+            self._check(self._c["calls"](self._context, ctypes.byref(count)))
+            self._follow(bound)
+            times = (c_double * count.value)()
+            self._check(function(self._context, bound.inputs, bound.outputs, seconds, times))
+            return list(times)
+
+    def trace(
+        self, inputs: Mapping[str, Any], visit: Callable[[int, Callable[[int, int], np.ndarray]], object]
+    ) -> dict[str, Any]:
+        """`run`, with `visit(number, read)` after each kernel call. `read(offset, size)` copies bytes of the arena."""
+        raised: list[BaseException] = []
+
+        def pause(_: object, number: int) -> int:
+            self._visiting = True
+            try:
+                visit(number, self._read_arena)
+            except BaseException as error:  # ctypes would print it and carry on
+                raised.append(error)
+            self._visiting = False
+            return len(raised)
+
+        with self._lock:
+            function, bound = self._added("trace"), self._bind(inputs, None, True, "")
+            self._follow(bound)
+            status = function(self._context, bound.inputs, bound.outputs, _Visitor(pause), None)
+            if raised:
+                raise raised.pop()
+            self._check(status)
+            return bound.results
+
+    def _read_arena(self, offset: int, size: int) -> np.ndarray:
+        held = self.manifest["memory"]["arena_bytes"]
+        if not 0 <= offset <= offset + size <= held:
+            raise ValueError(f"The arena has {held} bytes, so {size} cannot be read at {offset}.")
+        if not self._visiting:
+            raise ValueError("The arena can be read only while `trace` visits a call.")
+        data = np.empty(size, np.uint8)
+        self._check(self._c["read_arena"](self._context, offset, size, data.ctypes.data))
+        return data
+
+    def _added(self, name: str) -> Any:
+        if name not in self._c:
+            raise ModelError(f"This artifact was built before libraries could {name} a run. Build it again.")
+        return self._c[name]
+
     def _bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, wait: bool, role: str) -> _Binding:
         """Checks the arrays and selects their sizes. The caller holds the lock."""
         if not isinstance(inputs, Mapping):
@@ -162,12 +225,48 @@ class Model:
             if target.shape != tensor.shape:
                 raise ValueError(f"Output {tensor.name!r} has shape {target.shape}; it must have {tensor.shape}.")
         # OpenCL's device arrays are not pointers, so from Python it always copies and waits.
-        function = self._c["run" if wait or self._kind != "cuda" else "enqueue"]
-        return _Binding(function, shapes, _addresses(sources), _addresses(targets), results, (sources, targets))
+        enqueues, arrays = not wait and self._kind == "cuda", sources + targets
+        streams = {array.stream for array in arrays if array.stream}
+        handshakes = [array.handshake for array in arrays if array.handshake]
+        function = self._c["enqueue" if enqueues else "run"]
+        # A caller who gave no stream has no way to order such an array's later work either.
+        if enqueues and self._stream == _DEFAULT_STREAM and any(array.unguarded for array in arrays):
+            function = self._enqueue_and_wait
+        addresses = _addresses(sources), _addresses(targets)
+        return _Binding(function, shapes, *addresses, results, arrays, streams, handshakes, enqueues)
 
     def _call(self, bound: _Binding) -> dict[str, Any]:
+        others = self._follow(bound) if bound.streams or bound.handshakes else ()
         self._check(bound.function(self._context, bound.inputs, bound.outputs))
+        for stream in others if bound.enqueues else ():
+            precede = self._c.get("precede")
+            self._check(precede(self._context, stream) if precede else self._c["wait"](self._context, None))
         return bound.results
+
+    def _follow(self, bound: _Binding) -> set[int | None]:
+        """Puts the next run after the work that is pending on its arrays. Returns the other streams that have some."""
+        others = {find() for find in bound.streams} - {None, self._stream}
+        for stream in others:
+            self._check(self._c.get("follow", self._c["wait"])(self._context, stream))
+        if bound.handshakes and not self._capturing():  # a graph cannot wait for work outside it
+            for handshake in bound.handshakes:
+                handshake(stream=self._stream)
+        return others
+
+    def _capturing(self) -> bool:
+        answer = c_int()
+        if "capturing" in self._c:
+            self._check(self._c["capturing"](self._context, ctypes.byref(answer)))
+        return bool(answer)
+
+    def _enqueue_and_wait(self, context: c_void_p, inputs: Any, outputs: Any) -> int:
+        status: int = self._c["enqueue"](context, inputs, outputs)
+        return status or (0 if self._capturing() else self._c["wait"](context, None))
+
+    def _torch_stream(self) -> int:
+        torch = sys.modules["torch"]
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # spares making a Stream for every run
+        return (raw(self._device) if raw else torch.cuda.current_stream(self._device).cuda_stream) or _DEFAULT_STREAM
 
     def wait(self) -> None:
         """Waits for the runs that were started with `wait=False`."""
@@ -224,10 +323,10 @@ class Model:
             raise ValueError(
                 f"{tensor.name!r} is on a CUDA device, but this is a {self._kind} artifact. Copy it first."
             )
+        owner = value
         if interface is None:
-            # The producer orders its work before this stream; 1 is the default one, which ours follows.
-            value = value.__dlpack__(stream=self._stream or 1)
-            interface = _dlpack_interface(value)
+            owner = value.__dlpack__(stream=self._stream)
+            interface = _dlpack_interface(owner)
         if interface["typestr"][1:] != tensor.dtype.str[1:] or interface["typestr"][0] == ">":
             _refuse_type(tensor, interface["typestr"])
         shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
@@ -235,9 +334,12 @@ class Model:
             raise ValueError(f"The device array {tensor.name!r} must be contiguous in row-major order, with no mask.")
         if written and read_only:
             raise ValueError(f"Output {tensor.name!r} must be writable.")
-        if interface.get("stream") not in (None, self._stream or 1):
-            self._check(self._c["wait"](self._context, interface["stream"]))
-        return _Array(address, shape, value)
+        # PyTorch's interface names no stream, and its handshake could not hold its own stream back afterwards.
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return _Array(address, shape, owner, self._torch_stream)
+        if interface.get("stream") or (interface.get("version", 0) >= 3 and not hasattr(value, "__dlpack__")):
+            return _Array(address, shape, owner, lambda: value.__cuda_array_interface__.get("stream"))
+        return _Array(address, shape, owner, None, getattr(value, "__dlpack__", None), not read_only)
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -245,7 +347,7 @@ _models: weakref.WeakSet[Model] = weakref.WeakSet()
 
 def _renew_locks() -> None:
     for each in _models:
-        each._lock = threading.Lock()  # its holder may be a thread that the fork did not copy
+        each._lock, each._visiting = threading.RLock(), False  # the fork may not have copied its holder
 
 
 if hasattr(os, "register_at_fork"):
@@ -363,5 +465,18 @@ def _functions(library: ctypes.CDLL, prefix: str) -> dict[str, Any]:
     functions = {name: library[f"{prefix}_{name}"] for name in pointers}
     for name, function in functions.items():
         function.argtypes = [c_void_p] * pointers[name]
+    added: dict[str, list[Any]] = {  # the first libraries of this format lack these
+        "follow": [c_void_p],
+        "precede": [c_void_p],
+        "capturing": [c_void_p],
+        "calls": [c_void_p],
+        "profile": [c_void_p, c_void_p, c_double, c_void_p],
+        "trace": [c_void_p, c_void_p, _Visitor, c_void_p],
+        "read_arena": [c_size_t, c_size_t, c_void_p],
+    }
+    for name, arguments in added.items():
+        if hasattr(library, f"{prefix}_{name}"):
+            functions[name] = library[f"{prefix}_{name}"]
+            functions[name].argtypes = [c_void_p, *arguments]
     functions["destroy"].restype, functions["last_error"].restype = None, c_char_p
     return functions

@@ -32,9 +32,12 @@ def _spread(parameter: Tensor, x: Tensor, axis: int | None, block: int | None = 
 
 
 def _saturated(value: Expr, zero: Expr) -> Expr:
-    """`value`, rounded and moved by a zero point, in that point's type."""
+    """`value`, rounded and moved by a zero point, in that point's type. NaN gives the lowest, as in ONNX Runtime."""
     shifted = apply("round", value) + arith.cast(zero, value.dtype)
-    return arith.cast(arith.clamp(shifted, *zero.dtype.limits), zero.dtype)
+    low, high = zero.dtype.limits
+    # A NaN is cast to 0, which is already the lowest of an unsigned type.
+    raised = arith.select(shifted > low, shifted, low) if low else arith.maximum(shifted, low)
+    return arith.cast(arith.minimum(raised, high), zero.dtype)
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int | None, block: int | None = None) -> Tensor:
@@ -77,7 +80,7 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     name = node.name
     low = elementwise(lambda v: arith.minimum(v, 0), reduce("min", x, name=f"{name}_min"), name=f"{name}_low")
     high = elementwise(lambda v: arith.maximum(v, 0), reduce("max", x, name=f"{name}_max"), name=f"{name}_high")
-    scale = elementwise(lambda a, b: arith.select(a < b, (b - a) / 255, 1), low, high, name=f"{name}_scale")
+    scale = elementwise(lambda a, b: arith.select(arith.equal(a, b), 1, (b - a) / 255), low, high, name=f"{name}_scale")
     zero = elementwise(lambda a, s: _saturated(-a / s, arith.const(0, DType.UINT8)), low, scale, name=f"{name}_zero")
     return [elementwise(lambda v, s, z: _saturated(v / s, z), x, scale, zero, name=name), scale, zero]
 

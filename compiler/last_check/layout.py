@@ -1,0 +1,81 @@
+"""What the last check's child must know of a graph to look inside its artifact, without the kernels or the weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from compiler.graph import Graph
+from compiler.graph.model import Call, Stored
+from compiler.graph.traits import is_contraction
+from compiler.ir.buffer import Buffer
+from compiler.ir.dtype import FLOAT16
+from compiler.ir.rewrite import nodes
+from compiler.ir.tensor import Workload, topological
+from compiler.ir.unfused import Computation, parts_of
+from compiler.link import MemoryPlan
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where in the arena a node's result lies, once call number `call` has ended."""
+
+    call: int
+    offset: int
+    dtype: np.dtype
+    tensor: Stored
+    main_node: str | None  # of the kernel that writes it
+
+    def values(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
+        """In the tensor's own shape. `read` gives the arena's bytes, by offset and count."""
+        shape, order, joined = self.tensor.shape, self.tensor.order, self.tensor.joined
+        size = joined.buffer.size if joined else math.prod(shape)
+        held = read(self.offset, size * self.dtype.itemsize).view(self.dtype)
+        held = held.reshape(-1, joined.row)[:, joined.start : joined.stop] if joined else held
+        return held.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+@dataclass(frozen=True)
+class Layout:
+    slots: tuple[Slot, ...]
+    computed: frozenset[str]  # the nodes that some kernel computes
+    rounding: frozenset[str]  # the nodes whose operands are rounded to float16
+    writers: dict[str, str | None]  # for each output, the main node of its kernel
+
+
+def nodes_of(call: Call[Computation]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(origin.node for origin in call.kernel.origins if origin.node))
+
+
+def describe(workload: Workload, graph: Graph, plan: MemoryPlan) -> Layout:
+    downstream: dict[Buffer, set[str]] = defaultdict(set)
+    for call in graph.calls:
+        names = nodes_of(call)
+        for buffer in call.inputs:
+            downstream[buffer].update(names)
+    held: dict[Buffer, list[Stored]] = defaultdict(list)
+    for buffer, tensor in graph.stored.items():
+        held[tensor.joined.buffer if tensor.joined else buffer].append(tensor)
+    slots, writers = [], {}
+    for number, call in enumerate(graph.calls):
+        for buffer in call.outputs:
+            writers[buffer] = call.kernel.origin.node
+            # If a reader goes on with the same node, this is one of its inner tensors, which the model does not have.
+            slots += [
+                Slot(number, plan.blocks[buffer].offset, buffer.dtype.numpy, tensor, writers[buffer])
+                for tensor in held[buffer]
+                if tensor.node and tensor.node not in downstream[buffer] and buffer in plan.blocks
+            ]
+    rounding = {node for call in graph.calls if _sums_halves(call.kernel) for node in nodes_of(call)}
+    if rounding:
+        rounding &= {tensor.origin.node for tensor in topological(workload.outputs) if is_contraction(tensor)}
+    computed = frozenset(node for call in graph.calls for node in nodes_of(call))
+    outputs = {port.name: writers.get(port.buffer) for port in graph.outputs}
+    return Layout(tuple(slots), computed, frozenset(rounding), outputs)
+
+
+def _sums_halves(kernel: Computation) -> bool:
+    sources = [source for part in parts_of(kernel) for reduction in part.reductions for source in reduction.sources]
+    return any(node.dtype is FLOAT16 for node in nodes(*sources))
