@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from compiler import runtime
+from compiler.ir.dtype import FLOAT16
 from compiler.last_check import exact
 from compiler.last_check.cases import Case
 from compiler.last_check.layout import Layout, Slot
@@ -19,7 +20,7 @@ from compiler.report import TensorReport
 if TYPE_CHECKING:
     from onnx import NodeProto
 
-LARGEST_HALF = float(np.finfo(np.float16).max)
+LARGEST_HALF = FLOAT16.largest
 
 
 def differs(row: TensorReport, rule: answers.Rule) -> bool:

@@ -26,7 +26,7 @@ from compiler.tune.prepared import Prepared
 
 Result = TypeVar("Result")
 DEADLINES = {"reference": 600.0, "load": 600.0, "run": 600.0, "time": 1800.0, "compare": 1800.0}
-TOLERANCE, NARROW_TOLERANCE = 1e-3, 1e-2
+TOLERANCE = 1e-3
 QUANTISED_TOLERANCE = 0.14  # in norm, which is a cosine similarity of 0.99
 
 
@@ -216,6 +216,6 @@ def _rule(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answers
     narrow = prepared.target.precision in ("tf32", "fp16") or any(
         buffer.dtype.is_narrow_float for kernel in kernels for buffer in kernel.inputs + kernel.outputs
     )
-    usual = QUANTISED_TOLERANCE if expected.quantised else NARROW_TOLERANCE if narrow else TOLERANCE
+    usual = QUANTISED_TOLERANCE if expected.quantised else answers.NARROW_TOLERANCE if narrow else TOLERANCE
     outliers = answers.OUTLIERS * any(map(answers.has_steps, kernels))
     return answers.Rule(prepared.options.tolerance or usual, outliers, in_norm=expected.quantised)

@@ -14,6 +14,7 @@ from compiler.report import OutputError
 from compiler.targets import Target
 
 BLOCK = 1_048_573  # larger inputs repeat this many random values; a prime, so that no stride lines up with it
+NARROW_TOLERANCE = 1e-2  # of a whole workload that uses float16 or TF32
 OUTLIERS = 0.005  # a step function of a rounded value lands on the other side now and then
 STEPS = ("floor", "ceil", "round", "trunc", "mod", "fmod", "sign")
 

@@ -8,13 +8,13 @@ from compiler.findings import Action, Code, Finding, Fix, NodeFault, Severity, f
 from compiler.graph.narrowing import matches
 from compiler.ir.dtype import FLOAT16
 from compiler.ir.tensor import Workload, topological
+from compiler.measure.answers import NARROW_TOLERANCE
 from compiler.options import MAX_TEXT, Options
 from compiler.precision import damage
 from compiler.precision.damage import Damage
 from compiler.precision.simulation import Arrays
 from compiler.targets import Target
 
-NARROW_TOLERANCE = 1e-2
 DEADLINES = {"simulate": 1800.0}
 NAMED = 3  # tensors in one message
 
