@@ -2,15 +2,17 @@
 
     python -m benchmarks.model_zoo FOLDER [NAME ...]
 
-Each becomes FOLDER/NAME.onnx, with static shapes at batch 1; files that exist are kept. NAME-fp16 is the float16
-export of a PyTorch model. Those need torch, transformers and onnxscript, and no network: their weights are random.
-The MiniLM models are downloaded with huggingface_hub. This script imports nothing from Tuneyard.
+Each becomes FOLDER/NAME.onnx, with static shapes; files that exist are kept. NAME-fp16 is the float16 export of a
+PyTorch model, and NAME-2layer or NAME-2layer-fp16 a transformer cut to two layers. Those need torch, transformers and
+onnxscript, and no network: their weights are random. The MiniLM models are downloaded with huggingface_hub. This script
+imports nothing from Tuneyard.
 """
 
 import argparse
 import math
+import re
 import shutil
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,41 +20,104 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-TOKENS = 128
-EXPORTED = ("resnet50", "mobilenetv2", "bert-base", "vit-base", "gpt2", "bert-2layer")
+TOKENS, PROMPT, CACHED = 128, 2048, 1024
+CONVOLUTIONAL = ("resnet50", "resnet50-b32", "mobilenetv2", "convnext-t", "convnext-t-b8")
+TRANSFORMERS = (
+    *("bert-base", "bert-base-512", "bert-encoder-1x128", "bert-encoder-16x512", "vit-base", "gpt2"),
+    *("whisper-tiny", "whisper-small", "llama-prefill", "llama-decode"),
+)
+EXPORTED = (*CONVOLUTIONAL, *TRANSFORMERS, "bert-2layer")
 DOWNLOADED = {"minilm": "onnx/model.onnx", "minilm-quantized": "onnx/model_quantized.onnx"}
 LIGHT_FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
 LIGHT = {path.stem.replace("_", "-"): path for path in sorted(LIGHT_FOLDER.glob("*.onnx"))}
 NAMES = [*EXPORTED, *(f"{name}-fp16" for name in EXPORTED), *DOWNLOADED, *LIGHT]
 
 
-def architecture(name: str) -> tuple[Any, dict[str, Any], str]:
+@dataclass(frozen=True)
+class Name:
+    """The parts of an exported model's name."""
+
+    base: str
+    layers: int | None
+    half: bool
+
+    @staticmethod
+    def of(name: str) -> "Name | None":
+        parts = re.fullmatch(r"(.*?)(?:-([1-9]\d*)layer)?(-fp16)?", name)
+        assert parts
+        base = "bert-base" if parts[1] == "bert" and parts[2] else parts[1]
+        known = base in TRANSFORMERS or (base in CONVOLUTIONAL and not parts[2])
+        return Name(base, int(parts[2]) if parts[2] else None, bool(parts[3])) if known else None
+
+
+def cut(name: str, layers: int | None) -> str:
+    """The name of this model with so many layers, if it is a transformer."""
+    parts = Name.of(name)
+    if not (layers and parts and parts.base in TRANSFORMERS):
+        return name
+    return f"{parts.base}-{layers}layer{'-fp16' * parts.half}"
+
+
+def architecture(name: Name, attention: str = "sdpa") -> tuple[Any, dict[str, Any], str]:
     """A transformers model, its example inputs, and the output to keep."""
     import torch
     import transformers as hf
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-    image = {"pixel_values": torch.randn(1, 3, 224, 224)}
-    text = {"input_ids": torch.randint(1000, (1, TOKENS)), "attention_mask": torch.ones(1, TOKENS, dtype=torch.int64)}
-    match name:
-        case "resnet50":
-            return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)), image, "logits"
+    def images(batch: int) -> dict[str, Any]:
+        return {"pixel_values": torch.randn(batch, 3, 224, 224)}
+
+    def text(tokens: int) -> dict[str, Any]:
+        ids = torch.randint(1000, (1, tokens))
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def depth(layers: int, field: str = "num_hidden_layers") -> dict[str, Any]:
+        return {field: name.layers or layers, "attn_implementation": attention}
+
+    hidden = "last_hidden_state"
+    match name.base:
+        case "resnet50" | "resnet50-b32":
+            model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
+            return model, images(1 if name.base == "resnet50" else 32), "logits"
+        case "convnext-t" | "convnext-t-b8":
+            model = hf.ConvNextForImageClassification(hf.ConvNextConfig(num_labels=1000))
+            return model, images(1 if name.base == "convnext-t" else 8), "logits"
         case "mobilenetv2":
             config = hf.MobileNetV2Config(num_labels=1000, tf_padding=False)
-            return hf.MobileNetV2ForImageClassification(config), image, "logits"
+            return hf.MobileNetV2ForImageClassification(config), images(1), "logits"
         case "vit-base":
-            return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)), image, "logits"
+            return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000, **depth(12))), images(1), "logits"
         case "gpt2":
-            return hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False)), text, "logits"
-    layers = 2 if name == "bert-2layer" else 12
-    text["token_type_ids"] = torch.zeros(1, TOKENS, dtype=torch.int64)
-    return hf.BertModel(hf.BertConfig(num_hidden_layers=layers)), text, "last_hidden_state"
+            return hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False, **depth(12, "n_layer"))), text(TOKENS), "logits"
+        case "whisper-tiny" | "whisper-small":
+            width, layers = (384, 4) if name.base == "whisper-tiny" else (768, 12)
+            sizes = {"d_model": width, "encoder_attention_heads": width // 64, "encoder_ffn_dim": 4 * width}
+            model = WhisperEncoder(hf.WhisperConfig(**sizes, **depth(layers, "encoder_layers")))
+            return model, {"input_features": torch.randn(1, 80, 3000)}, hidden
+        case "llama-prefill" | "llama-decode":
+            sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+            decoding = name.base == "llama-decode"
+            config = hf.LlamaConfig(vocab_size=8, use_cache=decoding, **sizes, **depth(24))
+            inputs = {"inputs_embeds": torch.randn(1, 1 if decoding else PROMPT, 896)}
+            for layer in range(config.num_hidden_layers if decoding else 0):
+                inputs |= {f"past_{part}_{layer}": torch.randn(1, 2, CACHED, 64) for part in ("key", "value")}
+            return hf.LlamaModel(config), inputs, hidden
+    model = hf.BertModel(hf.BertConfig(**depth(12)))
+    if name.base.startswith("bert-encoder"):
+        batch, tokens = map(int, name.base.rpartition("-")[2].split("x"))
+        return model.encoder, {"hidden_states": torch.randn(batch, tokens, 768)}, hidden
+    inputs = text(512 if name.base == "bert-base-512" else TOKENS)
+    return model, inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])}, hidden
 
 
-def export(name: str, path: Path, dynamo: bool) -> None:
+def exportable(name: Name, attention: str = "sdpa") -> tuple[Any, dict[str, Any], list[str]]:
+    """A module from tensors to tensors that looks trained, its example inputs, and its outputs' names."""
     import torch
+    import transformers as hf
 
     torch.manual_seed(0)
-    model, inputs, output = architecture(name.removesuffix("-fp16"))
+    model, inputs, output = architecture(name, attention)
+    past = [key for key in inputs if key.startswith("past_")]
 
     class Positional(torch.nn.Module):
         def __init__(self) -> None:
@@ -60,7 +125,14 @@ def export(name: str, path: Path, dynamo: bool) -> None:
             self.model = model
 
         def forward(self, *tensors: Any) -> Any:
-            return self.model(**dict(zip(inputs, tensors)))[output]
+            given = dict(zip(inputs, tensors))
+            if not past:
+                return self.model(**given)[output]
+            cache, cached = hf.DynamicCache(), [given.pop(key) for key in past]
+            for layer, (keys, values) in enumerate(zip(cached[::2], cached[1::2])):
+                cache.update(keys, values, layer)
+            result = self.model(**given, past_key_values=cache)[output]
+            return result, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
     wrapped = Positional()
     with torch.no_grad():
@@ -77,15 +149,23 @@ def export(name: str, path: Path, dynamo: bool) -> None:
         if norms:
             wrapped.train()(torch.randn(2, 3, 224, 224))
     wrapped.eval()
-    if name.endswith("-fp16"):
+    if name.half:
         wrapped.half()
         inputs = {key: value.half() if value.is_floating_point() else value for key, value in inputs.items()}
+    return wrapped, inputs, [output, *(key.replace("past", "present") for key in past)]
+
+
+def export(name: Name, path: Path, dynamo: bool, attention: str, opset: int | None) -> None:
+    import torch
+
+    module, inputs, outputs = exportable(name, attention)
     torch.onnx.export(
-        wrapped,
+        module,
         tuple(inputs.values()),
         str(path),
         input_names=list(inputs),
-        output_names=[output],
+        output_names=outputs,
+        opset_version=opset,
         dynamo=dynamo,
         external_data=False,
         verbose=False,
@@ -148,15 +228,16 @@ def calibrate(model: onnx.ModelProto, random: np.random.Generator) -> None:
             weights[name].CopyFrom(numpy_helper.from_array(statistic(seen[node.input[0]], axis=(0, 2, 3)), name))
 
 
-def make(name: str, folder: Path, dynamo: bool = True) -> Path:
+def make(name: str, folder: Path, dynamo: bool = True, attention: str = "sdpa", opset: int | None = None) -> Path:
     path, partial = folder / f"{name}.onnx", folder / f"{name}.partial"
     if not path.exists():
-        writers: dict[str, Callable[[], None]] = {
-            **dict.fromkeys(DOWNLOADED, lambda: download(name, partial)),
-            **dict.fromkeys(LIGHT, lambda: randomise(LIGHT[name], partial)),
-        }
         folder.mkdir(parents=True, exist_ok=True)
-        writers.get(name, lambda: export(name, partial, dynamo))()
+        if parts := Name.of(name):
+            export(parts, partial, dynamo, attention, opset)
+        elif name in DOWNLOADED:
+            download(name, partial)
+        else:
+            randomise(LIGHT[name], partial)
         partial.rename(path)
     return path
 
@@ -165,12 +246,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(NAMES)}")
+    parser.add_argument("--layers", type=int, metavar="N", help="cut the transformers to N layers, as NAME-Nlayer")
     parser.add_argument("--torchscript", action="store_true", help="use PyTorch's older exporter")
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(NAMES):
-        parser.error(f"no such model: {', '.join(sorted(unknown))}")
+    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa", help="as transformers names them")
+    parser.add_argument("--opset", type=int, help="from 23 on, attention is one operator")
+    args = parser.parse_intermixed_args()
+    if unknown := [name for name in args.names if name not in NAMES and not Name.of(name)]:
+        parser.error(f"no such model: {', '.join(unknown)}")
     for name in args.names or NAMES:
-        print(make(name, args.folder, not args.torchscript), flush=True)
+        print(make(cut(name, args.layers), args.folder, not args.torchscript, args.attention, args.opset), flush=True)
 
 
 if __name__ == "__main__":
