@@ -123,6 +123,10 @@ class _Fusion:
         if len(uses) <= _MOST_USES and all(use.count <= tensor.size for use in uses):
             per_loop = Counter(use.reduction for use in uses)
             return all(sum(u.count for u in uses if u.reduction is reduction) <= tensor.size for reduction in per_loop)
+        # A part of a concatenation is counted at every point of the whole, but computed only at its own.
+        is_part = len(uses) == 1 and uses[0].reduction is None and uses[0].count <= _MOST_USES * tensor.size
+        if is_part and arithmetic(tensor) <= _CHEAP:
+            return True
         if len({use.indices for use in uses}) == 1 and _is_row_level(tensor, uses[0]):
             self.hopeful.add(tensor)
             return True

@@ -5,19 +5,20 @@ At small batches a launch costs more than its arithmetic, and the shared operand
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
 
-from compiler.graph.axes import divisions
+from compiler.graph.axes import canonical, divisions
 from compiler.graph.model import Call, Columns, Graph
 from compiler.graph.traits import MOST_OPERANDS
-from compiler.ir import arith
+from compiler.ir import arith, rewrite
 from compiler.ir.buffer import Buffer
-from compiler.ir.expr import Expr, Load, Var
-from compiler.ir.index import flatten, parts, stride
+from compiler.ir.expr import Const, Expr, Load, Op, Var
+from compiler.ir.index import as_index, flatten, parts, stride, volume
 from compiler.ir.kernel import Kernel, Write
-from compiler.ir.rewrite import loads, substitute, transform
+from compiler.ir.rewrite import guarded, loads, substitute, transform
 
 _MOST_JOINED = 64  # each deepens the joined epilogue by a select
 
@@ -28,8 +29,8 @@ def join_siblings(graph: Graph) -> Graph:
     for call in _calls(graph):
         if (weight := _weight(call)) is not None and call.outputs[0] not in ports:
             (reduction,), theirs = call.kernel.reductions, dict(zip(call.kernel.inputs, call.inputs))
-            source = _rebuffer(reduction.sources[0], theirs | {weight.buffer: weight.buffer})
-            key = (call.kernel.axes, reduction.axes, source, call.outputs[0].dtype)
+            source = _rebuffer(_without(reduction.sources[0], weight), theirs)
+            key = (call.kernel.axes[:-1], reduction.axes, source, call.outputs[0].dtype)
             groups.setdefault(key, []).append(call)
     for outputs in (batch for calls in groups.values() for batch in _batches(calls)):
         if len(outputs) > 1:
@@ -61,7 +62,7 @@ def _calls(graph: Graph) -> Sequence[Call[Kernel]]:
 def _weight(call: Call[Kernel]) -> Load | None:
     """The constant operand, if the call is a sum over it whose columns are its own and whose epilogue is constant."""
     kernel = call.kernel
-    if len(kernel.reductions) != 1 or len(kernel.writes) != 1 or len(kernel.axes) < 2 or kernel.writes[0].axes:
+    if len(kernel.reductions) != 1 or len(kernel.writes) != 1 or not kernel.axes or kernel.writes[0].axes:
         return None
     (reduction,), (write,), column = kernel.reductions, kernel.writes, kernel.axes[-1]
     wide = [load for load in loads(*reduction.sources) if column in load.vars]
@@ -69,9 +70,12 @@ def _weight(call: Call[Kernel]) -> Load | None:
         return None
     (weight,), (terms, offset) = wide, parts(wide[0].index)
     is_plain = not offset and {atom for atom, step in terms if step > 0} == {*reduction.axes, column} == weight.vars
-    blank = transform(reduction.sources[0], lambda node: Var("w", dtype=node.dtype) if node is weight else node)
     is_constant = all(load.buffer.constant for load in loads(weight, write.value))
-    return weight if is_plain and is_constant and column not in blank.vars else None
+    return weight if is_plain and is_constant and column not in _without(reduction.sources[0], weight).vars else None
+
+
+def _without(source: Expr, weight: Load) -> Expr:
+    return rewrite.replace(source, {weight: Var("w", dtype=weight.dtype)})
 
 
 def _row_major(axes: Sequence[Var]) -> Expr:
@@ -83,57 +87,93 @@ def _rebuffer(value: Expr, buffers: Mapping[Buffer, Buffer]) -> Expr:
 
 
 def _join(graph: Graph, calls: list[Call[Kernel]]) -> Graph:
-    first, width = calls[0], calls[0].kernel.axes[-1].extent
-    result = replace(first.outputs[0], size=first.outputs[0].size * len(calls))
-    places = {call.outputs[0]: number * width for number, call in enumerate(calls)}
-    rest = {id(c): _redirect(c, places, result, width) for c in _calls(graph) if places.keys() & set(c.inputs)}
+    first, edges = calls[0], list(accumulate((call.kernel.axes[-1].extent for call in calls), initial=0))
+    result = replace(first.outputs[0], size=volume(first.kernel.axes[:-1]) * edges[-1])
+    places = {call.outputs[0]: Columns(result, edges[-1], *edges[n : n + 2]) for n, call in enumerate(calls)}
+    rest = {id(call): _redirect(call, places) for call in _calls(graph) if places.keys() & set(call.inputs)}
     before = sum(len(divisions(call.kernel)) for call in _calls(graph) if id(call) in rest)
     if sum(len(divisions(call.kernel)) for call in rest.values()) > before:  # a reader does not follow the rows
         return graph
-    joined, weights = _wider(calls, result, graph.constants)
+    joined, weights = _wider(calls, list(places.values()), graph.constants)
     kept = [call for call in _calls(graph) if call is first or call.outputs[0] not in places]
     new_calls = tuple(joined if call is first else rest.get(id(call), call) for call in kept)
-    moved = {
-        buffer: replace(graph.stored[buffer], joined=Columns(result, width * len(calls), start, start + width))
-        for buffer, start in places.items()
-    }
+    moved = {buffer: replace(graph.stored[buffer], joined=place) for buffer, place in places.items()}
     return replace(graph, calls=new_calls, constants={**graph.constants, **weights}, stored={**graph.stored, **moved})
 
 
-def _redirect(call: Call[Kernel], places: Mapping[Buffer, int], result: Buffer, width: int) -> Call[Kernel]:
-    """A reader of the siblings' outputs, reading their columns of `result` instead."""
+def _redirect(call: Call[Kernel], places: Mapping[Buffer, Columns]) -> Call[Kernel]:
+    """A reader of the siblings' outputs, reading their columns of the joined result instead."""
     kernel = call.kernel
-    starts = {own: places[theirs] for own, theirs in zip(kernel.inputs, call.inputs) if theirs in places}
+    moved = {own: places[theirs] for own, theirs in zip(kernel.inputs, call.inputs) if theirs in places}
 
-    def change(node: Expr) -> Expr:
-        if not isinstance(node, Load) or node.buffer not in starts:
-            return node
-        row, column = node.index // width, node.index % width + starts[node.buffer]
-        return replace(node.buffer, size=result.size)[row * (width * len(places)) + column]
+    def redirected(value: Expr) -> Expr:
+        guards: dict[Expr, list[tuple[Expr, ...]]] = {}
+        for load, facts in guarded(value):
+            guards.setdefault(load, []).append(facts)
 
-    kernel = replace(
+        def change(node: Expr) -> Expr:
+            if not isinstance(node, Load) or node.buffer not in moved:
+                return node
+            place = moved[node.buffer]
+            row, column = _row_and_column(node.index, place.stop - place.start, guards.get(node, [()]))
+            return replace(node.buffer, size=place.buffer.size)[row * place.row + column + place.start]
+
+        return transform(value, change)
+
+    reader = replace(
         kernel,
-        inputs=tuple(replace(own, size=result.size) if own in starts else own for own in kernel.inputs),
-        reductions=tuple(replace(r, sources=tuple(transform(s, change) for s in r.sources)) for r in kernel.reductions),
-        writes=tuple(replace(write, value=transform(write.value, change)) for write in kernel.writes),
+        inputs=tuple(replace(own, size=moved[own].buffer.size) if own in moved else own for own in kernel.inputs),
+        reductions=tuple(replace(r, sources=tuple(map(redirected, r.sources))) for r in kernel.reductions),
+        writes=tuple(replace(write, value=redirected(write.value)) for write in kernel.writes),
     )
-    return Call(kernel, tuple(result if buffer in places else buffer for buffer in call.inputs), call.outputs)
+    if len(divisions(reader)) > len(divisions(kernel)):  # an axis may have run on from one row to the next
+        reader = canonical(reader)
+    return Call(reader, tuple(places[b].buffer if b in places else b for b in call.inputs), call.outputs)
+
+
+def _row_and_column(index: Expr, width: int, guards: Sequence[Sequence[Expr]]) -> tuple[Expr, Expr]:
+    """Wherever all the facts of one of `guards` hold. A part of a concatenation keeps to its row only there."""
+    forth: dict[Var, Expr] = {}
+    back: dict[Var, Expr] = {}
+    for axis in index.vars:
+        spans = [_span(axis, facts) for facts in guards]
+        start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+        if 0 < stop - start < axis.extent:
+            inner = Var(axis.name, stop - start, uid=-1)
+            forth[axis], back[inner] = inner + start if inner.extent > 1 else as_index(start), axis - start
+    narrowed = substitute(index, forth)
+    return substitute(narrowed // width, back), substitute(narrowed % width, back)
+
+
+def _span(axis: Var, facts: Sequence[Expr]) -> range:
+    start, stop = 0, axis.extent
+    for fact in arith.conjuncts(arith.all_of(*facts)):
+        match fact:
+            case Op("lt", (left, Const(limit))) if left is axis:
+                stop = min(stop, limit)
+            case Op("le", (Const(limit), right)) if right is axis:
+                start = max(start, limit)
+    return range(start, stop)
 
 
 def _wider(
-    calls: list[Call[Kernel]], result: Buffer, constants: Mapping[Buffer, np.ndarray]
+    calls: list[Call[Kernel]], places: Sequence[Columns], constants: Mapping[Buffer, np.ndarray]
 ) -> tuple[Call[Kernel], dict[Buffer, np.ndarray]]:
     kernel, (reduction,) = calls[0].kernel, calls[0].kernel.reductions
-    column = kernel.axes[-1]
-    wide = Var(column.name, column.extent * len(calls))
+    column, result = kernel.axes[-1], places[0].buffer
+    wide = Var(column.name, places[0].row)
     weight = _weight(calls[0])
     assert weight is not None
     # The weights keep their order in memory, so that a layout that suited one product suits the joined one.
     order = sorted([*reduction.axes, column], key=lambda axis: -(stride(weight.index, axis) or 0))
-    steps = [(stride(weight.index, axis) or 0) * weight.dtype.bytes for axis in order]
-    sources = [call.inputs[call.kernel.inputs.index(weight.buffer)] for call in calls]
-    flat = [np.ascontiguousarray(constants[source]) for source in sources]
-    views = [np.lib.stride_tricks.as_strided(array, [axis.extent for axis in order], steps) for array in flat]
+    sources, views = [], []
+    for call in calls:
+        own, axes = _weight(call), [call.kernel.axes[-1] if axis is column else axis for axis in order]
+        assert own is not None
+        sources.append(call.inputs[call.kernel.inputs.index(own.buffer)])
+        flat = np.ascontiguousarray(constants[sources[-1]])
+        steps = [(stride(own.index, axis) or 0) * flat.itemsize for axis in axes]
+        views.append(np.lib.stride_tricks.as_strided(flat, [axis.extent for axis in axes], steps))
     data = np.concatenate(views, order.index(column))
     weights = Buffer(f"{sources[0].name}_{result.name}", weight.dtype, data.size, constant=True)
 
@@ -153,14 +193,14 @@ def _wider(
         transform(reduction.sources[0], lambda n: load if n is weight else n), calls[0], {weight.buffer: weights}
     )
     ends = [
-        adopt(substitute(call.kernel.writes[0].value, {column: wide - number * column.extent}), call, {})
-        for number, call in enumerate(calls)
+        adopt(substitute(call.kernel.writes[0].value, {call.kernel.axes[-1]: wide - place.start}), call, {})
+        for call, place in zip(calls, places)
     ]
     value = ends[-1]
     for number in reversed(range(len(calls) - 1)):
-        value = arith.select(wide < (number + 1) * column.extent, ends[number], value)
-    axes, output = (*kernel.axes[:-1], wide), replace(result, name="out0")
+        value = arith.select(wide < places[number].stop, ends[number], value)
+    outer, output = (*kernel.axes[:-1], wide), replace(result, name="out0")
     origins = tuple(origin for call in calls for origin in call.kernel.origins)
-    reductions, writes = (replace(reduction, sources=(source,)),), (Write(output, _row_major(axes), value),)
-    joined = Kernel(kernel.name, tuple(inputs.values()), (output,), axes, reductions, writes, origins, labels)
+    reductions, writes = (replace(reduction, sources=(source,)),), (Write(output, _row_major(outer), value),)
+    joined = Kernel(kernel.name, tuple(inputs.values()), (output,), outer, reductions, writes, origins, labels)
     return Call(joined, tuple(inputs), (result,)), {weights: data}

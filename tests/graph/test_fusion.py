@@ -157,3 +157,21 @@ def test_projections_of_one_tensor_become_one_product_whatever_their_epilogues()
     built = build(compute([10, 16], lambda i, j: reduce("sum", scores[j // 8, i, t] * value[t, j], [t]), "mixed"))
     assert [recognise(call.kernel).sizes for call in built.calls] == [(1, 10, 48, 16), (2, 10, 10, 8), (2, 10, 8, 10)]
     assert sum(data.size for data in built.constants.values()) == 3 * (16 * 16 + 16)
+
+
+def rotated(x, heads):
+    """A rotary embedding as exporters spell it, with the heads outermost."""
+    rows, size = x.shape[0], x.shape[1] // heads
+    cos, sin, half = weights(rows, size), weights(rows, size), size // 2
+    split = compute([heads, rows, size], lambda h, i, j: x[i, h * size + j], "split")
+    negated = compute([heads, rows, half], lambda h, i, j: -split[h, i, j + half], "negated")
+    turned = compute(split.shape, lambda h, i, j: arith.select(j < half, negated[h, i, j], split[h, i, j - half]), "t")
+    return compute(split.shape, lambda h, i, j: split[h, i, j] * cos[i, j] + turned[h, i, j] * sin[i, j], "rotated")
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_projections_of_different_widths_are_joined_and_a_rotation_is_one_pass(rows):
+    x = placeholder([rows, 12], FLOAT32, "x")
+    calls = build(rotated(dense(x, 32), 4), rotated(dense(x, 16), 2), rotated(dense(x, 8), 1)).calls
+    assert [len(call.kernel.reductions) for call in calls] == [1, 0, 0, 0]
+    assert recognise(calls[0].kernel).sizes == (1, rows, 56, 12)
