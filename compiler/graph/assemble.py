@@ -7,6 +7,7 @@ from dataclasses import replace
 from compiler.findings import NOWHERE, Origin, errors
 from compiler.graph.axes import canonical
 from compiler.graph.bounds import check_reads
+from compiler.graph.chains import join_chains
 from compiler.graph.fuse import stored_tensors
 from compiler.graph.inline import Inliner
 from compiler.graph.model import Call, Graph, Port, Stored
@@ -29,9 +30,9 @@ from compiler.targets import Target
 
 def build(workload: Workload, target: Target, keep: Sequence[str] = ()) -> Graph:
     """`keep` are patterns of the nodes and tensors that a narrow precision leaves in float32."""
-    return (
-        build_unfused(workload) if workload.manual is not None else join_siblings(_assemble(workload, target, keep)[0])
-    )
+    if workload.manual is not None:
+        return build_unfused(workload)
+    return join_chains(join_siblings(_assemble(workload, target, keep)[0]), target)
 
 
 def rounded_tensors(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.expr import Const, Expr, Op, Reduce, Reducer, Var
-from compiler.ir.rewrite import nodes, rebuild
+from compiler.ir.rewrite import nodes, rebuild, transform
 
 
 def widen(body: Expr) -> Expr:
@@ -39,6 +39,25 @@ def narrow(value: Expr) -> Expr:
         case Op("select", (condition, a, b)) if _is_half(value):
             return arith.select(condition, narrow(a), narrow(b))
     return arith.cast(value, FLOAT16)
+
+
+def unrounded(value: Expr) -> Expr:
+    """A float32 value without the roundings to float16 on the way to it."""
+
+    def change(node: Expr) -> Expr:
+        is_widening = isinstance(node, Op) and node.op == "cast" and node.dtype is FLOAT32
+        return _wide(node.args[0]) if is_widening and node.args[0].dtype is FLOAT16 else node
+
+    return transform(value, change)
+
+
+def _wide(half: Expr) -> Expr:
+    match half:
+        case Op("select", (condition, a, b)):
+            return arith.select(condition, _wide(a), _wide(b))
+        case Op("cast", (inner,)) if inner.dtype is FLOAT32:
+            return inner
+    return arith.cast(half, FLOAT32)
 
 
 def _is_half(value: Expr) -> bool:

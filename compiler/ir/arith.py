@@ -130,6 +130,13 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [] if condition is TRUE else [condition]
 
 
+def factors(product: Expr) -> list[Expr]:
+    match product:
+        case Op("mul", (a, b)):
+            return factors(a) + factors(b)
+    return [product]
+
+
 def select(condition: Expr, a: Value, b: Value) -> Expr:
     if condition.dtype is not BOOL:
         raise TypeError(f"a condition of type {condition.dtype}")

@@ -1,8 +1,8 @@
 """A kernel: the fused computation that one schedule implements."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from compiler.findings import NOWHERE, Origin
@@ -10,7 +10,7 @@ from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Reducer, Var
 from compiler.ir.index import volume
-from compiler.ir.rewrite import nodes
+from compiler.ir.rewrite import nodes, on_buffers
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,19 @@ class Kernel:
         sources = [source for reduction in self.reductions for source in reduction.sources]
         return sources + [part for write in self.writes for part in (write.index, write.value)]
 
+    def changed(self, change: Callable[[Expr], Expr]) -> "Kernel":
+        """With each of its expressions passed through `change`."""
+        reductions = tuple(replace(one, sources=tuple(map(change, one.sources))) for one in self.reductions)
+        writes = tuple(replace(one, index=change(one.index), value=change(one.value)) for one in self.writes)
+        return replace(self, reductions=reductions, writes=writes)
+
+    def on(self, buffers: Mapping[Buffer, Buffer]) -> "Kernel":
+        """With other buffers in the place of some of its own."""
+        kernel = self.changed(lambda value: on_buffers(value, buffers))
+        inputs, outputs = (tuple(dict.fromkeys(buffers.get(b, b) for b in own)) for own in (self.inputs, self.outputs))
+        writes = tuple(replace(write, buffer=buffers.get(write.buffer, write.buffer)) for write in kernel.writes)
+        return replace(kernel, inputs=inputs, outputs=outputs, writes=writes)
+
     @cached_property
     def hash(self) -> str:
         """Structural: it covers shapes, layouts, types and which operands are constant, but no user's name."""
@@ -91,13 +104,18 @@ class Kernel:
         return volume(self.axes) * (each + sum(volume(w.axes) * _operations(w.value) for w in self.writes))
 
     @cached_property
-    def traffic(self) -> int:
-        """The fewest bytes that it can move: each element it touches, once."""
+    def touched(self) -> Mapping[Buffer, int]:
+        """At most how many elements of each input it reads."""
         touched = dict.fromkeys(self.inputs, 0)
         for node in nodes(*self.expressions):
             if isinstance(node, Load):
                 touched[node.buffer] += volume(var for var in node.vars if var.dtype is INDEX)
-        read = sum(min(count, buffer.size) * buffer.dtype.bytes for buffer, count in touched.items())
+        return {buffer: min(count, buffer.size) for buffer, count in touched.items()}
+
+    @cached_property
+    def traffic(self) -> int:
+        """The fewest bytes that it can move: each element it touches, once."""
+        read = sum(count * buffer.dtype.bytes for buffer, count in self.touched.items())
         return read + sum(buffer.bytes for buffer in self.outputs)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from compiler.ir import arith, index
+from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Expr, Linear, Load, Op, Read, Reduce, Reducer, Var
 
 SHALLOW = 64  # the depth to which recursion may follow an expression
@@ -70,6 +71,11 @@ def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
         if node not in new:
             new[node] = rebuild(node, [new[arg] for arg in node.args])
     return new[root]
+
+
+def on_buffers(root: Expr, buffers: Mapping[Buffer, Buffer]) -> Expr:
+    """Load from other buffers. Those that are not in the mapping stay."""
+    return transform(root, lambda n: buffers[n.buffer][n.index] if isinstance(n, Load) and n.buffer in buffers else n)
 
 
 def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from compiler.findings import NOWHERE, Origin
 from compiler.ir.blocks import BlockProgram
 from compiler.ir.buffer import Buffer
+from compiler.ir.chain import Chain
 from compiler.ir.kernel import Kernel
 from compiler.ir.manual import ManualSchedule, Template
 from compiler.ir.tensor import Workload
@@ -50,8 +51,8 @@ class Unfused:
 
 
 # What one call of a graph runs, and one task tunes.
-Computation: TypeAlias = Kernel | Unfused
+Computation: TypeAlias = Kernel | Chain | Unfused
 
 
 def parts_of(computation: Computation) -> tuple[Kernel, ...]:
-    return computation.parts if isinstance(computation, Unfused) else (computation,)
+    return (computation,) if isinstance(computation, Kernel) else computation.parts

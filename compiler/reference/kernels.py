@@ -1,16 +1,22 @@
 """The values of fused kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 import numpy as np
 
 from compiler.ir.buffer import Buffer
-from compiler.ir.expr import Load
+from compiler.ir.chain import Chain
+from compiler.ir.expr import Load, Var
+from compiler.ir.index import stride
 from compiler.ir.kernel import Kernel
-from compiler.ir.unfused import Computation, Unfused
+from compiler.ir.prove import is_static, tabulate
+from compiler.ir.rewrite import loads, ordered
+from compiler.ir.unfused import Computation, Unfused, parts_of
 from compiler.reference.evaluator import Evaluator, Points, pieces, shape_of, spread
 from compiler.reference.tensors import sample_tensor
+
+_FEWEST_ROWS = 24
 
 
 def _written(
@@ -33,12 +39,20 @@ def _written(
                 yield write.buffer, index.reshape(-1), value.reshape(-1).astype(write.buffer.dtype.numpy, copy=False)
 
 
-def run_kernel(kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def run_kernel(kernel: Kernel | Chain, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """A flat array for each of the kernel's outputs, from an array for each of its inputs."""
+    arrays = dict(zip(kernel.inputs, inputs, strict=True))
+    for part in parts_of(kernel):
+        arrays |= _computed(part, arrays, spread({}, part.axes))
+    return [arrays[buffer] for buffer in kernel.outputs]
+
+
+def _computed(kernel: Kernel, arrays: Mapping[Buffer, np.ndarray], points: Points) -> dict[Buffer, np.ndarray]:
+    """The outputs, with zeros where `points` write nothing. Pages of zeros take no memory until they are touched."""
     outputs = {buffer: np.zeros(buffer.size, buffer.dtype.numpy) for buffer in kernel.outputs}
-    for buffer, index, value in _written(kernel, inputs, spread({}, kernel.axes)):
+    for buffer, index, value in _written(kernel, [arrays[buffer] for buffer in kernel.inputs], points):
         outputs[buffer][index] = value
-    return list(outputs.values())
+    return outputs
 
 
 def sample_kernel(
@@ -53,15 +67,54 @@ def sample_kernel(
         outputs = kernel.workload.outputs
         drawn = [np.arange(t.size) if t.size <= count else _draw(t.size, count, rng) for t in outputs]
         return [(positions, sample_tensor(t, given, positions)) for t, positions in zip(outputs, drawn)]
+    if isinstance(kernel, Chain):
+        return _sample_chain(kernel, inputs, count, rng)
     extents = [axis.extent for axis in kernel.axes]
     rows = max(count // max(prod(axis.extent for axis in write.axes) for write in kernel.writes), 16)
     if prod(extents) <= rows:
         points = spread({}, kernel.axes)
     else:
         points = {axis: _draw(axis.extent, rows, rng) for axis in kernel.axes}
+    return _samples(kernel, inputs, points)
+
+
+def _samples(kernel: Kernel, inputs: Sequence[np.ndarray], points: Points) -> list[tuple[np.ndarray, np.ndarray]]:
     written = list(_written(kernel, inputs, points))
     parts = [[(index, value) for buffer, index, value in written if buffer == output] for output in kernel.outputs]
     return [(np.concatenate([i for i, _ in part]), np.concatenate([v for _, v in part])) for part in parts]
+
+
+def _sample_chain(
+    chain: Chain, inputs: Sequence[np.ndarray], count: int, rng: np.random.Generator
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Draws points of the last link, and computes only what those need of the others."""
+    last, arrays = chain.parts[-1], dict(zip(chain.inputs, inputs, strict=True))
+    inner = [load for load in loads(*last.expressions) if load.buffer in chain.inner]
+    # Along the other axes, more samples need nothing more.
+    costly = [axis for axis in last.axes if any(axis in load.vars for load in inner)]
+    free = [axis for axis in last.axes if axis not in costly]
+    rows = max(count // prod(axis.extent for axis in free), _FEWEST_ROWS)
+    drawn = {axis: _draw(axis.extent, rows, rng) for axis in costly}
+    points = {last: spread(spread({}, costly) if prod(axis.extent for axis in costly) <= rows else drawn, free)}
+    for part in reversed(chain.parts[:-1]):
+        points[part] = _needed(part, points)
+    for part in chain.parts[:-1]:
+        arrays |= _computed(part, arrays, points[part])
+    return _samples(last, [arrays[buffer] for buffer in last.inputs], points[last])
+
+
+def _needed(kernel: Kernel, readers: Mapping[Kernel, Points]) -> dict[Var, np.ndarray]:
+    """The points of a kernel that write what others read at theirs."""
+    extents, writes = [axis.extent for axis in kernel.axes], {write.buffer: write for write in kernel.writes}
+    wanted = []
+    for reader, points in readers.items():
+        for load in (load for load in loads(*reader.expressions) if load.buffer in writes):
+            if not is_static(load.index):
+                return spread({}, kernel.axes)
+            index = tabulate(load.index, spread(points, ordered(load.index.vars.difference(points)))).reshape(-1)
+            digits = [index // (stride(writes[load.buffer].index, axis) or 1) % axis.extent for axis in kernel.axes]
+            wanted.append(np.ravel_multi_index(digits, extents).reshape(-1))
+    return dict(zip(kernel.axes, np.unravel_index(np.unique(np.concatenate(wanted)), extents))) if extents else {}
 
 
 def _draw(extent: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Schedule families: pure functions from a kernel, a target and knobs to loop IR."""
 
+from compiler.schedule.family import Candidate
 from compiler.schedule.record import VERSION, Schedule
-from compiler.schedule.space import Candidate, applied, candidates, choices, default, families, lower, nearest
+from compiler.schedule.space import applied, candidates, choices, default, families, lower, nearest
 
 __all__ = [
     "VERSION",

@@ -67,18 +67,11 @@ def recognise(kernel: Kernel) -> Contraction | None:
     if len(kernel.reductions) != 1 or any(write.axes for write in kernel.writes):
         return None
     (reduction,) = kernel.reductions
-    factors = _factors(reduction.sources[0]) if reduction.reducer.name == "sum" else []
+    factors = arith.factors(reduction.sources[0]) if reduction.reducer.name == "sum" else []
     for order in (factors, factors[1:] + factors[:1], factors[2:] + factors[:2]):
         if len(order) >= 2 and (found := _classify(kernel, order)) is not None:
             return found
     return None
-
-
-def _factors(source: Expr) -> list[Expr]:
-    match source:
-        case Op("mul", (a, b)):
-            return _factors(a) + _factors(b)
-    return [source]
 
 
 def _classify(kernel: Kernel, factors: list[Expr]) -> Contraction | None:
@@ -87,8 +80,8 @@ def _classify(kernel: Kernel, factors: list[Expr]) -> Contraction | None:
     near = [n for n, factor in enumerate(factors) if factor.vars & axes <= factors[0].vars]
     if len(near) == len(factors):
         near.pop()
-    a = _operand([factor for n, factor in enumerate(factors) if n in near])
-    b = _operand([factor for n, factor in enumerate(factors) if n not in near])
+    a = operand([factor for n, factor in enumerate(factors) if n in near])
+    b = operand([factor for n, factor in enumerate(factors) if n not in near])
     if not loads(a.value) or not loads(b.value):
         return None
     batch = tuple(axis for axis in kernel.axes if axis in a.value.vars and axis in b.value.vars)
@@ -99,7 +92,7 @@ def _classify(kernel: Kernel, factors: list[Expr]) -> Contraction | None:
     return found.swapped() if free and free[-1] in m else found
 
 
-def _operand(factors: list[Expr]) -> Operand:
+def operand(factors: list[Expr]) -> Operand:
     value = factors[0]
     for factor in factors[1:]:
         value = value * factor

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
 from compiler.findings import Finding
+from compiler.ir.chain import Chain
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.unfused import Unfused
+from compiler.schedule.record import Knobs, Schedule
 from compiler.targets import Target
 
-Subject = TypeVar("Subject", Kernel, Unfused)
-Knobs: TypeAlias = Mapping[str, Any]  # values are JSON scalars: int, bool or str
+__all__ = ["Candidate", "Estimate", "Family", "Knobs"]
+
+Subject = TypeVar("Subject", Kernel, Chain, Unfused)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,13 @@ class Estimate:
 
     seconds: float
     features: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    schedule: Schedule
+    estimate: float  # seconds; infinite when the knobs exceed one of the target's limits
+    features: Mapping[str, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,3 +50,5 @@ class Family(Generic[Subject]):
     # Knobs that a released schedule may lack, each with the value that gives the code from before the knob.
     added_knobs: Knobs = field(default_factory=dict)
     caveat: Finding | None = None  # said once by a run that builds any kernel with this family
+    takes: type = Kernel  # or Chain, or Unfused
+    is_sampled: bool = False  # `space` is only a sample, and `lower` raises Rejected for knobs that do not fit

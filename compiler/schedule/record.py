@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeAlias
 
 from compiler.records import Record
-from compiler.schedule.family import Knobs
 
 VERSION = 1
+Knobs: TypeAlias = Mapping[str, Any]  # values are JSON scalars: int, bool or str
 
 
 @dataclass(frozen=True)

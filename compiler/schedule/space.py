@@ -1,8 +1,7 @@
 """The schedules that a kernel can have on a target, across the families that take it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
@@ -10,27 +9,22 @@ from typing import Any
 from compiler.findings import Code, Rejected, finding
 from compiler.ir.loop import Program
 from compiler.ir.unfused import Computation, Unfused
-from compiler.schedule import manual
-from compiler.schedule.family import Family, Knobs
+from compiler.schedule import manual, separate
+from compiler.schedule.family import Candidate, Family, Knobs
 from compiler.schedule.nans import with_cheap_extremes
 from compiler.schedule.record import Schedule
 from compiler.targets import Target
 
 
-@dataclass(frozen=True)
-class Candidate:
-    schedule: Schedule
-    estimate: float  # seconds; infinite when the knobs exceed one of the target's limits
-    features: Mapping[str, float]
-
-
 def families(target: Target) -> dict[str, Family]:
     package = import_module("compiler.schedule.gpu" if target.is_gpu else "compiler.schedule.cpu")
-    return {family.name: family for family in package.FAMILIES}
+    return {family.name: family for family in (*package.FAMILIES, _SEPARATE)}
 
 
 def _taking(kernel: Computation, target: Target) -> list[Family]:
-    return [manual.FAMILY] if isinstance(kernel, Unfused) else list(families(target).values())
+    if isinstance(kernel, Unfused):
+        return [manual.FAMILY]
+    return [family for family in families(target).values() if isinstance(kernel, family.takes)]
 
 
 @lru_cache(maxsize=32)
@@ -97,8 +91,8 @@ def lower(kernel: Computation, schedule: Schedule, target: Target) -> Program:
     """Raises Rejected unless the schedule is a point of one of this kernel's spaces on this target."""
     schedule = applied(kernel, schedule, target)
     family = next((one for one in _taking(kernel, target) if one.name == schedule.family), None)
-    if family and isinstance(kernel, Unfused):  # its space may be only a sample of the template's
-        return manual.lower(kernel, target, schedule.knobs)
+    if family and family.is_sampled:
+        return family.lower(kernel, target, schedule.knobs)
     space = _space(family, kernel, target) if family else ()
     if family is None or not space:
         message = f"The family {schedule.family!r} does not take this kernel on {target.name}."
@@ -115,3 +109,6 @@ def lower(kernel: Computation, schedule: Schedule, target: Target) -> Program:
     # The space's own copy, since JSON lets 4.0 equal 4 and 1 equal true.
     knobs = space[space.index(schedule.knobs)]
     return replace(family.lower(with_cheap_extremes(kernel, target), target, knobs), kernel=kernel)
+
+
+_SEPARATE = separate.family(candidates, lower)

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from compiler.graph.passes.batch_norm import fold_batch_norms
 from compiler.graph.passes.byte_products import hoist_zero_points
 from compiler.graph.passes.constants import fold_constants
+from compiler.graph.passes.masks import build_masks
 from compiler.graph.passes.normalise import normalise
 from compiler.graph.passes.oversized import split_oversized
+from compiler.graph.passes.scales import hoist_scales
 from compiler.graph.passes.zero_points import drop_zero_points
 from compiler.ir.tensor import Workload
 
@@ -20,6 +22,8 @@ PASSES: tuple[Pass, ...] = (
     fold_batch_norms,
     hoist_zero_points,
     drop_zero_points,
+    hoist_scales,
+    build_masks,
     # Fusion needs the form that this gives, so the passes after it must keep that form.
     normalise,
     fold_constants,

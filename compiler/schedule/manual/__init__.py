@@ -104,4 +104,4 @@ def space(kernel: Unfused, target: Target) -> list[Knobs]:
     return [dict(zip(known, values)) for values in seconds]
 
 
-FAMILY = Family("manual", space, estimate, lower)
+FAMILY = Family("manual", space, estimate, lower, takes=Unfused, is_sampled=True)

@@ -1,0 +1,156 @@
+"""Finds attention in a chain: a product, a softmax of any function of it, and a product with that softmax.
+
+The links are substituted into each other, so it does not matter how fusion divided the work between them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+
+from compiler.graph.widen import unrounded
+from compiler.ir import arith
+from compiler.ir.arith import factors
+from compiler.ir.chain import Chain
+from compiler.ir.dtype import FLOAT32
+from compiler.ir.expr import Const, Expr, Load, Op, Var
+from compiler.ir.index import bind, stride, volume
+from compiler.ir.kernel import Kernel, Write
+from compiler.ir.rewrite import loads, replace, substitute, transform
+
+WIDEST = 256  # head size: a row of each operand and of the result must stay in registers or shared memory
+DOT, WEIGHTED = Var("dot", dtype=FLOAT32, uid=1), Var("weighted", dtype=FLOAT32, uid=1)
+_SCORE, _TOP, _TOTAL = (Var(name, dtype=FLOAT32, uid=1) for name in ("score", "top", "total"))
+_RAISED = arith.apply("exp", _SCORE - _TOP)
+
+
+@dataclass(frozen=True)
+class Flattened:
+    """At each point of `axes`: WEIGHTED, the sum over `key` of softmax(`score`) times `value`, and then the writes.
+
+    `score` is a function of DOT, the sum of `product` over `depth`.
+    """
+
+    axes: tuple[Var, ...]
+    key: Var
+    depth: Var
+    product: Expr
+    score: Expr
+    value: Expr
+    writes: tuple[Write, ...]
+    clears_nan: bool  # a row whose softmax is NaN, as a fully masked one is, has weights of zero instead
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def may_begin(kernel: Kernel) -> bool:
+    return _is_product(kernel) and volume(kernel.reductions[0].axes) <= WIDEST and _has_two_operands(kernel)
+
+
+def _is_product(kernel: Kernel) -> bool:
+    match kernel.reductions:
+        case [one] if one.reducer.name == "sum" and one.sources[0].dtype is FLOAT32:
+            return volume(one.axes) > 1 and volume(kernel.axes) > 1 and not any(w.axes for w in kernel.writes)
+    return False
+
+
+def _has_two_operands(kernel: Kernel) -> bool:
+    return sum(bool(loads(factor)) for factor in factors(kernel.reductions[0].sources[0])) > 1
+
+
+@lru_cache(maxsize=64)
+def flattened(chain: Chain) -> Flattened | None:
+    if not may_begin(chain.parts[0]) or not _is_product(chain.parts[-1]):
+        return None
+    try:
+        return _Substitution(chain).flattened()
+    except _Mismatch:
+        return None
+
+
+class _Substitution:
+    """Works in the axes of the last link. A reduction over the keys becomes _TOP or _TOTAL."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.first, self.last = chain.parts[0], chain.parts[-1]
+        self.makers = {write.buffer: (part, write) for part in chain.parts[:-1] for write in part.writes}
+        self.key = Var("key", volume(self.last.reductions[0].axes), uid=1)
+        self.depth = Var("depth", volume(self.first.reductions[0].axes), uid=1)
+        self.sources: dict[Var, Expr] = {}  # of DOT, _TOP and _TOTAL
+
+    def flattened(self) -> Flattened:
+        (reduction,) = self.last.reductions
+        terms = factors(self._expanded(substitute(reduction.sources[0], bind(reduction.axes, self.key))))
+        results = [self._expanded(write.value) for write in self.last.writes]
+        if self.sources.keys() != {DOT, _TOP, _TOTAL} or self._abstract(self.sources[_TOTAL]) is not _RAISED:
+            raise _Mismatch
+        score, product = self.sources[_TOP], self.sources[DOT]
+        weights = [term for term in terms if not term.vars.isdisjoint(self.sources)]
+        values = [term for term in terms if term not in weights]
+        if not (weights and loads(*values)) or DOT not in score.vars or not score.vars.isdisjoint((_TOP, _TOTAL)):
+            raise _Mismatch
+        weight, clears_nan = _without_nan_test(self._abstract(reduce(arith.mul, weights)))
+        (total,) = reduction.results
+        if weight is _RAISED and not clears_nan:  # the division comes last
+            results = [replace(unrounded(result), dict.fromkeys(_shares(total), WEIGHTED)) for result in results]
+        elif weight in _shares(_RAISED):
+            results = [substitute(result, {total: WEIGHTED}) for result in results]
+        else:
+            raise _Mismatch
+        width = volume(axis for axis in self.last.axes if axis not in product.vars | score.vars)
+        if any(not result.vars.isdisjoint((total, *self.sources)) for result in results) or width > WIDEST:
+            raise _Mismatch
+        if not _separates(product, self.key):
+            raise _Mismatch
+        writes = tuple(Write(write.buffer, write.index, result) for write, result in zip(self.last.writes, results))
+        value = reduce(arith.mul, values)
+        return Flattened(self.last.axes, self.key, self.depth, product, score, value, writes, clears_nan)
+
+    def _abstract(self, value: Expr) -> Expr:
+        return unrounded(replace(value, {self.sources[_TOP]: _SCORE}))
+
+    def _expanded(self, value: Expr) -> Expr:
+        return transform(value, lambda n: self._element(n) if isinstance(n, Load) and n.buffer in self.makers else n)
+
+    def _element(self, load: Load) -> Expr:
+        part, write = self.makers[load.buffer]
+        point = _solved(write.index, part.axes + write.axes, load.index)
+        rows = {axis: point[axis] for axis in part.axes}
+        for reduction in part.reductions:
+            stands_for = DOT if part is self.first else {"max": _TOP, "sum": _TOTAL}.get(reduction.reducer.name)
+            over = self.depth if stands_for is DOT else self.key
+            is_row_level = stands_for is DOT or all(self.key not in point[axis].vars for axis in part.axes)
+            if stands_for is None or volume(reduction.axes) != over.extent or not is_row_level:
+                raise _Mismatch
+            source = self._expanded(substitute(reduction.sources[0], {**rows, **bind(reduction.axes, over)}))
+            if source.dtype is not FLOAT32 or self.sources.setdefault(stands_for, source) is not source:
+                raise _Mismatch
+            rows[reduction.results[0]] = stands_for
+        return self._expanded(substitute(write.value, point | rows))
+
+
+def _solved(index: Expr, axes: Sequence[Var], wanted: Expr) -> dict[Var, Expr]:
+    """The point at which a dense layout's `index` is `wanted`."""
+    steps: Mapping[Var, int] = {axis: stride(index, axis) or 0 for axis in axes}
+    if any(step <= 0 for step in steps.values()) or wanted.lo < 0 or wanted.hi >= volume(axes):
+        raise _Mismatch
+    return {axis: wanted // step % axis.extent for axis, step in steps.items()}
+
+
+def _shares(value: Expr) -> list[Expr]:
+    """The spellings of a division by the softmax's total."""
+    return [value / _TOTAL, value * (1.0 / _TOTAL), (1.0 / _TOTAL) * value]
+
+
+def _without_nan_test(weight: Expr) -> tuple[Expr, bool]:
+    match weight:
+        case Op("select", (Op("ne", (a, b)), Const(0), kept)) | Op("select", (Op("eq", (a, b)), kept, Const(0))):
+            if a is b is kept:
+                return kept, True
+    return weight, False
+
+
+def _separates(product: Expr, key: Var) -> bool:
+    """Whether it is a query, which is the same for all keys, times a key."""
+    return {key in factor.vars for factor in factors(product) if loads(factor)} == {False, True}

@@ -1,0 +1,41 @@
+"""Puts other buffers in the place of a launch's own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from compiler.ir.buffer import Buffer
+from compiler.ir.expr import Expr
+from compiler.ir.loop import Body, For, If, Intrinsic, Launch, Let, Region, Statement, Store
+from compiler.ir.rewrite import on_buffers
+
+
+def launch_on(launch: Launch, buffers: Mapping[Buffer, Buffer]) -> Launch:
+    """Buffers that are not in the mapping stay."""
+
+    def on(value: Expr) -> Expr:
+        return on_buffers(value, buffers)
+
+    def body(statements: Body) -> Body:
+        return tuple(map(moved, statements))
+
+    def moved(statement: Statement) -> Statement:
+        match statement:
+            case For(stop=stop):
+                return replace(statement, body=body(statement.body), stop=None if stop is None else on(stop))
+            case If(condition, inner, otherwise):
+                return If(on(condition), body(inner), body(otherwise))
+            case Let(var, value):
+                return Let(var, on(value))
+            case Store(buffer, index, value, origin):
+                return Store(buffers.get(buffer, buffer), on(index), on(value), origin)
+            case Intrinsic(signature, regions, args):
+                spans = (Region(buffers.get(r.buffer, r.buffer), on(r.offset), r.count, on(r.when)) for r in regions)
+                return Intrinsic(signature, tuple(spans), tuple(map(on, args)))
+        return statement
+
+    return replace(
+        launch,
+        body=body(launch.body),
+        buffers=tuple(dict.fromkeys(buffers.get(buffer, buffer) for buffer in launch.buffers)),
+        tensor_maps=tuple(replace(one, buffer=buffers.get(one.buffer, one.buffer)) for one in launch.tensor_maps),
+    )
