@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,12 @@ def tuning_arguments(description: str | None) -> argparse.ArgumentParser:
 
 
 def tuned(
-    upload: Path, folder: Path, flags: Sequence[str], args: argparse.Namespace, checkout: Path = ROOT
+    upload: Path,
+    folder: Path,
+    flags: Sequence[str],
+    args: argparse.Namespace,
+    checkout: Path = ROOT,
+    cores: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Tune into `folder` unless that was done with these flags. Returns the report, with time and memory."""
     flags = [*flags, "--target", args.target, *(["--threads", str(args.threads)] if args.target == "cpu" else [])]
@@ -49,6 +55,7 @@ def tuned(
         return json.loads(record.read_text())
     start = ["--schedules", str(saved)] if args.resume and saved.exists() else []
     command = [sys.executable, "-m", "compiler", "tune", str(upload), *flags, *start, "--json"]
+    command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command] if cores else command
     folder.mkdir(parents=True, exist_ok=True)
     began, total, largest = time.monotonic(), 0, 0
     with tempfile.TemporaryFile("w+") as output:
@@ -60,7 +67,7 @@ def tuned(
             sizes = _resident(process.pid)
             total, largest = max(total, sum(sizes)), max(largest, *sizes)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.1)
+                process.wait(0.25)
         output.seek(0)
         report = json.loads(output.read() or '{"findings": []}')
     if process.returncode:
@@ -148,7 +155,8 @@ def graph_timer(run: Callable[[], object], stream: Any, repeats: int = 20) -> Ti
         end.synchronize()
         return start.elapsed_time(end) / (3 * repeats)
 
-    return sample
+    # The graph holds only addresses; `run` keeps the model and the tensors alive.
+    return partial(lambda _: sample(), run)
 
 
 def strict_torch() -> Any:
@@ -186,6 +194,35 @@ def onnx_runtime(model: bytes | Path, inputs: Mapping[str, Any], threads: int) -
         return outputs
 
     return run
+
+
+def openvino(
+    model: Path, inputs: Mapping[str, Any], threads: int, hyper_threading: bool = False
+) -> Callable[[], list[Any]]:
+    """A run at OpenVINO's lowest latency in float32, in place. Left to itself it would use bfloat16 where it can."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino as ov
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    core = ov.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in inputs.items()})
+    request = core.compile_model(
+        graph, "CPU", {**settings, "ENABLE_HYPER_THREADING": hyper_threading}
+    ).create_infer_request()
+    for name, array in inputs.items():
+        request.set_tensor(name, ov.Tensor(array, shared_memory=True))
+    return lambda: list(request.infer(share_outputs=True).values())
+
+
+def device_lock() -> contextlib.AbstractContextManager[None]:
+    """Keeps every `tuneyard tune` on this machine from timing on the first GPU meanwhile."""
+    import torch
+
+    sys.path.insert(0, str(ROOT))
+    from compiler.measure import locks
+
+    return locks.timing(bytes(torch.cuda.get_device_properties(0).uuid.bytes).hex())
 
 
 def relative_error(got: Any, expected: Any) -> float:

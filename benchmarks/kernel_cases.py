@@ -1,9 +1,10 @@
 """The benchmark's kernels, and each as the peers would spell it."""
 
 import json
+import math
 import runpy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,31 +21,67 @@ class Case:
     inputs: tuple[str, ...]
     weights: tuple[str, ...] = ()
     gpu_only: bool = False
-    shapes: tuple[tuple[int, ...], ...] = ()  # of a float16 product that is not among the examples
+    shapes: tuple[tuple[int, ...], ...] = ()  # of a float16 kernel that is not among the examples
+    dims: dict[str, int] = field(default_factory=dict)  # if it shares the definition that is named after its form
 
     @property
     def path(self) -> Path:
-        return ROOT / ("benchmarks" if self.shapes else "examples") / "definitions" / f"{self.name}.py"
+        stem = f"{self.form}_fp16" if self.dims else self.name
+        return ROOT / ("benchmarks" if self.shapes else "examples") / "definitions" / f"{stem}.py"
 
     def arrays(self) -> dict[str, np.ndarray]:
         signatures = json.loads((ROOT / "examples/signatures.json").read_text())
         typed = [("float16", shape) for shape in self.shapes] or signatures[f"{self.name}.py"]["inputs"]
         rng = np.random.default_rng(0)
         values = [rng.standard_normal(shape, np.float32).astype(dtype) for dtype, shape in typed]
+        if self.form.startswith("linear"):  # so that the sums lie where a GELU bends
+            values[1] /= math.sqrt(self.dims["k"])
         return dict(zip(self.inputs, values, strict=True))
 
     def saved(self, constants: tuple[str, ...], folder: Path) -> list[str]:
-        """Writes these inputs into the folder, and returns the flags that make them constants."""
+        """Writes these inputs into the folder, and returns the flags that make them constants and give the sizes."""
         folder.mkdir(parents=True, exist_ok=True)
         arrays = self.arrays()
         for name in constants:
             np.save(folder / f"{name}.npy", arrays[name])
-        return [word for name in constants for word in ("--constant", f"{name}={folder / name}.npy")]
+        sizes = [word for name, size in self.dims.items() for word in ("--dim", f"{name}={size}")]
+        return [*sizes, *(word for name in constants for word in ("--constant", f"{name}={folder / name}.npy"))]
 
     def expected(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         known = runpy.run_path(str(ROOT / "examples/expected.py"))["VALUES"]
-        function = np.matmul if self.shapes else known[f"definitions/{self.name}.py"]
+        function = ANSWERS[self.form] if self.shapes else known[f"definitions/{self.name}.py"]
         return function(*[array.astype(np.float64) for array in arrays.values()])
+
+
+def attended(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = False) -> np.ndarray:
+    result, hidden = np.empty_like(q), ~np.tri(q.shape[2], dtype=bool) & causal
+    for head in np.ndindex(q.shape[:2]):
+        weights = np.where(hidden, 0, np.exp(q[head] @ k[head].T / math.sqrt(q.shape[3])))
+        result[head] = weights @ v[head] / weights.sum(1, keepdims=True)
+    return result
+
+
+def gelu(x: np.ndarray) -> np.ndarray:
+    return 0.5 * x * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
+
+
+ANSWERS: dict[str, Callable[..., np.ndarray]] = {
+    "matmul": np.matmul,
+    "attention": attended,
+    "causal_attention": lambda q, k, v: attended(q, k, v, causal=True),
+    "linear": lambda x, w, bias: x @ w.T + bias,
+    "linear_gelu": lambda x, w, bias: gelu(x @ w.T + bias),
+}
+
+
+def attention(form: str, *shape: int) -> Case:
+    dims = dict(zip(("batch", "heads", "tokens", "width"), shape))
+    return Case(f"{form}_{'x'.join(map(str, shape))}", form, ("q", "k", "v"), (), True, (shape,) * 3, dims)
+
+
+def linear(form: str, m: int, k: int, n: int) -> Case:
+    shapes, dims = ((m, k), (n, k), (n,)), {"m": m, "k": k, "n": n}
+    return Case(f"{form}_{m}x{k}x{n}", form, ("x", "w", "bias"), ("w", "bias"), True, shapes, dims)
 
 
 CASES = {
@@ -61,6 +98,13 @@ CASES = {
         Case("dense_fp16", "dense_fp16", ("x", "w"), ("w",), gpu_only=True),
         Case("matmul_4096_fp16", "matmul", ("a", "b"), ("b",), True, ((4096, 4096), (4096, 4096))),
         Case("matmul_prime_fp16", "matmul", ("a", "b"), ("b",), True, ((1021, 1031), (1031, 1019))),
+        attention("attention", 16, 12, 512, 64),
+        attention("attention", 1, 12, 1500, 64),
+        attention("causal_attention", 1, 14, 2048, 64),
+        attention("causal_attention", 1, 32, 4096, 128),
+        linear("linear", 8192, 768, 2304),
+        linear("linear_gelu", 25088, 96, 384),
+        linear("linear_gelu", 1568, 384, 1536),
     )
 }
 
@@ -126,12 +170,17 @@ def pytorch(case: Case, tensors: dict[str, Any], constant: bool) -> Spellings:
     """Each gives the same values in the same row-major layout. Constant weights may be laid out ahead."""
     import torch
     from torch.nn import functional
+    from torch.nn.attention import SDPBackend, sdpa_kernel
 
     x, w, bias = (*tensors.values(), None, None)[:3]
 
     def ahead(change: Callable[[], Any]) -> Callable[[], Any]:
         done = change()
         return (lambda: done) if constant else change
+
+    def attend(kernel: Any) -> Any:
+        with sdpa_kernel(kernel):
+            return functional.scaled_dot_product_attention(*tensors.values(), is_causal=case.form != "attention")
 
     if case.form in ("stem", "conv_relu"):
         last = ahead(lambda: w.contiguous(memory_format=torch.channels_last))
@@ -140,6 +189,22 @@ def pytorch(case: Case, tensors: dict[str, Any], constant: bool) -> Spellings:
     match case.form:
         case "matmul":
             return {"cuBLAS matmul": lambda: x @ w, "cuBLAS linear": lambda: functional.linear(x, turned())}
+        case "attention" | "causal_attention":
+            return {
+                "cuDNN attention": lambda: attend(SDPBackend.CUDNN_ATTENTION),
+                "FlashAttention": lambda: attend(SDPBackend.FLASH_ATTENTION),
+            }
+        case "linear":
+            return {
+                "cuBLAS linear": lambda: functional.linear(x, w, bias),
+                "cuBLAS addmm": lambda: torch.addmm(bias, x, turned()),
+            }
+        case "linear_gelu":  # cuBLAS fuses only the approximation, which lies within the tolerance.
+            return {
+                "cuBLAS with tanh GELU": lambda: torch._addmm_activation(bias, x, w.T, use_gelu=True),
+                "cuBLAS with tanh GELU, transposed": lambda: torch._addmm_activation(bias, x, turned(), use_gelu=True),
+                "cuBLAS linear, then GELU": lambda: functional.gelu(functional.linear(x, w, bias)),
+            }
         case "dense_fp16":
             return {
                 "cuBLAS mm to float32": lambda: torch.mm(x, w.T, out_dtype=torch.float32),

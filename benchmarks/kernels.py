@@ -16,6 +16,8 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 import argparse
 import json
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from typing import Any
 import harness
 import kernel_cases
 import numpy as np
+import side_by_side
 from kernel_cases import CASES, Case
 
 OURS = "Tuneyard"
@@ -39,13 +42,16 @@ def constants(case: Case, args: argparse.Namespace) -> tuple[str, ...]:
     return () if args.runtime_weights else case.weights
 
 
-def tune(name: str, args: argparse.Namespace) -> None:
+def tune(name: str, args: argparse.Namespace, cores: Sequence[int]) -> None:
     case, folder = CASES[name], results_folder(args) / name
     flags = case.saved(constants(case, args), folder)
-    print(harness.tuning_line(name, harness.tuned(case.path, folder, flags, args)), flush=True)
+    print(harness.tuning_line(name, harness.tuned(case.path, folder, flags, args, cores=cores)), flush=True)
 
 
 def on_cpu(case: Case, arrays: dict[str, np.ndarray], args: argparse.Namespace) -> Contenders:
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(args.threads)
     model = harness.load(results_folder(args) / case.name, threads=args.threads)
     inputs = {name: array for name, array in arrays.items() if name not in constants(case, args)}
     ours = model.bind(inputs)
@@ -75,19 +81,29 @@ def on_gpu(case: Case, arrays: dict[str, np.ndarray], args: argparse.Namespace) 
                 raise
             print(f"{case.name}: this PyTorch cannot run {label!r}: {error}")
             continue
-        # The timer's graph holds only addresses; `run` keeps the model and the tensors alive.
-        contenders[label] = (answer.cpu().numpy(), partial(lambda timer, _: timer(), timer, run))
+        contenders[label] = (answer.cpu().numpy(), timer)
     return contenders
 
 
-def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    case = CASES[name]
-    tuning, arrays = json.loads((results_folder(args) / name / "tuning.json").read_text()), case.arrays()
-    contenders = (on_cpu if args.target == "cpu" else on_gpu)(case, arrays, args)
+def ready(name: str, cores: list[int], args: argparse.Namespace) -> Callable[[], dict[str, Any] | None]:
+    """Tunes a kernel and checks every contender's answer. Returns what times them."""
+    case, on_host = CASES[name], args.target == "cpu"
+    if args.step != "time":
+        tune(name, args, () if on_host else cores)
+    if args.step == "tune":
+        return lambda: None
+    arrays = case.arrays()
     expected, dtype = case.expected(arrays), next(iter(arrays.values())).dtype.name
+    with nullcontext() if on_host else harness.device_lock():
+        contenders = (on_cpu if on_host else on_gpu)(case, arrays, args)
     errors = {label: harness.relative_error(answer, expected) for label, (answer, _) in contenders.items()}
     if wrong := {label: error for label, error in errors.items() if not error <= TOLERANCES[dtype]}:
         raise RuntimeError(f"wrong answers, by relative error: {wrong}")
+    return partial(measure, name, contenders, errors, args)
+
+
+def measure(name: str, contenders: Contenders, errors: dict[str, float], args: argparse.Namespace) -> dict[str, Any]:
+    tuning = json.loads((results_folder(args) / name / "tuning.json").read_text())
     times = harness.interleaved({label: timer for label, (_, timer) in contenders.items()}, args.rounds)
     peer, tasks = min(times.keys() - {OURS}, key=times.__getitem__), tuning["report"]["tasks"]
     print(f"{name}: " + ", ".join(f"{label} {ms:.4g} ms" for label, ms in times.items()), flush=True)
@@ -98,12 +114,16 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
         "peer": peer,
         "speed": times[peer] / times[OURS],
         "ceiling": max(tasks, key=lambda task: task["share"])["ceiling"],
-        "ceiling_share": sum(task["count"] * task["ceiling"]["ms"] for task in tasks) / times[OURS],
+        "ceiling_share": sum(task["count"] * task["ceiling"]["ms"] for task in tasks if task["ceiling"]) / times[OURS],
         "default_share": sum(t["best_ms"] or 0 for t in tasks) / (sum(t["default_ms"] or 0 for t in tasks) or 1),
         "trials": sum(task["trials"] for task in tasks),
         "tuning_seconds": tuning["seconds"],
         "device": json.loads((results_folder(args) / name / "schedules.json").read_text())["target"]["name"],
     }
+
+
+def _ceiling(one: dict[str, Any]) -> str:
+    return f"{one['ceiling_share']:.0%} of {one['ceiling']['rate']:,.0f} {UNITS[one['ceiling']['bound']]}"
 
 
 def report(results: list[dict[str, Any]], args: argparse.Namespace) -> None:
@@ -112,7 +132,7 @@ def report(results: list[dict[str, Any]], args: argparse.Namespace) -> None:
         [
             *(one["name"], f"{one['times_ms'][OURS]:.4g}", one["peer"], f"{one['times_ms'][one['peer']]:.4g}"),
             f"{one['speed']:.2f}x",
-            f"{one['ceiling_share']:.0%} of {one['ceiling']['rate']:,.0f} {UNITS[one['ceiling']['bound']]}",
+            _ceiling(one) if one["ceiling"] else "-",
             f"{one['default_share']:.2f}x",
             f"{one['trials']} trials, {one['tuning_seconds']:.0f} s",
         ]
@@ -127,22 +147,16 @@ def main() -> int:
     parser = harness.tuning_arguments(__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--runtime-weights", action="store_true", help="weights are inputs, on both sides")
+    side_by_side.add_arguments(parser)
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.names if name not in CASES]:
         parser.error(f"no such kernel: {', '.join(unknown)}")
     names = args.names or [name for name, case in CASES.items() if args.target != "cpu" or not case.gpu_only]
     if args.trials is None and args.minutes is None:
         args.trials = 128
-    failed = harness.each(names, partial(tune, args=args))[1] if args.step != "time" else 0
-    if args.step != "tune":
-        if args.target == "cpu":
-            from threadpoolctl import threadpool_limits
-
-            threadpool_limits(args.threads)
-        results, missing = harness.each(names, partial(measure, args=args))
-        failed += missing
-        if results:
-            report(results, args)
+    results, failed = side_by_side.each(names, partial(ready, args=args), args)
+    if results:
+        report(results, args)
     return 1 if failed else 0
 
 

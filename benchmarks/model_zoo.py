@@ -12,6 +12,7 @@ import argparse
 import math
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ def cut(name: str, layers: int | None) -> str:
 
 def architecture(name: Name, attention: str = "sdpa") -> tuple[Any, dict[str, Any], str]:
     """A transformers model, its example inputs, and the output to keep."""
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take kernels.py for its package
     import torch
     import transformers as hf
     from transformers.models.whisper.modeling_whisper import WhisperEncoder
@@ -110,7 +112,7 @@ def architecture(name: Name, attention: str = "sdpa") -> tuple[Any, dict[str, An
     return model, inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])}, hidden
 
 
-def exportable(name: Name, attention: str = "sdpa") -> tuple[Any, dict[str, Any], list[str]]:
+def exportable(name: Name, attention: str = "sdpa", traced: bool = False) -> tuple[Any, dict[str, Any], list[str]]:
     """A module from tensors to tensors that looks trained, its example inputs, and its outputs' names."""
     import torch
     import transformers as hf
@@ -118,6 +120,8 @@ def exportable(name: Name, attention: str = "sdpa") -> tuple[Any, dict[str, Any]
     torch.manual_seed(0)
     model, inputs, output = architecture(name, attention)
     past = [key for key in inputs if key.startswith("past_")]
+    if traced and name.base == "llama-prefill":  # With no mask it looks for packed sequences, which cannot be traced.
+        inputs["attention_mask"] = torch.ones(1, PROMPT, dtype=torch.int64)
 
     class Positional(torch.nn.Module):
         def __init__(self) -> None:
@@ -158,7 +162,7 @@ def exportable(name: Name, attention: str = "sdpa") -> tuple[Any, dict[str, Any]
 def export(name: Name, path: Path, dynamo: bool, attention: str, opset: int | None) -> None:
     import torch
 
-    module, inputs, outputs = exportable(name, attention)
+    module, inputs, outputs = exportable(name, attention, traced=not dynamo)
     torch.onnx.export(
         module,
         tuple(inputs.values()),

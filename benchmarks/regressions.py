@@ -45,11 +45,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
         inputs = models.sample_inputs(model.inputs)
         answers.append(list(model.run(inputs).values()))
         on_gpu = args.target == "cuda"
-        timers[side] = (
-            models.gpu_timers(folder, inputs, args)[models.OURS]
-            if on_gpu
-            else harness.host_timer(model.bind(inputs), 0.05)
-        )
+        timers[side] = models.gpu_timer(folder, inputs)[0] if on_gpu else harness.host_timer(model.bind(inputs), 0.05)
     difference = max(harness.relative_error(now, before.astype(np.float64)) for before, now in zip(*answers))
     times = harness.interleaved(timers, args.rounds)
     return {"name": Path(name).stem, **times, "speed": times["before"] / times["now"], "difference": difference}
@@ -61,7 +57,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="KERNEL|MODEL.onnx")
     parser.add_argument("--dim", action="append", default=[], metavar="NAME=SIZE")
     parser.add_argument("--precision", choices=["fp16"])
-    parser.set_defaults(torch=False, rounds=21)
+    parser.set_defaults(rounds=21)
     args = parser.parse_intermixed_args()
     names = args.names or [name for name, case in CASES.items() if args.target == "cuda" or not case.gpu_only]
     failed = harness.each(names, partial(tune, args=args))[1] if args.step != "time" else 0
