@@ -12,7 +12,7 @@ from compiler.ir import arith
 from compiler.ir.arith import factors
 from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT32
-from compiler.ir.expr import Const, Expr, Load, Op, Var
+from compiler.ir.expr import TRUE, Const, Expr, Load, Op, Var
 from compiler.ir.index import bind, stride, volume
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import loads, replace, substitute, transform
@@ -90,12 +90,13 @@ class _Substitution:
         values = [term for term in terms if term not in weights]
         if not (weights and loads(*values)) or DOT not in score.vars or not score.vars.isdisjoint((_TOP, _TOTAL)):
             raise _Mismatch
-        weight, clears_nan = _without_nan_test(self._abstract(reduce(arith.mul, weights)))
+        weight, kept = _without_row_test(self._abstract(reduce(arith.mul, weights)), {self.key, _SCORE, *self.sources})
+        weight, clears_nan = _without_nan_test(weight)
         (total,) = reduction.results
-        if weight is _RAISED and not clears_nan:  # the division comes last
+        if weight is _RAISED and not clears_nan and kept is TRUE:  # the division comes last
             results = [replace(unrounded(result), dict.fromkeys(_shares(total), WEIGHTED)) for result in results]
         elif weight in _shares(_RAISED):
-            results = [substitute(result, {total: WEIGHTED}) for result in results]
+            results = [substitute(result, {total: arith.select(kept, WEIGHTED, 0)}) for result in results]
         else:
             raise _Mismatch
         width = volume(axis for axis in self.last.axes if axis not in product.vars | score.vars)
@@ -141,6 +142,16 @@ def _solved(index: Expr, axes: Sequence[Var], wanted: Expr) -> dict[Var, Expr]:
 def _shares(value: Expr) -> list[Expr]:
     """The spellings of a division by the softmax's total."""
     return [value / _TOTAL, value * (1.0 / _TOTAL), (1.0 / _TOTAL) * value]
+
+
+def _without_row_test(weight: Expr, within_row: set[Var]) -> tuple[Expr, Expr]:
+    """The weight of a row that is not cleared whole, and the condition for that."""
+    match weight:
+        case Op("select", (cleared, Const(0), inner)) if cleared.vars.isdisjoint(within_row):
+            return inner, ~cleared
+        case Op("select", (kept, inner, Const(0))) if kept.vars.isdisjoint(within_row):
+            return inner, kept
+    return weight, TRUE
 
 
 def _without_nan_test(weight: Expr) -> tuple[Expr, bool]:
