@@ -3,17 +3,17 @@
 The links are substituted into each other, so it does not matter how fusion divided the work between them.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
+from compiler.graph.links import Mismatch, is_product, point_at
 from compiler.graph.widen import unrounded
 from compiler.ir import arith
 from compiler.ir.arith import factors
 from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import TRUE, Const, Expr, Load, Op, Var
-from compiler.ir.index import bind, stride, volume
+from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import loads, replace, substitute, transform
 
@@ -40,19 +40,8 @@ class Flattened:
     clears_nan: bool  # a row whose softmax is NaN, as a fully masked one is, has weights of zero instead
 
 
-class _Mismatch(Exception):
-    pass
-
-
 def may_begin(kernel: Kernel) -> bool:
-    return _is_product(kernel) and volume(kernel.reductions[0].axes) <= WIDEST and _has_two_operands(kernel)
-
-
-def _is_product(kernel: Kernel) -> bool:
-    match kernel.reductions:
-        case [one] if one.reducer.name == "sum" and one.sources[0].dtype is FLOAT32:
-            return volume(one.axes) > 1 and volume(kernel.axes) > 1 and not any(w.axes for w in kernel.writes)
-    return False
+    return is_product(kernel) and volume(kernel.reductions[0].axes) <= WIDEST and _has_two_operands(kernel)
 
 
 def _has_two_operands(kernel: Kernel) -> bool:
@@ -61,11 +50,11 @@ def _has_two_operands(kernel: Kernel) -> bool:
 
 @lru_cache(maxsize=64)
 def flattened(chain: Chain) -> Flattened | None:
-    if not may_begin(chain.parts[0]) or not _is_product(chain.parts[-1]):
+    if not may_begin(chain.parts[0]) or not is_product(chain.parts[-1]):
         return None
     try:
         return _Substitution(chain).flattened()
-    except _Mismatch:
+    except Mismatch:
         return None
 
 
@@ -84,12 +73,12 @@ class _Substitution:
         terms = factors(self._expanded(substitute(reduction.sources[0], bind(reduction.axes, self.key))))
         results = [self._expanded(write.value) for write in self.last.writes]
         if self.sources.keys() != {DOT, _TOP, _TOTAL} or self._abstract(self.sources[_TOTAL]) is not _RAISED:
-            raise _Mismatch
+            raise Mismatch
         score, product = self.sources[_TOP], self.sources[DOT]
         weights = [term for term in terms if not term.vars.isdisjoint(self.sources)]
         values = [term for term in terms if term not in weights]
         if not (weights and loads(*values)) or DOT not in score.vars or not score.vars.isdisjoint((_TOP, _TOTAL)):
-            raise _Mismatch
+            raise Mismatch
         weight, kept = _without_row_test(self._abstract(reduce(arith.mul, weights)), {self.key, _SCORE, *self.sources})
         weight, clears_nan = _without_nan_test(weight)
         (total,) = reduction.results
@@ -98,12 +87,12 @@ class _Substitution:
         elif weight in _shares(_RAISED):
             results = [substitute(result, {total: arith.select(kept, WEIGHTED, 0)}) for result in results]
         else:
-            raise _Mismatch
+            raise Mismatch
         width = volume(axis for axis in self.last.axes if axis not in product.vars | score.vars)
         if any(not result.vars.isdisjoint((total, *self.sources)) for result in results) or width > WIDEST:
-            raise _Mismatch
+            raise Mismatch
         if not _separates(product, self.key):
-            raise _Mismatch
+            raise Mismatch
         writes = tuple(Write(write.buffer, write.index, result) for write, result in zip(self.last.writes, results))
         value = reduce(arith.mul, values)
         return Flattened(self.last.axes, self.key, self.depth, product, score, value, writes, clears_nan)
@@ -116,27 +105,19 @@ class _Substitution:
 
     def _element(self, load: Load) -> Expr:
         part, write = self.makers[load.buffer]
-        point = _solved(write.index, part.axes + write.axes, load.index)
+        point = point_at(write.index, part.axes + write.axes, load.index)
         rows = {axis: point[axis] for axis in part.axes}
         for reduction in part.reductions:
             stands_for = DOT if part is self.first else {"max": _TOP, "sum": _TOTAL}.get(reduction.reducer.name)
             over = self.depth if stands_for is DOT else self.key
             is_row_level = stands_for is DOT or all(self.key not in point[axis].vars for axis in part.axes)
             if stands_for is None or volume(reduction.axes) != over.extent or not is_row_level:
-                raise _Mismatch
+                raise Mismatch
             source = self._expanded(substitute(reduction.sources[0], {**rows, **bind(reduction.axes, over)}))
             if source.dtype is not FLOAT32 or self.sources.setdefault(stands_for, source) is not source:
-                raise _Mismatch
+                raise Mismatch
             rows[reduction.results[0]] = stands_for
         return self._expanded(substitute(write.value, point | rows))
-
-
-def _solved(index: Expr, axes: Sequence[Var], wanted: Expr) -> dict[Var, Expr]:
-    """The point at which a dense layout's `index` is `wanted`."""
-    steps: Mapping[Var, int] = {axis: stride(index, axis) or 0 for axis in axes}
-    if any(step <= 0 for step in steps.values()) or wanted.lo < 0 or wanted.hi >= volume(axes):
-        raise _Mismatch
-    return {axis: wanted // step % axis.extent for axis, step in steps.items()}
 
 
 def _shares(value: Expr) -> list[Expr]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from compiler.findings import Origin
-from compiler.graph import attention
+from compiler.graph import attention, gated
 from compiler.graph.model import Call, Graph
 from compiler.graph.traits import MOST_OPERANDS
 from compiler.ir import arith
@@ -53,6 +53,7 @@ class Wiring:
 # Each pair says whether a kernel can begin such a chain, cheaply, and then whether a chain is one.
 _KINDS: tuple[tuple[Callable[[Kernel], bool], Callable[[Chain, Target], bool]], ...] = (
     (attention.may_begin, lambda chain, _: attention.flattened(chain) is not None),
+    (gated.may_begin, gated.holds),
 )
 
 

@@ -5,7 +5,7 @@ Operands must have one type; there is no promotion, except that a Python number 
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -38,6 +38,8 @@ OPERATIONS = {
 # Cheaper forms for floats, which give either operand if one is NaN. A schedule uses them only where that cannot show,
 # so they are printed as what they stand for.
 LOOSE_EXTREMES = {"loose_min": "min", "loose_max": "max"}
+# A GPU's own approximations for float32, each with the operation that it serves. They take tiny values as zero.
+ROUGH = {"rough_exp2": "exp", "rough_reciprocal": "div"}
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne", "xor")},
     "and": operator.and_,
@@ -130,6 +132,11 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [] if condition is TRUE else [condition]
 
 
+def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    """By Horner's rule, with the highest power first."""
+    return reduce(lambda total, term: total * x + term, coefficients[1:], lift(coefficients[0], x.dtype))
+
+
 def factors(product: Expr) -> list[Expr]:
     match product:
         case Op("mul", (a, b)):
@@ -206,7 +213,7 @@ def apply(op: str, *values: Value) -> Expr:
 
 
 def _check(op: str, dtype: DType) -> None:
-    if op in MATHS or op in ("pow", "atan2", "fma", *LOOSE_EXTREMES):
+    if op in MATHS or op in ("pow", "atan2", "fma", *LOOSE_EXTREMES, *ROUGH):
         allowed = dtype.is_float
     elif op in ("and", "or", "xor", "not"):
         allowed = not dtype.is_float

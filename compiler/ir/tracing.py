@@ -6,7 +6,7 @@ guides the explorer's highlighting.
 
 from collections.abc import Iterable, Mapping
 
-from compiler.ir.arith import LOOSE_EXTREMES
+from compiler.ir.arith import LOOSE_EXTREMES, ROUGH
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import Expr, Load, Op, Var
@@ -25,7 +25,7 @@ def _traits(roots: Iterable[Expr], known: Mapping[object, set[object]]) -> set[o
         if isinstance(node, Load):
             found.add(node.buffer)
         elif node.dtype not in (INDEX, BOOL) and isinstance(node, Op | Var):
-            found.add(node if isinstance(node, Var) else LOOSE_EXTREMES.get(node.op, node.op))
+            found.add(node if isinstance(node, Var) else (LOOSE_EXTREMES | ROUGH).get(node.op, node.op))
     return found.union(*[known.get(one, ()) for one in found]) - {"cast", "select"}
 
 

@@ -38,6 +38,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "loose_min": np.minimum,
     "loose_max": np.maximum,
+    "rough_exp2": np.exp2,
+    "rough_reciprocal": np.reciprocal,
     "select": np.where,
     "and": np.bitwise_and,
     "or": np.bitwise_or,

@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import Any
 
 from compiler.findings import Code, Rejected, finding
+from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.unfused import Computation, Unfused
 from compiler.schedule import manual, separate
 from compiler.schedule.family import Candidate, Family, Knobs
 from compiler.schedule.nans import with_cheap_extremes
 from compiler.schedule.record import Schedule
+from compiler.schedule.rough import with_rough_maths
 from compiler.targets import Target
 
 
@@ -108,7 +110,8 @@ def lower(kernel: Computation, schedule: Schedule, target: Target) -> Program:
         )
     # The space's own copy, since JSON lets 4.0 equal 4 and 1 equal true.
     knobs = space[space.index(schedule.knobs)]
-    return replace(family.lower(with_cheap_extremes(kernel, target), target, knobs), kernel=kernel)
+    cheaper = with_cheap_extremes(with_rough_maths(kernel, target) if isinstance(kernel, Kernel) else kernel, target)
+    return replace(family.lower(cheaper, target, knobs), kernel=kernel)
 
 
 _SEPARATE = separate.family(candidates, lower)

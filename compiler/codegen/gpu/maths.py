@@ -4,10 +4,13 @@ import math
 
 from compiler.codegen.gpu.dialect import Dialect
 from compiler.ir import arith
-from compiler.ir.dtype import FLOAT32, DType
+from compiler.ir.dtype import FLOAT16, FLOAT32, DType
 
 # log10(2) as a part short enough that its product with an exponent is exact, and the rest.
 _LOG10_2 = (1233 / 4096, 4.605038981195214e-06)
+_ROUGH = {"rough_exp2": ("ex2", "exp2(x)"), "rough_reciprocal": ("rcp", "1 / x")}  # in PTX, and in OpenCL C
+# Each with the least compute capability that has it.
+_HALF = {op: (f"{op}.rn", 0) for op in ("add", "sub", "mul")} | {op: (f"{op}.NaN", 80) for op in ("min", "max")}
 
 
 def function(dialect: Dialect, op: str, dtype: DType) -> str:
@@ -15,10 +18,23 @@ def function(dialect: Dialect, op: str, dtype: DType) -> str:
     name = dialect.type(dtype)
     if op in ("min", "max"):
         return dialect.define(f"{op}_{dtype}", name, f"{name} a, {name} b", *_extreme(dialect, op, dtype))
+    if op in _ROUGH:
+        ptx, plain = _ROUGH[op]
+        inline = f'float value; asm("{ptx}.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x)); return value;'
+        return dialect.define(op, name, "float x", inline if dialect.cuda else f"return {plain};")
     if op in ("exp2", "log2", "log10"):
         statements = _exp2(dialect, dtype) if op == "exp2" else _logarithm(dialect, op, dtype)
         return dialect.define(f"{op}_{dtype}", name, f"{name} x", *statements)
     return dialect.float_function(op, dtype)
+
+
+def half_function(dialect: Dialect, op: str) -> str | None:
+    """The name to call for an operation that the target has on float16. The assembler pairs such calls."""
+    ptx, least = _HALF.get(op, ("", 0))
+    if not (ptx and dialect.cuda and dialect.sm >= least):
+        return None
+    name, inline = dialect.type(FLOAT16), f'asm("{ptx}.f16 %0, %0, %1;" : "+h"(a) : "h"(b)); return a;'
+    return dialect.define(f"{op}_{FLOAT16}", name, f"{name} a, {name} b", inline)
 
 
 def _extreme(dialect: Dialect, op: str, dtype: DType) -> list[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from compiler.codegen.gpu import maths
 from compiler.codegen.gpu.dialect import Dialect
 from compiler.ir.arith import COMPARISONS
-from compiler.ir.dtype import BOOL, INDEX, INT32, INT64, DType
+from compiler.ir.dtype import BOOL, FLOAT16, INDEX, INT32, INT64, DType
 from compiler.ir.expr import Expr, Linear, Op
 
 LOOSE, SUM, PRODUCT, TIGHT = range(4)
@@ -56,6 +56,8 @@ def operation(dialect: Dialect, node: Op, args: Sequence[Text]) -> Text:
             return Text(dialect.bitcast(args[0].within(), source, node.dtype))
     if source is INDEX:
         return _on_indices(dialect, node, args)
+    if source is FLOAT16 and (function := maths.half_function(dialect, node.op)):
+        return _call(function, args)
     if source.is_narrow_float:
         wide = [_convert(dialect, arg, source, source.working) for arg in args]
         result = _on_floats(dialect, node.op, source.working, wide)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from compiler.frontend.onnx.node import Node, Unsupported, converts
 from compiler.ir import arith
 from compiler.ir.arith import apply, select
-from compiler.ir.dtype import BOOL, FLOAT64
-from compiler.ir.expr import FALSE, Expr
+from compiler.ir.dtype import BOOL, FLOAT16, FLOAT64
+from compiler.ir.expr import FALSE, Expr, Op
 from compiler.ir.tensor import Tensor
 from compiler.ops import elementwise as ops
 from compiler.ops.elementwise import elementwise
@@ -23,6 +23,8 @@ NORMAL_TAIL = (
     *(-8.10945448e-07, 3.46245964e-05, -0.000591273684, 0.00572700905),
     *(-0.0371383316, 0.182032119, -0.79794085, -0.693145639),
 )
+# log2 P(X > a), to 9e-5 of that probability wherever float16 can show it.
+SHORT_NORMAL_TAIL = (-0.000320509054, 0.0058272984, -0.0482374574, -0.46412022, -1.14917661, -1.00012059)
 
 
 def _softplus(x: Expr) -> Expr:
@@ -40,8 +42,9 @@ def _gelu(x: Expr, approximate: str) -> Expr:
     if x.dtype is FLOAT64:
         return ops.gelu(x)
     size = arith.minimum(apply("abs", x), 6)
-    exponent = functools.reduce(lambda total, term: total * size + term, NORMAL_TAIL[1:], arith.lift(NORMAL_TAIL[0]))
-    tail = apply("exp", exponent - x * x * 0.5)
+    if isinstance(x, Op) and x.op == "cast" and x.args[0].dtype is FLOAT16:
+        return ops.relu(x) - size * apply("exp2", arith.polynomial(SHORT_NORMAL_TAIL, size))
+    tail = apply("exp", arith.polynomial(NORMAL_TAIL, size) - x * x * 0.5)
     return x * select(x < 0, tail, 1 - tail)
 
 
