@@ -5,7 +5,7 @@ At small batches a launch costs more than its arithmetic, and the shared operand
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import cast
 
 import numpy as np
@@ -21,6 +21,7 @@ from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import guarded, loads, substitute, transform
 
 _MOST_JOINED = 64  # each deepens the joined epilogue by a select
+_MOST_MERGED = 4  # constants in an epilogue that is matched with the others
 
 
 def join_siblings(graph: Graph) -> Graph:
@@ -28,8 +29,8 @@ def join_siblings(graph: Graph) -> Graph:
     groups: dict[object, list[Call[Kernel]]] = {}
     for call in _calls(graph):
         if (weight := _weight(call)) is not None and call.outputs[0] not in ports:
-            (reduction,), theirs = call.kernel.reductions, dict(zip(call.kernel.inputs, call.inputs))
-            source = _rebuffer(_without(reduction.sources[0], weight), theirs)
+            (reduction,) = call.kernel.reductions
+            source = _rebuffer(_without(reduction.sources[0], weight), _given(call))
             key = (call.kernel.axes[:-1], reduction.axes, source, call.outputs[0].dtype)
             groups.setdefault(key, []).append(call)
     for outputs in (batch for calls in groups.values() for batch in _batches(calls)):
@@ -177,30 +178,76 @@ def _wider(
     data = np.concatenate(views, order.index(column))
     weights = Buffer(f"{sources[0].name}_{result.name}", weight.dtype, data.size, constant=True)
 
-    inputs: dict[Buffer, Buffer] = {}  # the graph's: the kernel's
-    labels = {"out0": kernel.labels["out0"]}
-
-    def adopt(value: Expr, call: Call[Kernel], instead: Mapping[Buffer, Buffer]) -> Expr:
-        theirs = dict(zip(call.kernel.inputs, call.inputs)) | dict(instead)
-        for load in loads(value):
-            buffer = theirs[load.buffer]
-            own = inputs.setdefault(buffer, replace(buffer, name=f"in{len(inputs)}"))
-            labels.setdefault(own.name, call.kernel.labels[load.buffer.name])
-        return _rebuffer(value, {old: inputs[new] for old, new in theirs.items() if new in inputs})
-
-    load = weight.buffer[_row_major([wide if axis is column else axis for axis in order])]
-    source = adopt(
-        transform(reduction.sources[0], lambda n: load if n is weight else n), calls[0], {weight.buffer: weights}
+    load, whole = (
+        weights[_row_major([wide if axis is column else axis for axis in order])],
+        Var("w", dtype=weight.dtype),
     )
-    ends = [
-        adopt(substitute(call.kernel.writes[0].value, {call.kernel.axes[-1]: wide - place.start}), call, {})
-        for call, place in zip(calls, places)
-    ]
-    value = ends[-1]
-    for number in reversed(range(len(calls) - 1)):
-        value = arith.select(wide < places[number].stop, ends[number], value)
+    source = substitute(_rebuffer(_without(reduction.sources[0], weight), _given(calls[0])), {whole: load})
+    ends = [_rebuffer(call.kernel.writes[0].value, _given(call)) for call in calls]
+    columns = [call.kernel.axes[-1] for call in calls]
+    value, made = _merged(ends, columns, wide, constants, result.name) or (_selected(ends, columns, wide, places), {})
+    made |= {weights: (data, sources[0])}
+
+    known = {_given(c)[own]: c.kernel.labels[own.name] for c in calls for own in c.kernel.inputs}
+    known |= {buffer: known[first] for buffer, (_, first) in made.items()}
+    used = dict.fromkeys(load.buffer for load in loads(source, value))
+    inputs = {buffer: replace(buffer, name=f"in{number}") for number, buffer in enumerate(used)}
+    labels = {"out0": kernel.labels["out0"]} | {own.name: known[buffer] for buffer, own in inputs.items()}
     outer, output = (*kernel.axes[:-1], wide), replace(result, name="out0")
     origins = tuple(origin for call in calls for origin in call.kernel.origins)
-    reductions, writes = (replace(reduction, sources=(source,)),), (Write(output, _row_major(outer), value),)
+    reductions = (replace(reduction, sources=(_rebuffer(source, inputs),)),)
+    writes = (Write(output, _row_major(outer), _rebuffer(value, inputs)),)
     joined = Kernel(kernel.name, tuple(inputs.values()), (output,), outer, reductions, writes, origins, labels)
-    return Call(joined, tuple(inputs), (result,)), {weights: data}
+    return Call(joined, tuple(inputs), (result,)), {buffer: array for buffer, (array, _) in made.items()}
+
+
+def _given(call: Call[Kernel]) -> dict[Buffer, Buffer]:
+    return dict(zip(call.kernel.inputs, call.inputs))
+
+
+def _selected(ends: Sequence[Expr], columns: Sequence[Var], wide: Var, places: Sequence[Columns]) -> Expr:
+    """Each epilogue in its own columns."""
+    moved = [substitute(end, {column: wide - place.start}) for end, column, place in zip(ends, columns, places)]
+    value = moved[-1]
+    for end, place in zip(moved[-2::-1], places[-2::-1]):
+        value = arith.select(wide < place.stop, end, value)
+    return value
+
+
+def _merged(
+    ends: Sequence[Expr], columns: Sequence[Var], wide: Var, constants: Mapping[Buffer, np.ndarray], name: str
+) -> tuple[Expr, dict[Buffer, tuple[np.ndarray, Buffer]]] | None:
+    """One epilogue for all, if they differ only in biases and scales: where one has none, it gets zeros or ones.
+
+    With it come its constants, each with its data and the buffer that it is named after.
+    """
+    model = max(ends, key=lambda end: len(loads(end)))
+    slots = [load for load in loads(model) if load.vars or any(load not in loads(end) for end in ends)]
+    is_plain = all(load.index is column or not load.vars for end, column in zip(ends, columns) for load in loads(end))
+    blank = rewrite.replace(model, {slot: Var("slot", dtype=slot.dtype, uid=n) for n, slot in enumerate(slots)})
+    if not is_plain or len(slots) > _MOST_MERGED or blank.vars & {*columns} or all(end is model for end in ends):
+        return None
+    pieces: list[list[np.ndarray]] = []
+    for end, column in zip(ends, columns):
+        options = [[*[x for x in loads(end) if x.dtype is slot.dtype], *_neutral(slot)] for slot in slots]
+        fills = next((one for one in product(*options) if rewrite.replace(model, dict(zip(slots, one))) is end), None)
+        if fills is None:
+            return None
+        pieces.append([np.broadcast_to(_values(fill, constants), column.extent) for fill in fills])
+    buffers = [
+        replace(slot.buffer, name=f"{slot.buffer.name}_{name}_{n}", size=wide.extent) for n, slot in enumerate(slots)
+    ]
+    value = rewrite.replace(model, {slot: buffer[wide] for slot, buffer in zip(slots, buffers)})
+    arrays = [np.concatenate(parts) for parts in zip(*pieces)]
+    return value, {buffer: (array, slot.buffer) for buffer, array, slot in zip(buffers, arrays, slots)}
+
+
+def _neutral(slot: Load) -> list[Expr]:
+    return [arith.const(value, slot.dtype) for value in (0, 1)]
+
+
+def _values(fill: Expr, constants: Mapping[Buffer, np.ndarray]) -> np.ndarray:
+    if isinstance(fill, Load):
+        return constants[fill.buffer].reshape(-1)[fill.index.lo : fill.index.hi + 1]
+    assert isinstance(fill, Const)
+    return np.array(fill.value, fill.dtype.numpy)

@@ -175,3 +175,10 @@ def test_projections_of_different_widths_are_joined_and_a_rotation_is_one_pass(r
     calls = build(rotated(dense(x, 32), 4), rotated(dense(x, 16), 2), rotated(dense(x, 8), 1)).calls
     assert [len(call.kernel.reductions) for call in calls] == [1, 0, 0, 0]
     assert recognise(calls[0].kernel).sizes == (1, rows, 56, 12)
+
+
+def test_joined_projections_share_one_bias_with_zeros_where_one_has_none():
+    x, k, w = placeholder([3, 12], FLOAT32, "x"), axis("k", 12), weights(12, 8)
+    bare = compute([3, 8], lambda i, j: reduce("sum", x[i, k] * w[k, j], [k]), "bare")
+    calls = build(rotated(dense(x, 16), 2), rotated(bare, 1), rotated(dense(x, 8), 1)).calls
+    assert [buffer.size for buffer in calls[0].inputs] == [36, 12 * 32, 32]
