@@ -60,7 +60,8 @@ class Storage:
         moved = [read for read in reads if read.tensor in self.places and not self.places[read.tensor].is_row_major]
         if not moved:
             return dims
-        main = max(moved, key=lambda read: read.tensor.size)
+        # Of several reads of one tensor, that in a row's reduction lacks an axis, and so cannot place it.
+        main = max(moved, key=lambda read: (read.tensor.size, len(read.vars.intersection(axes))))
         place = self.places[main.tensor]
         steps = [stride(place.offset(main.args), axis) for axis in axes]
         if all(step or axis.extent == 1 for step, axis in zip(steps, axes)):

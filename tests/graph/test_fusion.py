@@ -7,6 +7,7 @@ from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16, FLOAT32, INDEX, INT32
 from compiler.ir.index import stride
 from compiler.ir.tensor import Workload, axis, compute, constant, located, placeholder, reduce, topological
+from compiler.ops import nn, shape
 from compiler.schedule.contraction import recognise
 from compiler.targets import Target
 from tests.draws import Draw, run_graph
@@ -84,6 +85,14 @@ def test_convolutions_are_channels_last_inside_and_equal_layers_share_a_hash():
     assert middle.b.constant and stride(calls[1].kernel.writes[0].index, middle.n[-1]) == 1
     layers = build(dense(dense(dense(placeholder([8, 16], FLOAT32, "x"), 16), 16), 16)).calls
     assert len(layers) == 3 and len({call.kernel.hash for call in layers}) == 1
+
+
+def test_a_norm_over_the_channels_of_a_convolution_keeps_them_innermost():
+    moved = shape.transpose(conv(placeholder([1, 3, 8, 8], FLOAT32, "x"), 8), [0, 2, 3, 1])
+    _, norm, product = build(dense(shape.reshape(nn.standardize(moved, [3], 1e-5), [36, 8]), 16)).calls
+    (write,) = norm.kernel.writes
+    assert len(norm.kernel.axes) == 1 and stride(write.index, write.axes[0]) == 1
+    assert len(product.kernel.axes) == 2
 
 
 def test_an_axis_is_split_where_an_index_divides_it():
