@@ -16,7 +16,7 @@ from compiler.ir import arith
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import FALSE, Const, Expr, Linear, Op, Var
 from compiler.ir.index import linear, parts
-from compiler.ir.rewrite import nodes, ordered
+from compiler.ir.rewrite import nodes, ordered, replace
 
 MOST_ENUMERATED = 1 << 18
 _SAMPLES = 1 << 13
@@ -91,7 +91,24 @@ def _at_most(index: Expr, limit: int, facts: tuple[Expr, ...]) -> Verdict:
     bounds = _Bounds(facts)
     if bounds.by_atoms(index) <= limit or bounds.upper(index) <= limit:
         return PROVED
+    apart, restated = _digits_apart(index, facts)
+    if apart is not index and _Bounds(restated).upper(apart) <= limit:
+        return PROVED
     return _search(index, limit, facts)
+
+
+def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Expr]]:
+    """Where facts speak of `x % c` and the index has joined that up into `x` again, the digit becomes a variable."""
+    weights = dict(parts(index)[0])
+    for node in nodes(*facts):
+        match node:
+            case Op("floormod", (whole, Const(radix))) if node.dtype is INDEX and radix > 0 and node not in weights:
+                atom, weight = parts(whole)[0][0]
+                if (scale := weights.get(atom, 0) // weight) > 0:
+                    digit = Var(f"digit{node.digest}", int(radix), uid=1)
+                    index += (whole // radix * radix + digit - whole) * scale
+                    return _digits_apart(index, [replace(fact, {node: digit}) for fact in facts])
+    return index, facts
 
 
 @lru_cache(maxsize=1 << 12)

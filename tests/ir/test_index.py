@@ -97,6 +97,14 @@ def test_the_prover_uses_conditions_on_ranges_too_large_to_enumerate():
     assert within(row * 200_000 + col, 0, 200_000**2 - 1, inside[1:]).status == "refuted"
 
 
+def test_a_fact_about_a_digit_bounds_an_index_that_has_joined_it_up():
+    flat = Var("flat", 50 << 20)
+    image, row = flat // 50, flat % 50
+    above = (image * 50 + row - 1) * 8
+    assert within(above, 0, 400 << 20, [row >= 1]).status == "proved"
+    assert within(above, 0, 400 << 20, [row < 49]).status == "refuted"
+
+
 def test_an_index_from_data_is_undecided_until_it_is_clamped():
     taken = arith.cast(placeholder([4], INT32, "ids")[0], INDEX)
     assert within(taken, 0, 9).status == "undecided"
