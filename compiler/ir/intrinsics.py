@@ -108,6 +108,13 @@ STREAM_STORES = Signature("stream_stores", kinds=("cpu",))
 COPY = Signature(
     "copy", (Operand("to", Use.WRITE, tuple(Scope)), Operand("from", Use.READ, tuple(Scope))), kinds=("cuda", "opencl")
 )
+# 2, 4, 8 or 16 bytes, or the word `fill` repeated where the source's condition fails. Unlike a copy, it takes no
+# branch, and stays on its side of a wait for the launch before.
+FETCH = Signature(
+    "fetch",
+    (Operand("to", Use.WRITE, _LOCAL), Operand("from", Use.READ, _GLOBAL, conditional=True)),
+    (Argument("fill", constant=True),),
+)
 PREFETCH = Signature("prefetch", (Operand("line", Use.HINT, _GLOBAL),))
 # One register, from the lane whose number differs from this one's by `mask`.
 SHUFFLE_XOR = Signature(
@@ -161,6 +168,14 @@ TENSOR_LOAD = Signature(
     "tensor_load",
     (Operand("tile", Use.WRITE, _SHARED), _MBARRIER),
     (_MAP, _COORDINATES),
+    architectures=_HOPPER,
+    queue=Queue.TENSOR_LOADS,
+)
+# For a map with walks: the first channel and pixel, and then how far the tap lies from it in each spatial dimension.
+TENSOR_LOAD_PIXELS = Signature(
+    "tensor_load_pixels",
+    TENSOR_LOAD.operands,
+    (_MAP, Argument("channel"), Argument("x"), Argument("y"), Argument("more", most=5)),
     architectures=_HOPPER,
     queue=Queue.TENSOR_LOADS,
 )

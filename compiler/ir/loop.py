@@ -145,6 +145,15 @@ Body: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
+class Walk:
+    """How the copy engine's im2col mode crosses one spatial dimension: from `first` by `step`, up to `last`."""
+
+    first: int
+    last: int
+    step: int
+
+
+@dataclass(frozen=True)
 class TensorMap:
     """A descriptor for Hopper's tensor copy engine, which the runtime encodes. Dimensions run innermost first."""
 
@@ -153,6 +162,9 @@ class TensorMap:
     strides: tuple[int, ...]  # in bytes, of every dimension but the first
     box: tuple[int, ...]
     swizzle: int = 0  # 0, 32, 64 or 128 bytes
+    offset: int = 0  # bytes from the buffer's start, a multiple of 16
+    # For the im2col mode, of every dimension but the first and the last. `box` is then its channels and pixels.
+    walks: tuple[Walk, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -204,11 +204,17 @@ class _Encoder:
 
 def _tensor_map(launch: Launch, tensor_map: TensorMap) -> list[int]:
     dtype = tensor_map.buffer.dtype
+    walks = tensor_map.walks
+    corners = [walk.first for walk in walks], [walk.last + 1 - dim for walk, dim in zip(walks, tensor_map.dims[1:])]
     lists = [[*values, 0, 0, 0, 0, 0][:5] for values in (tensor_map.dims, tensor_map.strides, tensor_map.box)]
+    lists += [[1, *[walk.step for walk in walks], 1, 1, 1, 1][:5]]
+    lists += [[value % 2**64 for value in (*corner, 0, 0, 0)][:3] for corner in corners]
     return [
         launch.buffers.index(tensor_map.buffer),
+        tensor_map.offset,
         _FLOAT_TYPES.get(dtype, _UNSIGNED_TYPES[dtype.bytes]),
         _SWIZZLES.index(tensor_map.swizzle),
         len(tensor_map.dims),
+        bool(walks),
         *[value for values in lists for value in values],
     ]

@@ -36,6 +36,15 @@ def conv(size, channels, filters, taps, stride=1, dtype=FLOAT32, *, last=False, 
     return nn.conv(x, w, [nn.Window(taps, stride, 1, taps // 2, taps // 2)] * 2, groups, last)
 
 
+def windowed(extents, channels, filters, windows, dtype=FLOAT16, *, last=True, groups=1):
+    """A convolution with constant filters. `extents` start with the batch, and `windows` are a Window's fields."""
+    batch, *spatial = extents
+    taps, depth = [window[0] for window in windows], channels // groups
+    x = operand((batch, *spatial, channels) if last else (batch, channels, *spatial), dtype)
+    w = operand((*taps, depth, filters) if last else (filters, depth, *taps), dtype, True, "w")
+    return nn.conv(x, w, [nn.Window(*window) for window in windows], groups, last)
+
+
 def with_prologue(dtype):
     """exp(0) is 1, so a tail that is zeroed before the prologue gives a wrong sum."""
     a, b, k = operand((45, 52), dtype, name="a"), operand((52, 70), dtype, name="b"), tensor.axis("k", 52)
@@ -80,6 +89,15 @@ CASES = {
     "doubles": ("contract", lambda: matmul(34, 50, 70, FLOAT64, layout="tt")),
     "half_prime": ("contract", lambda: matmul(67, 131, 101, FLOAT16)),
 }
+# Hopper's copy engine walks over these images.
+WALKED = {
+    "padded": lambda: with_bias(windowed((3, 19, 23), 64, 72, [(3, 1, 1, 1, 1)] * 2)),
+    "uneven": lambda: windowed((2, 21, 18), 128, 64, [(3, 2, 1, 0, 1), (2, 1, 3, 2, 0)]),
+    "skipping": lambda: windowed((2, 27, 26), 72, 64, [(1, 2)] * 2),
+    "patches": lambda: windowed((2, 20, 22), 96, 64, [(2, 2)] * 2),
+    "line": lambda: windowed((1, 701), 128, 64, [(3, 2, 1, 1, 1)]),
+    "volume": lambda: windowed((2, 7, 9, 10), 64, 64, [(3, 1, 1, 1, 1), (2, 2), (3, 1, 1, 1, 1)]),
+}
 # These differ from the cases above only where there are tensor cores, or only in size.
 CUDA_CASES = {
     "repacked": ("contract", lambda: matmul(261, 257, 131)),
@@ -91,6 +109,7 @@ CUDA_CASES = {
     "half_joined": ("contract", joined),
     "half_nchw": ("contract", lambda: conv(20, 3, 40, 7, 2, FLOAT16)),
     "half_nhwc": ("contract", lambda: with_bias(conv(14, 64, 72, 3, 1, FLOAT16, last=True, constant=True))),
+    **{f"walked_{name}": ("contract", make) for name, make in WALKED.items()},
 }
 
 

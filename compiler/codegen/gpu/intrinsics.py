@@ -7,6 +7,7 @@ from compiler.codegen.gpu.spellings import FLOATS
 from compiler.codegen.gpu.writer import Writer
 from compiler.ir import intrinsics
 from compiler.ir.dtype import DType
+from compiler.ir.index import parts
 from compiler.ir.loop import Intrinsic, Region
 from compiler.ir.tensor_cores import INSTRUCTIONS, MatrixInstruction
 
@@ -77,6 +78,29 @@ def _copy(writer: Writer, call: Intrinsic) -> None:
         writer.line(f"vstore{region.count}(vload{region.count}(0, {source}), 0, {to});")
 
 
+def _fetch(writer: Writer, call: Intrinsic) -> None:
+    to, source = call.regions
+    # The compiler folds an index's constant into the instruction only for loads of its own.
+    offset = parts(source.offset)[1]
+    pointers = (
+        writer.address(to.buffer, to.offset),
+        f"{writer.address(source.buffer, source.offset - offset)} + {offset}",
+    )
+    size = to.count * to.buffer.dtype.bytes
+    count, word, constraint = max(size // 4, 1), _WORDS[min(size, 4)], "+h" if size == 2 else "+r"
+    shape = (f".v{count}" if count > 1 else "") + f".b{8 * size // count}"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, %{count + 1}, 0; @p ld.global{shape} {_vector(0, count)}, [%{count}]; }}"
+    function = writer.dialect.define(
+        f"fetch{size}",
+        "void",
+        "void *to, const void *from, int inside, unsigned int fill",
+        f"{word} *words = ({word} *)to;",
+        "".join(f"words[{n}] = " for n in range(count)) + "fill;",
+        _asm(text, _each(constraint, "words", count), ['"l"(from)', '"r"(inside)']),
+    )
+    writer.line(f"{function}({', '.join(pointers)}, {writer.value(source.when)}, {call.args[0].lo:#x});")
+
+
 def _shuffle_xor(writer: Writer, call: Intrinsic) -> None:
     to, source = (pointer.removeprefix("&") for pointer in _pointers(writer, call.regions))
     writer.line(f"{to} = __shfl_xor_sync(0xffffffff, {source}, {writer.value(call.args[0])});")
@@ -116,6 +140,21 @@ def _tensor_copy(writer: Writer, call: Intrinsic, loads: bool) -> None:
     parameters = f"void *tile, {'void *barrier, ' * loads}const void *map{coordinates}"
     asm = _asm(f"cp.async.bulk.tensor.{rank}d.{route};", inputs=inputs)
     _invoke(writer, f"{call.name}{rank}", parameters, asm, passed)
+
+
+def _tensor_load_pixels(writer: Writer, call: Intrinsic) -> None:
+    count = len(call.args) - 1
+    rank = count // 2 + 1
+    passed = [*_pointers(writer, call.regions), _map_pointer(writer, call), *map(writer.value, call.args[1:])]
+    numbers = "".join(f", {'int' if n < rank else 'unsigned short'} at{n}" for n in range(count))
+    inputs = [_shared(writer, "tile"), _shared(writer, "barrier"), '"l"(map)']
+    inputs += [f'"{"r" if n < rank else "h"}"(at{n})' for n in range(count)]
+    text = (
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        f" [%0], [%2, {_vector(3, rank)}], [%1], {_vector(3 + rank, rank - 2)};"
+    )
+    parameters = f"void *tile, void *barrier, const void *map{numbers}"
+    _invoke(writer, f"{call.name}{rank}", parameters, _asm(text, inputs=inputs), passed)
 
 
 def _ldmatrix(modifier: str, writer: Writer, call: Intrinsic) -> None:
@@ -179,6 +218,7 @@ def _wgmma_wait(writer: Writer, call: Intrinsic) -> None:
 
 _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     intrinsics.COPY: _copy,
+    intrinsics.FETCH: _fetch,
     intrinsics.PREFETCH: _prefetch,
     intrinsics.SHUFFLE_XOR: _shuffle_xor,
     intrinsics.WARP_BARRIER: partial(_inline, "bar.warp.sync 0xffffffff;"),
@@ -195,6 +235,7 @@ _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     ),
     intrinsics.TENSOR_PREFETCH: _tensor_prefetch,
     intrinsics.TENSOR_LOAD: partial(_tensor_copy, loads=True),
+    intrinsics.TENSOR_LOAD_PIXELS: _tensor_load_pixels,
     intrinsics.TENSOR_STORE: partial(_tensor_copy, loads=False),
     intrinsics.TENSOR_STORE_COMMIT: partial(_inline, "cp.async.bulk.commit_group;"),
     intrinsics.TENSOR_STORE_WAIT: partial(_inline, "cp.async.bulk.wait_group.read {};"),

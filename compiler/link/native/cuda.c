@@ -172,6 +172,20 @@ static void cuda_release(ty_session *s, void *memory) {
   driver.cuMemFree((cuda_pointer)memory);
 }
 
+static int encode_map(cuda_tensor_map *encoded, const ty_tensor_map *map, void *memory) {
+  uint32_t box[5], steps[5];
+  int lower[3], upper[3];
+  for (size_t d = 0; d < 5; d++) box[d] = map->box[d], steps[d] = map->steps[d];
+  for (size_t d = 0; d < 3; d++) lower[d] = map->lower[d], upper[d] = map->upper[d];
+  if (map->im2col)
+    CALL(cuTensorMapEncodeIm2col, encoded, map->data_type, map->rank, memory, map->dims, map->strides, lower, upper,
+         box[0], box[1], steps, 0, map->swizzle, CUDA_L2_PROMOTION_128, 0);
+  else
+    CALL(cuTensorMapEncodeTiled, encoded, map->data_type, map->rank, memory, map->dims, map->strides, box, steps, 0,
+         map->swizzle, CUDA_L2_PROMOTION_128, 0);
+  return TY_DONE;
+}
+
 static int launch(ty_session *s, const ty_step *step, int follows_kernel, void *stream) {
   const ty_plan *plan = s->plan;
   cuda_state *gpu = s->state;
@@ -182,10 +196,7 @@ static int launch(ty_session *s, const ty_step *step, int follows_kernel, void *
   }
   for (size_t i = 0; i < function->tensor_maps.count; i++) {
     const ty_tensor_map *map = TY_ITEMS(plan, ty_tensor_map, function->tensor_maps) + i;
-    uint32_t box[5], element_strides[5] = {1, 1, 1, 1, 1};
-    for (size_t d = 0; d < 5; d++) box[d] = map->box[d];
-    CALL(cuTensorMapEncodeTiled, &gpu->tensor_maps[i], map->data_type, map->rank, gpu->arguments[map->argument],
-         map->dims, map->strides, box, element_strides, 0, map->swizzle, CUDA_L2_PROMOTION_128, 0);
+    TY_TRY(encode_map(&gpu->tensor_maps[i], map, (char *)gpu->arguments[map->argument] + map->offset));
     gpu->parameters[step->arguments.count + i] = &gpu->tensor_maps[i];
   }
   cuda_launch_attribute early = {.id = CUDA_DEPENDENT_LAUNCH, .value.flag = 1};

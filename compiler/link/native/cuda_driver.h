@@ -86,6 +86,9 @@ typedef struct {
   X(cuLaunchKernelEx, "", (const cuda_launch_config *, void *, void **, void **))                                  \
   X(cuTensorMapEncodeTiled, "",                                                                                    \
     (cuda_tensor_map *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *, \
-     int, int, int, int))
+     int, int, int, int))                                                                                          \
+  X(cuTensorMapEncodeIm2col, "",                                                                                   \
+    (cuda_tensor_map *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const int *, const int *, uint32_t, \
+     uint32_t, const uint32_t *, int, int, int, int))
 
 #endif

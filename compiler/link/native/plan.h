@@ -34,7 +34,8 @@ typedef struct {
 
 /* A descriptor for Hopper's tensor copy engine, over one of a function's arguments. */
 typedef struct {
-  uint64_t argument, data_type, swizzle, rank, dims[5], strides[5], box[5];
+  uint64_t argument, offset, data_type, swizzle, rank, im2col, dims[5], strides[5], box[5], steps[5];
+  int64_t lower[3], upper[3]; /* im2col: the corners of what it walks over, from the first and the last pixel */
 } ty_tensor_map;
 
 typedef struct {

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import ClassVar
 
+from compiler.ir import intrinsics
 from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import TRUE, Expr, Var
 from compiler.ir.index import parts, stride
@@ -20,6 +22,7 @@ class Boxes:
     matrix: Matrix
     axes: tuple[Var, ...]
     tensor_map: TensorMap
+    load: ClassVar[intrinsics.Signature] = intrinsics.TENSOR_LOAD
 
     def coordinates(self, batch: Expr, row: Expr, k: Expr) -> list[Expr]:
         return [self.matrix.at(axis, batch, row, k) for axis in self.axes]
@@ -28,7 +31,7 @@ class Boxes:
 @lru_cache(maxsize=1024)
 def boxes(matrix: Matrix, rows: int, depth: int) -> Boxes | None:
     """None unless every tile of `rows` by `depth` is made of boxes of a strided array."""
-    if not matrix.plain or matrix.mask is not TRUE or parts(matrix.main.index)[1]:
+    if not matrix.plain or matrix.mask is not TRUE:
         return None
     tiled = {matrix.k: depth, matrix.rows: rows}
     if any(len(group) > 1 and group[-1].extent % size for group, size in tiled.items()):
@@ -36,14 +39,15 @@ def boxes(matrix: Matrix, rows: int, depth: int) -> Boxes | None:
     inner, outer = (matrix.k, matrix.rows) if matrix.along_k else (matrix.rows, matrix.k)
     axes = (inner[-1], outer[-1], *inner[:-1], *outer[:-1], *matrix.batch)
     size = matrix.main.dtype.bytes
+    offset = parts(matrix.main.index)[1] * size
     first, *strides = [(stride(matrix.main.index, axis) or 0) * size for axis in axes]
     if len(axes) > 5 or first != size or any(step <= 0 or step % 16 for step in strides):
         return None
-    if tiled[inner] * size % LINE or max(axis.extent for axis in axes) >= 2**31:
+    if offset < 0 or offset % 16 or tiled[inner] * size % LINE or max(axis.extent for axis in axes) >= 2**31:
         return None
     box = (LINE // size, tiled[outer], *[1] * (len(axes) - 2))
     extents = tuple(axis.extent for axis in axes)
-    return Boxes(matrix, axes, TensorMap(matrix.main.buffer, extents, tuple(strides), box, LINE))
+    return Boxes(matrix, axes, TensorMap(matrix.main.buffer, extents, tuple(strides), box, LINE, offset))
 
 
 @lru_cache(maxsize=256)
@@ -51,7 +55,7 @@ def output_boxes(problem: Problem) -> Boxes | None:
     """The output in strips of one line, if the copy engine can write it."""
     found = problem.contraction
     write, *others = found.kernel.writes
-    matrix = Matrix(found.batch, found.m, found.n, write.buffer[write.index])
+    matrix = Matrix(found.batch, found.m, found.n, write.buffer[write.index]).merged
     # The engine writes whole units of 16 bytes, which must not reach into the next row.
     whole = problem.out_vector * write.buffer.dtype.bytes == 16
     if others or write.buffer.dtype.working is not FLOAT32 or not whole:

@@ -16,7 +16,8 @@ from compiler.ir.loop import Launch, Loop, Region
 from compiler.ir.tensor_cores import WARP, WARP_GROUP, MatrixInstruction
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.accumulation import Split
-from compiler.schedule.gpu.contract.boxes import LINE, STRIP, Boxes, boxes, output_boxes
+from compiler.schedule.gpu.contract.boxes import LINE, STRIP, Boxes, output_boxes
+from compiler.schedule.gpu.contract.im2col import addressed
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.gpu.contract.output import Epilogue, Tile, locate
@@ -78,7 +79,7 @@ class _Roles:
         self.first_tile = locate(problem, tiling, block, split)
         self.gathered = [side for side in (0, 1) if "ab"[side] in tiling.gathered]
         self.copied = [side for side in (0, 1) if side not in self.gathered]
-        found = {side: boxes(matrices[side], self.rows[side], self.depth) for side in self.copied}
+        found = {side: addressed(matrices[side], self.rows[side], self.depth) for side in self.copied}
         found[2] = output_boxes(problem) if tiling.tensor_store else None
         self.maps: dict[int, Boxes] = {side: each for side, each in found.items() if each is not None}
         self.rings = [
@@ -158,9 +159,7 @@ class _Roles:
             with builder.loop("box", rows // tall, Loop.UNROLL) as box:
                 place = Region(self.rings[side], (slot * rows + box * tall) * self.depth, tall * self.depth)
                 at = source.coordinates(tile.batch, first + box * tall, (tile.first_step + step) * self.depth)
-                builder.intrinsic(
-                    intrinsics.TENSOR_LOAD, [place, Region(self.full, slot, 1)], [self.copied.index(side), *at]
-                )
+                builder.intrinsic(source.load, [place, Region(self.full, slot, 1)], [self.copied.index(side), *at])
 
     def consume(self) -> None:
         builder, stages, thread = self.builder, self.tiling.stages, self.thread

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from math import prod
+from typing import Any
 
 from compiler.ir import arith
 from compiler.ir.dtype import BOOL, DType
-from compiler.ir.expr import TRUE, Expr, Load, Var
+from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import bind, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, substitute
@@ -15,6 +17,7 @@ from compiler.ir.tensor_cores import MatrixInstruction, find_instruction
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import FAR, at_flat, step_of, vector_width
+from compiler.schedule.gpu.sliding import weights_in
 from compiler.schedule.stages import packing
 from compiler.targets import Target
 
@@ -73,6 +76,20 @@ class Matrix:
         if self.mask.vars.isdisjoint(self.k) and stride(substitute(self.main.index, bind(self.k, flat)), flat):
             return ()
         return tuple(volume(self.k[first:]) for first in range(1, len(self.k)))
+
+    @cached_property
+    def merged(self) -> "Matrix":
+        """With neighbouring axes as one, where only the contraction's other tensors tell them apart."""
+        sums = [*weights_in(self.stored), *weights_in(self.mask)]
+        for name in ("batch", "rows", "k"):
+            axes: tuple[Var, ...] = getattr(self, name)
+            for at, (outer, inner) in enumerate(pairwise(axes)):
+                if all(terms.get(outer, 0) == terms.get(inner, 0) * inner.extent for terms in sums):
+                    both = Var(f"{outer.name}_{inner.name}", outer.extent * inner.extent)
+                    stored, mask = (substitute(part, {outer: ZERO, inner: both}) for part in (self.stored, self.mask))
+                    joined: dict[str, Any] = {name: (*axes[:at], both, *axes[at + 2 :])}
+                    return replace(self, stored=stored, mask=mask, **joined).merged
+        return self
 
     def _step(self, axes: Sequence[Var]) -> int:
         return step_of(self.main.index, axes[-1]) or FAR

@@ -7,7 +7,8 @@ from compiler.ir import intrinsics
 from compiler.ir.tensor_cores import MatrixInstruction
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract import hopper
-from compiler.schedule.gpu.contract.boxes import LINE, boxes, output_boxes
+from compiler.schedule.gpu.contract.boxes import LINE, output_boxes
+from compiler.schedule.gpu.contract.im2col import addressed
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.tiling import Tiling, fragment_depth, lies_along_k
 from compiler.schedule.stages import ceil_div
@@ -174,11 +175,13 @@ def _wgmma(problem: Problem, target: Target, instruction: MatrixInstruction) -> 
 
 
 def _routes(problem: Problem, rows: int, columns: int, depth: int) -> list[tuple[str, str]]:
-    """Which operands to repack and which to gather, of those that the copy engine cannot address."""
+    """Which operands to repack and which to gather, of those that are not whole arrays to the copy engine."""
     routes = [("", "")]
     for name, matrix, side in (("a", problem.a, rows), ("b", problem.b, columns)):
-        if not matrix.constant and boxes(matrix, side, depth) is None:
+        direct = addressed(matrix, side, depth)
+        if not matrix.constant and (direct is None or direct.tensor_map.walks or direct.tensor_map.offset):
             ways = [(name, "")] * (element_count(matrix) <= _MOST_REPACKED)
             ways += [("", name)] * (matrix.plain and matrix.along_k and matrix.vector * matrix.stored.dtype.bytes == 16)
+            ways += [("", "")] * (direct is not None)
             routes = [(route[0] + way[0], route[1] + way[1]) for route in routes for way in ways]
     return routes
