@@ -104,7 +104,7 @@ def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Ex
         match node:
             case Op("floormod", (whole, Const(radix))) if node.dtype is INDEX and radix > 0 and node not in weights:
                 atom, weight = parts(whole)[0][0]
-                if (scale := weights.get(atom, 0) // weight) > 0:
+                if scale := int(weights.get(atom, 0) / weight):
                     digit = Var(f"digit{node.digest}", int(radix), uid=1)
                     index += (whole // radix * radix + digit - whole) * scale
                     return _digits_apart(index, [replace(fact, {node: digit}) for fact in facts])

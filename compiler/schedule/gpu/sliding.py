@@ -46,7 +46,9 @@ def weights_in(root: Expr) -> Iterator[dict[Expr, int]]:
         if isinstance(node, Linear):
             yield dict(node.terms)
         else:
-            yield from ({arg: 1} for arg in node.args if isinstance(arg, Var))
+            for arg in node.args:
+                if isinstance(arg, Var):
+                    yield {arg: 1}
 
 
 def slides(roots: Sequence[Expr], axes: Sequence[Var], taps: Sequence[Var]) -> list[Slide]:
