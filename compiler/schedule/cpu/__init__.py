@@ -1,7 +1,14 @@
 """The schedule families for CPUs."""
 
-from compiler.schedule.cpu import contract, reduce, row, winograd
+from compiler.schedule.cpu import attention, contract, reduce, row, winograd
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.family import Family
 
-FAMILIES: tuple[Family, ...] = (mapping.FAMILY, reduce.FAMILY, row.FAMILY, contract.FAMILY, winograd.FAMILY)
+FAMILIES: tuple[Family, ...] = (
+    mapping.FAMILY,
+    reduce.FAMILY,
+    row.FAMILY,
+    contract.FAMILY,
+    winograd.FAMILY,
+    attention.FAMILY,
+)

@@ -8,15 +8,17 @@ from math import gcd, prod
 from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import INDEX
+from compiler.ir.dtype import FLOAT32, INDEX
 from compiler.ir.expr import FALSE, TRUE, Expr, Load, Op, Var
 from compiler.ir.index import as_index, linear, parts, stride, unflatten
 from compiler.ir.loop import Loop, Region
 from compiler.ir.rewrite import loads, nodes, substitute
+from compiler.schedule.cpu.costs import CACHE_LINE
 from compiler.schedule.stages import ceil_div
 
 Point = dict[Var, Expr]
 _AHEAD = 8
+_LINE = CACHE_LINE // FLOAT32.bytes
 
 
 @contextmanager
@@ -70,6 +72,11 @@ def nest(b: Builder, axes: Sequence[Var], unrolled: int = 1) -> Iterator[Point]:
         kinds.append(Loop.UNROLL if unrolled else Loop.SERIAL)
     with ExitStack() as stack:
         yield {axis: stack.enter_context(b.loop("k", axis.extent, kind)) for axis, kind in zip(axes, reversed(kinds))}
+
+
+def odd_lines(elements: int) -> int:
+    """A pitch for rows of that many float32: an odd number of cache lines, so that they fall in different sets."""
+    return (ceil_div(elements, _LINE) | 1) * _LINE
 
 
 def bounds_tests(values: Sequence[Expr]) -> list[Expr]:

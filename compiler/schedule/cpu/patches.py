@@ -22,11 +22,6 @@ _CHANNELS_AT_ONCE = 128  # keeps a half-transformed patch in the first cache
 _LINE = costs.CACHE_LINE // FLOAT32.bytes
 
 
-def _plane(elements: int) -> int:
-    """The distance between points' planes: an odd number of cache lines, so that they fall in different sets."""
-    return (ceil_div(elements, _LINE) | 1) * _LINE
-
-
 def _along(b: Builder, which: Expr, vectors: int, total: int, lanes: int) -> Iterator[Expr]:
     """Yields the position inside the loops over block `which` of `range(total)`, in blocks of that many vectors."""
     with loops.block(b, "vec", which, vectors, ceil_div(total, lanes)) as vector:
@@ -91,8 +86,8 @@ class _Unit:
     def __init__(self, b: Builder, tiling: WinogradTiling, down: Expr, patches: Buffer, packed: Buffer | None) -> None:
         self.b, self.tiling, self.conv, self.down, self.patches = b, tiling, tiling.conv, down, patches
         self.area, self.span = tiling.points**2, tiling.block_n * tiling.width
-        self.sums = b.allocate("sums", FLOAT32, self.area * _plane(tiling.height * self.span), Scope.SHARED)
-        own = self.area * _plane(self.conv.channels * tiling.width)
+        self.sums = b.allocate("sums", FLOAT32, self.area * loops.odd_lines(tiling.height * self.span), Scope.SHARED)
+        own = self.area * loops.odd_lines(self.conv.channels * tiling.width)
         self.weights = packed or b.allocate("filters", FLOAT32, own, Scope.SHARED)
 
     def apply(self, across: Expr) -> None:
@@ -122,7 +117,7 @@ class _Unit:
         turn = which - self.down * tiling.block_m
         left = point * (self.patches.size // self.area) + (turn if tiling.fused else which) * tiling.rows * channels
         matrix = channels * tiling.width
-        right = (panel * self.area + point) * matrix if self.weights.constant else point * _plane(matrix)
+        right = (panel * self.area + point) * matrix if self.weights.constant else point * loops.odd_lines(matrix)
         acc, factor = b.allocate("acc", FLOAT32, tile.size), unroll_factor(channels, 4)
         for row, column in tile.cells(b):
             b.store(acc, tile.slot(row, column), 0)
@@ -177,7 +172,9 @@ def _products(tiling: WinogradTiling, target: Target, patches: Buffer | None, pa
         with loops.shared_out(b, [down, across], 32 * target.threads) as (block, filters):
             _Unit(b, tiling, block, patches, packed).apply(filters)
         return b.finish("winograd")
-    own = b.allocate("patches", FLOAT32, tiling.points**2 * _plane(tiling.height * tiling.conv.channels), Scope.SHARED)
+    own = b.allocate(
+        "patches", FLOAT32, tiling.points**2 * loops.odd_lines(tiling.height * tiling.conv.channels), Scope.SHARED
+    )
     with loops.shared_out(b, [down], 32 * target.threads) as (block,):
         with loops.block(b, "patch", block, tiling.height, tiling.count) as patch:
             _transform_patch(b, tiling, patch, own, patch - block * tiling.height)
@@ -194,7 +191,10 @@ def lower(kernel: Kernel, target: Target, tiling: WinogradTiling) -> Program:
     packings = (_packing(tiling),) if conv.sum.b.constant else ()
     patches = None
     if not tiling.fused:
-        b, patches = Builder(), Buffer("patches", FLOAT32, tiling.points**2 * _plane(tiling.count * conv.channels))
+        b, patches = (
+            Builder(),
+            Buffer("patches", FLOAT32, tiling.points**2 * loops.odd_lines(tiling.count * conv.channels)),
+        )
         with loops.shared_out(b, [tiling.count], 4 * target.threads) as (patch,):
             _transform_patch(b, tiling, patch, patches, patch)
         launches.append(b.finish("transform"))
