@@ -50,8 +50,9 @@ def from_peer(path: Path, options: Options, threads: int, ports: Sequence[graph.
 
     peer = Peer(path, options, threads)
     inputs = given or peer.generate({port.name: (port.shape, port.buffer.dtype.value) for port in ports})
-    outputs = {name: (None, values.reshape(-1)) for name, values in peer.run(inputs).items()}
-    expected = Expected(PEER, dict(outputs), peer.time(inputs, TIMING_SECONDS), peer.is_quantized)
+    results, time_ms = peer.timed(inputs, TIMING_SECONDS)
+    outputs = {name: (None, values.reshape(-1)) for name, values in results.items()}
+    expected = Expected(PEER, dict(outputs), time_ms, peer.is_quantized)
     return Case(inputs, expected, peer.model, peer.constants)
 
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 ELEMENTS = 1 << 25  # kept of all tensors together
 QUICK = 1 << 13  # kept of one tensor, unless a difference is being looked for
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
+_INFINITE_HALF = 0x7C00  # its bits, which NaN's exceed
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,33 @@ def summarise(array: np.ndarray, most: int) -> Summary:
     flat, ends, not_finite = array.reshape(-1), [], 0
     for start in range(0, flat.size, _CHUNK):
         part = flat[start : start + _CHUNK]
-        part = part.astype(np.float32) if part.dtype == np.float16 else part  # NumPy compares halves slowly
-        span = [float(part.min()), float(part.max())]
-        if not np.isfinite(span).all():
-            finite = part[np.isfinite(part)]
-            not_finite += part.size - finite.size
-            span = [float(finite.min()), float(finite.max())] if finite.size else []
+        span, others = _span_of_halves(part) if part.dtype == np.float16 else _span(part)
+        not_finite += others
         ends += span
     where = positions(flat.size, most)
     return Summary(array.shape, min(ends, default=None), max(ends, default=None), not_finite, where, flat[where])
+
+
+def _span(values: np.ndarray) -> tuple[list[float], int]:
+    """The least and the greatest of the finite values, and how many others there are."""
+    span = [float(values.min()), float(values.max())]
+    if np.isfinite(span).all():
+        return span, 0
+    finite = values[np.isfinite(values)]
+    return [float(finite.min()), float(finite.max())] if finite.size else [], values.size - finite.size
+
+
+def _span_of_halves(values: np.ndarray) -> tuple[list[float], int]:
+    """NumPy compares and converts halves slowly, but as integers with their signs they are in the same order."""
+    bits = values.view(np.int16)
+    sizes, signs = bits & 0x7FFF, bits >> 15
+    ranks, finite = (sizes ^ signs) - signs, sizes < _INFINITE_HALF
+    if not (count := int(np.count_nonzero(finite))):
+        return [], values.size
+    if count < values.size:  # one of the finite ones stands in for the others
+        ranks = ranks * finite + ranks[finite.argmax()] * ~finite
+    ends = np.array([ranks.min(), ranks.max()], np.int16)
+    return (np.sign(ends) * np.abs(ends).view(np.float16).astype(np.float64)).tolist(), values.size - count
 
 
 @lru_cache(256)

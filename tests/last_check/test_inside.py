@@ -64,3 +64,9 @@ def test_a_range_is_of_all_finite_elements_however_few_are_kept():
     values[[5, 1 << 20, (1 << 21) + 7, (1 << 21) + 9]] = -3, np.nan, np.inf, 7
     summary = exact.summarise(values, 100)
     assert (summary.low, summary.high, summary.not_finite) == (-3, 7, 2) and summary.values.size <= 102
+
+
+@pytest.mark.parametrize("values", [[-3, np.nan, -np.inf, -0.5], [6e-8, np.inf, 65504], [-65504, -0.0, 2], [np.nan]])
+def test_a_range_of_halves_is_that_of_their_values(values):
+    halves, singles = (exact.summarise(np.array(values, np.float16).astype(t), 0) for t in (np.float16, f32))
+    assert (halves.low, halves.high, halves.not_finite) == (singles.low, singles.high, singles.not_finite)

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,15 @@ from compiler.frontend.onnx.model import Model
 from compiler.frontend.onnx.roles import Cache, Usage
 from compiler.frontend.onnx.stepping import IR_VERSION
 from compiler.options import Options
+
+SLOW_SECONDS = 2.0  # Beside a run this long, what a first run pays for warming up does not count.
+
+
+@dataclass(frozen=True)
+class _Run:
+    inputs: Mapping[str, np.ndarray]
+    outputs: dict[str, np.ndarray]
+    seconds: float
 
 
 class PeerError(Exception):
@@ -40,25 +49,35 @@ class Peer:
         self.model, self.usage = model, Usage(model)
         self.constants = {name: np.load(file) for name, file in options.constants.items()}
         self._session = _session(model, threads)
+        self._latest: _Run | None = None
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Inputs that the model does not take are ignored."""
-        given = {**inputs, **self.constants}
+        return self._run(inputs).outputs
+
+    def _run(self, inputs: Mapping[str, np.ndarray]) -> _Run:
+        given, start = {**inputs, **self.constants}, time.perf_counter()
         try:
             results = self._session.run(self.outputs, {name: given[name] for name in self.inputs if name in given})
         except Exception as error:  # its exceptions share no other base
             raise PeerError(str(error)) from None
-        return dict(zip(self.outputs, results))
+        self._latest = _Run(dict(inputs), dict(zip(self.outputs, results)), time.perf_counter() - start)
+        return self._latest
 
-    def time(self, inputs: Mapping[str, np.ndarray], seconds: float = 1.0) -> float:
-        """The median of at least three runs, in milliseconds, after one to warm up."""
-        self.run(inputs)
+    def timed(self, inputs: Mapping[str, np.ndarray], seconds: float) -> tuple[dict[str, np.ndarray], float]:
+        """The outputs, and the median milliseconds of at least three runs after one to warm up.
+
+        A slow model runs only once, and not at all if `generate` has just run it on these very arrays.
+        """
+        first = self._latest
+        if first is None or any(first.inputs.get(name) is not array for name, array in inputs.items()):
+            first = self._run(inputs)
+        if first.seconds > SLOW_SECONDS:
+            return first.outputs, first.seconds * 1000
         times: list[float] = []
         while len(times) < 3 or (sum(times) < seconds and len(times) < 1000):
-            start = time.perf_counter()
-            self.run(inputs)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times) * 1000
+            times.append(self._run(inputs).seconds)
+        return first.outputs, statistics.median(times) * 1000
 
     def sample(self, name: str, shape: Sequence[int], dtype: str, random: np.random.Generator) -> np.ndarray:
         """A value that the model could meet in use."""
