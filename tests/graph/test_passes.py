@@ -6,6 +6,7 @@ import pytest
 from compiler import reference
 from compiler.graph.passes import PASSES
 from compiler.graph.passes.batch_norm import fold_batch_norms
+from compiler.graph.passes.broadcasts import delay_broadcasts
 from compiler.graph.passes.byte_products import hoist_zero_points
 from compiler.graph.passes.constants import fold_constants
 from compiler.graph.passes.editing import with_replacements
@@ -218,3 +219,12 @@ def test_no_pass_recurses_as_deep_as_the_model():
     for rewrite in PASSES:
         workload = rewrite(workload)
     assert len(topological(workload.outputs)) < 1210
+
+
+@pytest.mark.parametrize(("hidden", "size"), [(None, 7), (3, 35)])
+def test_a_mask_keeps_only_the_axes_that_it_varies_along(hidden, size):
+    text = """(float[1,7] x, float[5,7] s) => (float[5,7] y) {
+        seen = Less(x, zero)  both = And(rows, seen)  bias = Where(both, zero, low)  y = Add(s, bias) }"""
+    workload = imported(text, rows=(np.arange(5) != hidden)[:, None], zero=np.float32(0), low=np.float32(-9))
+    tensors = topological(applied(delay_broadcasts, workload).outputs)
+    assert next(tensor.size for tensor in tensors if tensor.name == "bias") == size

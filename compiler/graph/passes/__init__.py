@@ -6,6 +6,7 @@ A pass recognises the structure of tensor expressions, and never a name.
 from collections.abc import Callable
 
 from compiler.graph.passes.batch_norm import fold_batch_norms
+from compiler.graph.passes.broadcasts import delay_broadcasts
 from compiler.graph.passes.byte_products import hoist_zero_points
 from compiler.graph.passes.constants import fold_constants
 from compiler.graph.passes.masks import build_masks
@@ -27,5 +28,6 @@ PASSES: tuple[Pass, ...] = (
     # Fusion needs the form that this gives, so the passes after it must keep that form.
     normalise,
     fold_constants,
+    delay_broadcasts,
     split_oversized,
 )

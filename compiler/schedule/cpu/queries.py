@@ -155,9 +155,9 @@ class _Unit:
                 for step, lane in tile.of(count).cells(b):
                     value = self._in_lane(self.found.q.value, tile, lane, depth=first + step)
                     b.store(self.q, tile.place(self.q, first + step, lane), value)
-        for buffer, lines, value in ((self.sums, self.columns, 0.0), (self.top, 1, _LOWEST), (self.total, 1, 0.0)):
+        for buffer, lines, initial in ((self.sums, self.columns, 0.0), (self.top, 1, _LOWEST), (self.total, 1, 0.0)):
             for line, lane in tile.of(lines).cells(b, Loop.SERIAL):
-                b.store(buffer, tile.place(buffer, line, lane), value)
+                b.store(buffer, tile.place(buffer, line, lane), initial)
 
     def _advance(self, tile: "_Queries", base: Expr) -> None:
         """Takes in the block of keys from `base`, as far as the tile sees it."""
