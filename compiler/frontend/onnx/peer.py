@@ -53,15 +53,16 @@ class Peer:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Inputs that the model does not take are ignored."""
-        return self._run(inputs).outputs
-
-    def _run(self, inputs: Mapping[str, np.ndarray]) -> _Run:
-        given, start = {**inputs, **self.constants}, time.perf_counter()
+        given = {**inputs, **self.constants}
         try:
             results = self._session.run(self.outputs, {name: given[name] for name in self.inputs if name in given})
         except Exception as error:  # its exceptions share no other base
             raise PeerError(str(error)) from None
-        self._latest = _Run(dict(inputs), dict(zip(self.outputs, results)), time.perf_counter() - start)
+        return dict(zip(self.outputs, results))
+
+    def _run(self, inputs: Mapping[str, np.ndarray]) -> _Run:
+        start = time.perf_counter()
+        self._latest = _Run(dict(inputs), self.run(inputs), time.perf_counter() - start)
         return self._latest
 
     def timed(self, inputs: Mapping[str, np.ndarray], seconds: float) -> tuple[dict[str, np.ndarray], float]:
@@ -88,7 +89,7 @@ class Peer:
         random = np.random.default_rng(0)
         inputs = {name: self.sample(name, shape, dtype, random) for name, (shape, dtype) in ports.items()}
         roles = {name: self.usage.role(name, array.dtype.kind) for name, array in inputs.items()}
-        outputs = self.run(inputs)
+        outputs = self._run(inputs).outputs
         if lost := _count_nan(outputs):
             # Between 0.25 and 1, logarithms, roots and inverse sines are defined.
             plain = [name for name, array in inputs.items() if array.dtype.kind == "f" and roles[name] is None]
