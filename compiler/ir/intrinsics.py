@@ -218,20 +218,27 @@ WGMMA_WAIT = Signature(
     queue=Queue.PRODUCTS,
     sync=Sync.WAIT,
 )
+# A group gives up the registers beyond a count, or waits until it has that many. Its role must be one side of a branch.
+RELEASE_REGISTERS, CLAIM_REGISTERS = (
+    Signature(name, (), (Argument("registers", constant=True),), architectures=_HOPPER_ONLY, threads=WARP_GROUP)
+    for name in ("release_registers", "claim_registers")
+)
 
 
 @cache
-def multiply(matrix: MatrixInstruction) -> Signature:
+def multiply(matrix: MatrixInstruction, from_registers: bool = False) -> Signature:
     """The row that issues a matrix instruction.
 
     An mma takes this lane's fragments. A wgmma takes where its operands start in tiles swizzled over 128 bytes, whether
     to add to the sums, and each operand's pitch: 0 if k is contiguous, else the bytes between runs of 64 rows.
+    `from_registers` has it take this lane's fragment of the left operand instead.
     """
     shared = matrix.kind == "wgmma"
-    factors = [Operand(name, Use.READ, _SHARED if shared else _LOCAL, partial=shared) for name in "ab"]
-    pitches = [Argument(f"{name}_pitch", constant=True) for name in "ab"]
+    tiled = ("b" if from_registers else "ab") * shared
+    factors = [Operand(name, Use.READ, _SHARED if name in tiled else _LOCAL, partial=name in tiled) for name in "ab"]
+    pitches = [Argument(f"{name}_pitch", constant=True) for name in tiled]
     return Signature(
-        matrix.name,
+        matrix.name + "_registers" * (tiled == "b"),
         (Operand("sums", Use.UPDATE, _LOCAL), *factors),
         (Argument("add"), *pitches) if shared else (),
         architectures=matrix.architectures,

@@ -122,7 +122,8 @@ class Intrinsic:
         if matrix.kind == "mma":
             fits = (sums.count, a.count, b.count) == (unit, matrix.a_registers, matrix.b_registers)
         else:
-            fits = sums.count % unit == 0 and a.buffer.dtype is b.buffer.dtype is matrix.operand
+            left = a.count == matrix.a_registers if a.buffer.scope is Scope.LOCAL else a.buffer.dtype is matrix.operand
+            fits = sums.count % unit == 0 and left and b.buffer.dtype is matrix.operand
         if not fits or sums.buffer.dtype is not matrix.accumulator:
             raise TypeError(f"{self.name} was given fragments of the wrong size or type")
 

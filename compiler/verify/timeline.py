@@ -113,7 +113,7 @@ class Timeline:
         statement, facts, numbers, mbarriers = site.statement, list[Expr](), list[Expr](), None
         if orders(statement):
             facts = self._facts(site)
-            if not all(is_static(f) and (f.vars <= self.fixed or f.vars <= set(self.workers.threads)) for f in facts):
+            if not all(is_static(fact) and fact.vars <= {*self.fixed, *self.workers.threads} for fact in facts):
                 raise Undecided("whether a barrier or a wait is reached could not be followed")
         if isinstance(statement, Intrinsic) and orders(statement):
             if region := next((region for operand, region in statement.operands if operand.name == "barrier"), None):

@@ -6,6 +6,7 @@ import pytest
 
 from compiler import runtime
 from compiler.targets.profiles import PROFILES
+from tests.families_gpu import chains
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
 from tests.families_gpu.operations import DTYPES, check_operations
 
@@ -49,3 +50,21 @@ def test_tf32_schedules_are_close_to_the_reference(name, device):
     records = [record for record in varied(kernel, target, "contract", 12) if record.knobs["instruction"] == "mma"]
     assert records
     check(kernel, records, target, device)
+
+
+@pytest.mark.parametrize("name", chains.ATTENTIONS | chains.HALF_ATTENTIONS)
+def test_attention_matches_the_reference(name, device):
+    chains.check_attention((chains.ATTENTIONS | chains.HALF_ATTENTIONS)[name], device.target, device, 6)
+
+
+@pytest.mark.parametrize("name", ["causal", "half primes", "half bias", "half window"])
+def test_attention_for_the_t4_matches_the_reference(name, device):
+    chains.check_attention((chains.ATTENTIONS | chains.HALF_ATTENTIONS)[name], PROFILES["t4"], device, 2)
+
+
+@pytest.mark.parametrize("name", chains.PRODUCTS)
+def test_overlapped_epilogues_and_gated_pairs_match_the_reference(name, device):
+    if device.target.sm != 90:
+        pytest.skip("wgmma needs sm_90")
+    family, kernel = chains.product(name, device.target)
+    check(kernel, varied(kernel, device.target, family, 10), device.target, device)

@@ -183,26 +183,46 @@ def _mma(matrix: MatrixInstruction, writer: Writer, call: Intrinsic) -> None:
     _invoke(writer, f"{call.name}_k{matrix.k}", parameters, asm, _pointers(writer, call.regions))
 
 
-def _wgmma(matrix: MatrixInstruction, writer: Writer, call: Intrinsic) -> None:
-    passed = [*_pointers(writer, call.regions), writer.value(call.args[0])]
-    a_pitch, b_pitch = (pitch.lo for pitch in call.args[1:])
-    # A descriptor holds, in units of 16 bytes: the start, the pitch of 64-row runs, the pitch of 8-line groups (1024).
-    fields = f"({_shared_address(writer, 'tile')} & 0x3ffff) >> 4 | (unsigned int)pitch >> 4 << 16"
+def _descriptor(writer: Writer, tile: Region, pitch: int) -> str:
+    """In units of 16 bytes: the start, the pitch of 64-row runs, and the pitch of 8-line groups, which is 1024 bytes.
+
+    The offset is added last, so that the descriptors of one tile differ by constants.
+    """
+    fields = f"(({_shared_address(writer, 'ring')} & 0x3ffff) >> 4) + (pitch >> 4 << 16) + offset"
     result = f"return ({fields}) | 64ull << 32 | 1ull << 62;"
-    describe = writer.dialect.define("describe", "unsigned long long", "const void *tile, int pitch", result)
+    describe = writer.dialect.define(
+        "describe", "unsigned long long", "const void *ring, int offset, int pitch", result
+    )
+    offset = writer.value(tile.offset // (16 // tile.buffer.dtype.bytes))
+    return f"{describe}({writer.name(tile.buffer)}, {offset}, {pitch or 16})"
+
+
+def _wgmma(matrix: MatrixInstruction, writer: Writer, call: Intrinsic) -> None:
+    pitches = [pitch.lo for pitch in call.args[1:]]  # of the operands in shared memory
+    held, tiles = call.regions[: -len(pitches)], call.regions[-len(pitches) :]
+    passed = [*_pointers(writer, held), *[_descriptor(writer, *pair) for pair in zip(tiles, pitches)]]
     count = call.regions[0].count
     n = count * matrix.threads // matrix.m
     # PTX has signs only for float operands, and transposes only for those of 16 bits.
     signs = ", 1, 1" * matrix.operand.is_float
-    transposes = f", {int(a_pitch > 0)}, {int(b_pitch > 0)}" * (matrix.operand.bits == 16)
+    transposes = [int(pitch > 0) for pitch in pitches] * (matrix.operand.bits == 16)
+    if held[1:]:
+        kind, left, inputs = (
+            "const unsigned int *",
+            _vector(count, matrix.a_registers),
+            _each("r", "a", matrix.a_registers),
+        )
+    else:
+        kind, left, inputs = "unsigned long long ", f"%{count}", ['"l"(a)']
+    b = count + len(inputs)
     text = (
-        f"{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {matrix.ptx.format(n=n)} "
-        f"{_vector(0, count)}, %{count}, %{count + 1}, p{signs}{transposes}; }}"
+        f"{{ .reg .pred p; setp.ne.b32 p, %{b + 1}, 0; {matrix.ptx.format(n=n)} "
+        f"{_vector(0, count)}, {left}, %{b}, p{signs}{''.join(f', {flag}' for flag in transposes)}; }}"
     )
-    inputs = [f'"l"({describe}(a, {a_pitch or 16}))', f'"l"({describe}(b, {b_pitch or 16}))', '"r"(add)']
-    parameters = f"{writer.dialect.type(matrix.accumulator)} *sums, const void *a, const void *b, int add"
-    asm = _asm(text, _each(_updated(matrix.accumulator), "sums", count), inputs)
-    _invoke(writer, f"{call.name}_n{n}_{a_pitch}_{b_pitch}", parameters, asm, passed)
+    parameters = f"{writer.dialect.type(matrix.accumulator)} *sums, {kind}a, unsigned long long b, int add"
+    asm = _asm(text, _each(_updated(matrix.accumulator), "sums", count), [*inputs, '"l"(b)', '"r"(add)'])
+    name = "_".join([call.name, f"n{n}", *map(str, transposes)])
+    _invoke(writer, name, parameters, asm, [*passed, writer.value(call.args[0])])
 
 
 def _wgmma_wait(writer: Writer, call: Intrinsic) -> None:
@@ -246,5 +266,11 @@ _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     intrinsics.WGMMA_FENCE: partial(_inline, "wgmma.fence.sync.aligned;"),
     intrinsics.WGMMA_COMMIT: partial(_inline, "wgmma.commit_group.sync.aligned;"),
     intrinsics.WGMMA_WAIT: _wgmma_wait,
-    **{intrinsics.multiply(row): partial(_mma if row.kind == "mma" else _wgmma, row) for row in INSTRUCTIONS},
+    intrinsics.RELEASE_REGISTERS: partial(_inline, "setmaxnreg.dec.sync.aligned.u32 {};"),
+    intrinsics.CLAIM_REGISTERS: partial(_inline, "setmaxnreg.inc.sync.aligned.u32 {};"),
+    **{
+        intrinsics.multiply(row, from_registers): partial(_mma if row.kind == "mma" else _wgmma, row)
+        for row in INSTRUCTIONS
+        for from_registers in (False, True)
+    },
 }

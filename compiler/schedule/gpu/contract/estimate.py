@@ -1,13 +1,20 @@
 """An analytic guess at a tiling's time: the busiest of a core's pipes in each step, and what is waited for between."""
 
-from compiler.ir.expr import TRUE
+from functools import lru_cache
+
+from compiler.ir import arith
+from compiler.ir.dtype import FLOAT16, INDEX
+from compiler.ir.expr import TRUE, Op
+from compiler.ir.kernel import Kernel
+from compiler.ir.rewrite import nodes
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu import cost
-from compiler.schedule.gpu.contract import hopper
 from compiler.schedule.gpu.contract.boxes import LINE
+from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling, feeds, footprint
 from compiler.schedule.gpu.reduce import finishing_seconds
+from compiler.schedule.rough import with_rough_maths
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
@@ -108,30 +115,44 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     return Estimate(cost.LAUNCH + max(seconds, memory) + 0.15 * min(seconds, memory), features)
 
 
+@lru_cache(maxsize=256)
+def _epilogue(kernel: Kernel, target: Target) -> float:
+    """The slots that one output takes. Float16 goes in pairs, and a unit that takes eight works beside the others."""
+    order = nodes(*[write.value for write in with_rough_maths(kernel, target).writes])
+    operations = [node for node in order if isinstance(node, Op) and node.dtype is not INDEX]
+    paired = sum(node.dtype is FLOAT16 or node.op in ("abs", "neg", "mul") for node in operations)
+    issued = cost.instructions(*order) - paired / 2 + 0.5
+    return max(issued, 8 * sum(node.op in arith.ROUGH for node in operations))
+
+
 def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
-    rate, steps = cost.instruction_rate(target), tiling.steps(problem)
+    rate, steps, groups = cost.instruction_rate(target), tiling.steps(problem), Groups(problem, tiling)
     area, per_core = tiling.block_m * tiling.block_n, ceil_div(tiling.tiles(problem), target.cores)
-    instruction = tiling.matrix_instruction(problem, target)
+    instruction, kernel = tiling.matrix_instruction(problem, target), problem.contraction.kernel
     # An instruction narrower than 128 columns spends more time reading a than multiplying, and one group alone
     # leaves gaps between its own.
-    columns = max(tiling.block_n, 32.0 + tiling.block_n * 0.75) * (
+    columns = max(groups.width, 32.0 + groups.width * 0.75) * (
         1.15 if tiling.block_m * tiling.resident == instruction.m else 1
     )
     multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
-    fetching = (tiling.block_m + tiling.block_n) * LINE / (1.4 * cost.cache_rate(target))
+    fetching = (tiling.block_m + groups.width) * LINE / (1.4 * cost.cache_rate(target))
     if tiling.gathered:
         fetching *= 1.2
     waiting = 1.6 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)
-    size = problem.contraction.kernel.writes[0].buffer.dtype.bytes
-    spread = size if tiling.tensor_store else 8.0 * problem.out_scatter * (2 if problem.out_vector == 1 else 1)
-    storing = area * (2.0 * (problem.epilogue + 1) / rate + spread / cost.cache_rate(target)) / tiling.resident**0.5
-    seconds = per_core * (steps * max(multiplying, fetching, waiting) + storing) + 3.0 * cost.LATENCY
-    memory = cost.memory_seconds(target, problem.contraction.kernel.traffic)
+    size = kernel.writes[0].buffer.dtype.bytes
+    scattered = 8.0 * problem.out_scatter * (2 if problem.out_vector == 1 else 1)
+    spread = size if tiling.tensor_store else 1.5 * size if groups.run > 2 else scattered
+    storing = area * (1.5 * _epilogue(kernel, target) / rate + spread / cost.cache_rate(target)) / tiling.resident**0.5
+    storing += cost.LATENCY * 4 * (1 - groups.fetched_ahead) ** 2
+    looping = steps * max(multiplying, fetching, waiting)
+    each = max(looping, storing) + 0.2 * min(looping, storing) if tiling.teams > 1 else looping + storing
+    seconds = (per_core - 1) * each + looping + storing + 3.0 * cost.LATENCY
+    memory = cost.memory_seconds(target, kernel.traffic)
     features = {
         "blocks": tiling.tiles(problem),
-        "threads": tiling.threads,
+        "threads": groups.threads,
         "waves": per_core / tiling.resident,
-        "shared_kb": hopper.shared_bytes(tiling) / 1024,
+        "shared_kb": groups.shared_bytes / 1024,
         "steps": steps,
         "compute_us": 1e6 * multiplying * steps * per_core,
         "cache_us": 1e6 * fetching * steps * per_core,

@@ -105,6 +105,11 @@ class Problem:
     out_scatter: float
     epilogue: int  # instructions for each output
     extras: int  # and loads
+    twin: tuple[Expr, Var] | None = None  # of a gated pair: the second product's `b.stored`, and its result
+
+    @property
+    def products(self) -> int:
+        return 1 if self.twin is None else 2
 
     def matrix_instruction(self, kind: str, target: Target) -> MatrixInstruction | None:
         """The one of this kind that takes the operands as they are stored, or else widened to the sums' type."""
@@ -135,6 +140,16 @@ def analyse(kernel: Kernel) -> Problem | None:
         cost.instructions(*values) + len(loads(*values)) + len(stores),
         len(loads(*values)),
     )
+
+
+@lru_cache(maxsize=64)
+def analyse_pair(kernel: Kernel) -> Problem | None:
+    """For two sums that differ only in their constant right operands."""
+    first, second = (analyse(replace(kernel, reductions=(one,))) for one in kernel.reductions)
+    if first is None or second is None or not first.b.constant or first.a.stored is not second.a.stored:
+        return None
+    alike = first.b.mask is second.b.mask and first.b.stored.dtype is second.b.stored.dtype
+    return replace(first, twin=(second.b.stored, kernel.reductions[1].results[0])) if alike else None
 
 
 def _matrix(found: Contraction, rows: tuple[Var, ...], operand: Operand) -> Matrix:

@@ -1,6 +1,6 @@
 """Where a block's tile lies in the whole product, and the epilogue that stores it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
@@ -68,14 +68,22 @@ class Epilogue:
     """Finishes one thread's `count` runs of `run` neighbours; `place` gives a run's row and column in the tile.
 
     What the writes load, such as a bias, is fetched for many runs at once with no branch between, so that the waits
-    overlap. Where registers allow, all of it is fetched before the main loop.
+    overlap. That of the first `ahead` runs is fetched before the main loop; by default all, if registers allow.
+    `topmost` gives the first run that has the same columns as another, which then shares what only columns decide.
     """
 
     def __init__(
-        self, builder: Builder, tile: Tile, count: int, run: int, place: Callable[[Expr], tuple[Expr, Expr]]
+        self,
+        builder: Builder,
+        tile: Tile,
+        count: int,
+        run: int,
+        place: Callable[[Expr], tuple[Expr, Expr]],
+        ahead: int | None = None,
+        topmost: Callable[[Expr], Expr] = lambda item: item,
     ) -> None:
         self.builder, self.tile, self.count, self.run, self.place = builder, tile, count, run, place
-        self.width = gcd(run, tile.problem.sizes[2])
+        self.width, self.topmost = gcd(run, tile.problem.sizes[2]), topmost
         conditions: dict[Load, list[Expr]] = {}
         for write in tile.writes:
             for load, facts in guarded(write.value):
@@ -83,47 +91,59 @@ class Epilogue:
                 conditions.setdefault(load, []).append(arith.all_of(*facts))
         guards = {load: TRUE if always_safe(load) else arith.any_of(*found) for load, found in conditions.items()}
         self.guards = {load: guard for load, guard in guards.items() if is_static(guard) and is_static(load.index)}
-        self.early = fetches_early(count * run, len(self.guards))
+        self.holds_all = len(self.guards) == len(guards)
+        self.is_unrolled = ahead is not None or fetches_early(count * run, len(self.guards))
+        self.ahead = count * self.is_unrolled if ahead is None else ahead
         self.first: Expr = ZERO
         self.held = {load: builder.allocate("extra", load.dtype, count * run) for load in self.guards}
 
-    def prefetch(self) -> None:
-        if self.early:
-            self._fetch(self.count)
+    def _holder(self, load: Load, item: Expr) -> Expr:
+        by_columns = (load.vars | self.guards[load].vars).isdisjoint(self.tile.problem.contraction.m)
+        return self.topmost(item) if by_columns else item
 
-    def _fetch(self, count: int) -> None:
+    def prefetch(self) -> None:
+        self._fetch(ZERO, self.ahead)
+
+    def _fetch(self, first: Expr, count: int) -> None:
         builder, tile, width = self.builder, self.tile, self.width
         _, m, n, _ = tile.problem.sizes
         with (
-            builder.loop("item", count, Loop.UNROLL) as item,
+            builder.loop("item", count, Loop.UNROLL) as within,
             builder.loop("piece", self.run // width, Loop.UNROLL) as piece,
-            builder.loop("lane", width, Loop.VECTOR) as lane,
         ):
-            row, column = self.place(self.first + item)
+            item = first + within
+            row, column = self.place(item)
             at = _at_most(tile.row + row, m - 1, 1), _at_most(tile.column + column + piece * width, n - width, width)
             for load, guard in self.guards.items():
-                value = tile.at(arith.select(guard, load, 0), at[0], at[1] + lane)
-                builder.store(self.held[load], item * self.run + piece * width + lane, value)
+                is_wanted = (item < self.count) & arith.equal(self._holder(load, item), item)
+                with builder.when(is_wanted), builder.loop("lane", width, Loop.VECTOR) as lane:
+                    value = tile.at(arith.select(guard, load, 0), at[0], at[1] + lane)
+                    builder.store(self.held[load], (item - self.first) * self.run + piece * width + lane, value)
 
     @contextmanager
     def batches(self, size: int, kind: Loop = Loop.UNROLL) -> Iterator[Expr]:
         """Loops over groups of `size` runs, and yields each one's number with its loads in hand."""
-        with self.builder.loop("batch", self.count // size, Loop.UNROLL if self.early else kind) as batch:
-            if not self.early:
+        with self.builder.loop("batch", self.count // size, Loop.UNROLL if self.is_unrolled else kind) as batch:
+            if not self.is_unrolled:
                 self.first = batch * size
-                self._fetch(size)
+            if self.ahead < self.count:
+                self._fetch(batch * size + self.ahead, size)
             yield batch
 
-    def finished(self, value: Expr, item: Expr, at: Expr, total: Expr) -> Expr:
-        """A write's index or value for element `at` of a run, whose sum is `total`."""
-        slot, (row, column) = Var("slot", self.count * self.run, uid=1), self.place(item)
-        value = replace(value, {load: buffer[slot] for load, buffer in self.held.items()})
+    def finished(self, value: Expr, item: Expr, at: Expr, totals: Sequence[Expr]) -> Expr:
+        """A write's index or value for element `at` of a run, whose products have the sums `totals`."""
+        problem, (row, column) = self.tile.problem, self.place(item)
+        slots = {load: Var(f"slot{n}", self.count * self.run, uid=1) for n, load in enumerate(self.held)}
+        value = replace(value, {load: self.held[load][slot] for load, slot in slots.items()})
         value = self.tile.at(value, self.tile.row + row, self.tile.column + column + at)
-        result = self.tile.problem.contraction.kernel.reductions[0].results[0]
-        return substitute(value, {result: total, slot: (item - self.first) * self.run + at})
+        results = [problem.contraction.kernel.reductions[0].results[0], *(problem.twin or ())[1:]]
+        places = {slot: (self._holder(load, item) - self.first) * self.run + at for load, slot in slots.items()}
+        return substitute(value, dict(zip(results, totals)) | places)
 
-    def store(self, total: Callable[[Expr, Expr], Expr], kind: Loop = Loop.UNROLL, active: Expr = TRUE) -> None:
-        """`total` gives the sum for an element of a run."""
+    def store(
+        self, totals: Callable[[Expr, Expr], Sequence[Expr]], kind: Loop = Loop.UNROLL, active: Expr = TRUE
+    ) -> None:
+        """`totals` gives the sums for an element of a run."""
         builder, width, size = self.builder, self.width, gcd(self.count, max(16 // self.run, 4))
         with (
             builder.when(active),
@@ -139,5 +159,5 @@ class Epilogue:
             ):
                 at = piece * width + lane
                 for write in self.tile.writes:
-                    index, value = (self.finished(e, item, at, total(item, at)) for e in (write.index, write.value))
+                    index, value = (self.finished(e, item, at, totals(item, at)) for e in (write.index, write.value))
                     builder.store(write.buffer, index, value)

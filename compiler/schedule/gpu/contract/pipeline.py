@@ -59,7 +59,7 @@ def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matri
             epilogue = Epilogue(builder, tile, core.sums.size // core.run, core.run, core.place)
             epilogue.prefetch()
             pipeline.run(core)
-            epilogue.store(lambda item, at: core.sums[item * core.run + at])
+            epilogue.store(lambda item, at: [core.sums[item * core.run + at]])
     resident = cost.resident_blocks(target, tiling.threads, needs.registers, needs.shared)
     return builder.finish("contract", min_blocks=min(resident, ceil_div(blocks, target.cores)))
 
@@ -135,9 +135,9 @@ class _Staging:
     def _index(self, team: Expr | int, row: Expr, column: Expr) -> Expr:
         return (row + team * self.tiling.block_m) * staging_pitch(self.tiling) + column
 
-    def _total(self, item: Expr, at: Expr) -> Expr:
+    def _total(self, item: Expr, at: Expr) -> list[Expr]:
         parts = [self.pool[self._index(team, *self._place(item)) + at] for team in range(self.tiling.slices)]
-        return reduce(arith.add, parts[1:], arith.lift(parts[0]))
+        return [reduce(arith.add, parts[1:], arith.lift(parts[0]))]
 
     def store(self, core: Fma | Mma) -> None:
         builder = self.builder

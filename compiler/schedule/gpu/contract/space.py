@@ -6,8 +6,8 @@ from itertools import product
 from compiler.ir import intrinsics
 from compiler.ir.tensor_cores import MatrixInstruction
 from compiler.schedule.gpu import cost
-from compiler.schedule.gpu.contract import hopper
 from compiler.schedule.gpu.contract.boxes import LINE, output_boxes
+from compiler.schedule.gpu.contract.groups import OVERHEAD, Groups
 from compiler.schedule.gpu.contract.im2col import addressed
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.tiling import Tiling, fragment_depth, lies_along_k
@@ -16,16 +16,24 @@ from compiler.targets import Target
 
 _THREAD_TILES = {4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16)}
 _WARP_TILES = {256: (16, 16), 512: (16, 32), 1024: (32, 32), 2048: (32, 64), 4096: (64, 64)}
+# Of wgmma: a tile's rows, those of one group, and the teams.
+_GROUPINGS = (
+    *((rows, 64, 1) for rows in (64, 128, 192)),
+    *((rows, 128, 1) for rows in (128, 256)),
+    *((rows, height, 2) for rows, height in ((64, 64), (128, 64), (128, 128))),
+    *((rows, rows, 3) for rows in (64, 128)),
+)
 _MOST_REPACKED = 1 << 28  # elements
 
 
 def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-    found = [(offer, problem.matrix_instruction(kind, target)) for kind, offer in (("mma", _mma), ("wgmma", _wgmma))]
+    offers = (("mma", _mma), ("wgmma", _wgmma)) if problem.twin is None else (("wgmma", _wgmma),)
+    found = [(offer, problem.matrix_instruction(kind, target)) for kind, offer in offers]
     for offer, instruction in found:
         if instruction is not None:
             yield from offer(problem, target, instruction)
     # Plain arithmetic can compete only with an instruction that must round its operands first.
-    if all(instruction is None or instruction.precision for _, instruction in found):
+    if problem.twin is None and all(instruction is None or instruction.precision for _, instruction in found):
         yield from _fma(problem, target)
 
 
@@ -150,28 +158,42 @@ def _mma(problem: Problem, target: Target, instruction: MatrixInstruction) -> It
 def _wgmma(problem: Problem, target: Target, instruction: MatrixInstruction) -> Iterator[Tiling]:
     batch, m, n, _ = problem.sizes
     sink, depth = output_boxes(problem), LINE // instruction.operand.bytes
-    heights = [groups * instruction.m for groups in (1, 2, 3)]
-    for rows, columns in product(heights, (16, 32, 64, 96, 128, 192, 256)):
+    for (rows, height, teams), width in product(_GROUPINGS, (16, 32, 64, 96, 128, 160, 192, 224, 256)):
+        columns = width // problem.products
         blocks = batch * ceil_div(m, rows) * ceil_div(n, columns)
-        if rows >= max(2 * m, 128) or columns >= max(2 * n, 32) or (columns < 64 and blocks > 4 * target.cores):
+        if rows >= max(2 * m, 128) or columns >= max(2 * n, 32) or (width < 64 and blocks > 4 * target.cores):
             continue
         if columns % depth and not lies_along_k(problem.b, True):
             continue
-        splits = _splits(problem, target, blocks, depth, (1,))
+        is_plain = (height, teams) == (64, 1)
+        if not is_plain and (width < 64 or blocks <= target.cores * (teams - 1) or blocks < target.cores // 2):
+            continue
+        splits = _splits(problem, target, blocks, depth, (1,)) if is_plain and problem.twin is None else [1]
         for (repacked, gathered), split, resident in product(_routes(problem, rows, columns, depth), splits, (1, 2)):
+            if (resident > 1 and (blocks <= target.cores or teams > 1)) or (gathered and not is_plain):
+                continue
             by_engine = sink is not None and split == 1 and columns % sink.tensor_map.box[0] == 0
             for tensor_store in (False, True)[: 1 + by_engine]:
-                shape = (rows, columns, depth, instruction.m, columns, 1, split)
-                tiling = Tiling("wgmma", *shape, 2, "", repacked, True, gathered, resident, tensor_store)
-                # Each of a core's four schedulers has 512 registers for a thread of each of its warps.
-                crowded = instruction.sums(columns) + 32 > 512 // ceil_div(resident * tiling.threads, 128)
-                if crowded or tiling.threads > cost.most_threads(target) or (resident > 1 and blocks <= target.cores):
-                    continue
-                room = min(target.shared_bytes, target.shared_bytes_per_core // resident - 1024)
-                turns = tiling.steps(problem) * ceil_div(blocks * split, target.cores * resident)
-                fitting = [n for n in range(2, 13) if hopper.shared_bytes(tiling._replace(stages=n)) <= room]
-                for stages in sorted({min(wanted, max(turns, 2), fitting[-1]) for wanted in (4, 8, 12) if fitting}):
-                    yield tiling._replace(stages=stages)
+                shape = (rows, columns, depth, height, columns, 1, split)
+                yield from _staged(
+                    problem,
+                    target,
+                    Tiling("wgmma", *shape, 2, "", repacked, True, gathered, resident, tensor_store, teams),
+                )
+
+
+def _staged(problem: Problem, target: Target, tiling: Tiling) -> Iterator[Tiling]:
+    """A wgmma tiling with some depths of its ring, if its registers and threads fit."""
+    groups, resident = Groups(problem, tiling), tiling.resident
+    if groups.sums + OVERHEAD > groups.registers or groups.threads > cost.most_threads(target):
+        return
+    room = min(target.shared_bytes, target.shared_bytes_per_core // resident - 1024)
+    turns = tiling.steps(problem) * ceil_div(tiling.tiles(problem), target.cores * resident)
+    each = Groups(problem, tiling._replace(stages=3)).shared_bytes - groups.shared_bytes
+    most = 2 + (room - groups.shared_bytes) // each
+    wanted = (4, 8, 12) if (tiling.tile_m, tiling.teams) == (64, 1) else (8,)
+    for stages in sorted({min(stages, max(turns, 2), most) for stages in wanted if most >= 2}):
+        yield tiling._replace(stages=stages)
 
 
 def _routes(problem: Problem, rows: int, columns: int, depth: int) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from compiler.ir import intrinsics
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
-from compiler.ir.tensor_cores import WARP, WARP_GROUP, MatrixInstruction
+from compiler.ir.tensor_cores import WARP, MatrixInstruction
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -30,12 +30,12 @@ class Tiling(NamedTuple):
     gathered: str = ""  # wgmma: the operands that threads copy, since the copy engine cannot address them
     resident: int = 0  # wgmma: the persistent blocks on each core
     tensor_store: bool = False  # wgmma: the copy engine writes the output
+    teams: int = 1  # wgmma: sets of groups that take the block's tiles in turn
 
     @property
     def threads(self) -> int:
+        """Of an fma or mma block."""
         tiles = self.block_m // self.tile_m * (self.block_n // self.tile_n) * self.slices
-        if self.instruction == "wgmma":
-            return WARP_GROUP * tiles + (WARP_GROUP if self.gathered else WARP)
         return tiles if self.instruction == "fma" else WARP * tiles
 
     def matrix_instruction(self, problem: Problem, target: Target) -> MatrixInstruction:
