@@ -23,10 +23,11 @@ def enter(run: Run, phase: str) -> None:
             on_device = (run.target is None or run.options.trials != 0) and bool(jobs.devices_for(run))
             jobs.enqueue(run, Job.Step.PREPARE, needs_device=on_device)
         case Run.Phase.RETIMING:
-            tasks = {task.kernel_hash: task for task in run.tasks.defer("report", "progress")}
-            progress = trials.run_progress(run, list(tasks.values()))
-            for key in policy.to_retime(progress):
-                jobs.enqueue(run, Job.Step.RETIME, needs_device=True, task=tasks[key])
+            progress = trials.run_progress(run, list(run.tasks.defer("report", "progress")))
+            if policy.judges(progress):
+                jobs.enqueue(run, Job.Step.RETIME, needs_device=True)
+            else:
+                retime_alone(run)
             if policy.automatic_trials(run.options, progress):
                 jobs.enqueue(run, Job.Step.COMPARE, needs_device=True)
         case Run.Phase.BUILDING:
@@ -34,6 +35,13 @@ def enter(run: Run, phase: str) -> None:
             on_device = bool(jobs.devices_for(run) or (run.pool and not run.without_device))
             jobs.enqueue(run, Job.Step.BUILD, needs_device=on_device)
     advance(run)
+
+
+def retime_alone(run: Run) -> None:
+    """A job for each task whose leaders are timed again. One with no task times them all inside the workload."""
+    tasks = {task.kernel_hash: task for task in run.tasks.defer("report", "progress")}
+    for key in policy.to_retime(trials.run_progress(run, list(tasks.values()))):
+        jobs.enqueue(run, Job.Step.RETIME, needs_device=True, task=tasks[key])
 
 
 def advance(run: Run) -> None:
@@ -61,8 +69,7 @@ def seconds_left(run: Run) -> float:
 
 def _plan_slices(run: Run) -> None:
     slices = run.jobs.filter(step=Job.Step.TUNE)
-    out_of_time = seconds_left(run) <= 0
-    if out_of_time:
+    if seconds_left(run) <= 0:
         slices.filter(lease="").delete()
     promised = dict(slices.values_list("task_id", "payload"))
     # With no device yet, one slice waits in line so that the run starts when a node joins.
@@ -74,7 +81,7 @@ def _plan_slices(run: Run) -> None:
     left = (run.trial_budget or 0) - run.trial_count
     left -= sum(promised[task.pk].until - task.trial_count for task in busy)
     # With nothing left, a task that has no working schedule yet is still given trials.
-    left = 0 if out_of_time else max(left, 0)
+    left = policy.affordable(left, seconds_left(run), run.trial_count, run.seconds_spent)
     allotted = pipeline.allot(trials.run_progress(run, tasks), left, [task.kernel_hash for task in busy])
     by_hash = {task.kernel_hash: task for task in tasks}
     for key, count in list(allotted.items())[:room]:

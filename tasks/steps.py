@@ -52,6 +52,8 @@ def perform(job: Job, workspace: Workspace) -> None:
             _build(job, workspace)
         case Job.Step.TUNE:
             _tune(job, workspace)
+        case Job.Step.RETIME if job.task_id is None:
+            _judge(job, workspace)
         case Job.Step.RETIME | Job.Step.MEASURE:
             _measure(job, workspace)
         case Job.Step.COMPARE:
@@ -208,6 +210,25 @@ def _measure(job: Job, workspace: Workspace) -> None:
         if job.step == Job.Step.RETIME:
             _charge_time(run, started)
         remembered.remember(run, task)
+        lifecycle.advance(run)
+
+
+def _judge(job: Job, workspace: Workspace) -> None:
+    """Every task's leaders inside the whole workload. As in a build, importing the upload again is not charged."""
+    run, rows, verdicts = job.run, list(job.run.tasks.all()), dict[str, list[records.Trial]]()
+    seconds, started = policy.judging_seconds(lifecycle.seconds_left(run), run.seconds_spent), timezone.now()
+    if seconds > 0 and all(row.info.compiler == compiler_stamp() for row in rows):
+        graphs = workspace.local_copy(run).prepare(run.placed_target).graphs
+        started = timezone.now()
+        verdicts = workspace.tuner(run).judge(graphs, trials.progress(rows), seconds, lambda: not jobs.is_held(job))
+    with finishing(job) as run:
+        for task in run.tasks.filter(kernel_hash__in=verdicts):
+            for trial in verdicts[task.kernel_hash]:
+                trials.save(run, task, trial, workspace.device.node.name)
+            remembered.remember(run, task)
+        _charge_time(run, started)
+        if not verdicts:
+            lifecycle.retime_alone(run)
         lifecycle.advance(run)
 
 

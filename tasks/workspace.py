@@ -30,17 +30,21 @@ class Workspace:
             self._copy = LocalCopy(run)
         return self._copy
 
-    def search(self, run: Run, task: Task) -> pipeline.Search:
-        if self._copy and not self._copy.is_small:
-            self.drop_copy()
+    def tuner(self, run: Run) -> pipeline.Tuner:
         # Projects share nothing, not even what their cost models learn from.
         if self._tuner is None or self._serves != (run.project_id, run.target):
             self.drop_tuner()
             self._tuner = pipeline.Tuner(run.placed_target, self.hardware)
             self._serves = (run.project_id, run.target)
+        return self._tuner
+
+    def search(self, run: Run, task: Task) -> pipeline.Search:
+        if self._copy and not self._copy.is_small:
+            self.drop_copy()
+        tuner = self.tuner(run)
         self._read_new_trials(run)
         prior = [trial for task_id, trial in self._prior if task_id != task.pk]
-        return self._tuner.search(kernels.load(task), task.state, trials.history(task), prior)
+        return tuner.search(kernels.load(task), task.state, trials.history(task), prior)
 
     def clear(self) -> None:
         self.drop_copy()

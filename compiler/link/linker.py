@@ -1,19 +1,24 @@
 """Joins graphs and their programs into one plan: each kernel compiled once, the weights written, the arena laid out."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import numpy as np
 
 from compiler import codegen
 from compiler.findings import Code, Rejected, errors, finding
 from compiler.graph.model import Graph
+from compiler.ir.buffer import Buffer
 from compiler.ir.loop import Program
 from compiler.link.arena import ALIGNMENT, MemoryPlan, plan_memory
 from compiler.link.assembler import assemble
 from compiler.link.plan import ARENA, FIRST_PORT, ExecutionPlan, Module, Place, Step, Variant
 from compiler.link.weights import WeightWriter
 from compiler.targets import Target
+
+Placer = Callable[[Program, Mapping[Buffer, np.ndarray]], dict[Buffer, Place]]  # as WeightWriter.add
 
 
 def link(
@@ -26,7 +31,7 @@ def link(
     arenas = [plan_memory(graph, programs, target) for graph in graphs]
     with weights_path.open("wb") as file:
         writer = WeightWriter(file, ALIGNMENT[target.kind])
-        variants = [_variant(graph, modules, arena, writer) for graph, arena in zip(graphs, arenas)]
+        variants = [variant_of(graph, modules, arena, writer.add) for graph, arena in zip(graphs, arenas)]
         weights = writer.finish()
     return ExecutionPlan(
         target, list(modules.values()), variants, max(arena.bytes for arena in arenas), weights
@@ -60,7 +65,7 @@ def _compile(programs: Sequence[Program], target: Target) -> list[Module]:
     return [Module(*parts) for parts in zip(programs, binaries, prefixes)]
 
 
-def _variant(graph: Graph, modules: Mapping[str, Module], arena: MemoryPlan, writer: WeightWriter) -> Variant:
+def variant_of(graph: Graph, modules: Mapping[str, Module], arena: MemoryPlan, place_weights: Placer) -> Variant:
     ports = [port.buffer for port in (*graph.inputs, *graph.outputs)]
     known = {key: Place(ARENA, block.offset, block.bytes) for key, block in arena.blocks.items()}
     known.update({buffer: Place(FIRST_PORT + number, 0, buffer.bytes) for number, buffer in enumerate(ports)})
@@ -72,5 +77,5 @@ def _variant(graph: Graph, modules: Mapping[str, Module], arena: MemoryPlan, wri
         constants = {own: graph.constants[outer] for own, outer in bound.items() if outer in graph.constants}
         places = {own: known[outer] for own, outer in bound.items() if own not in constants}
         places.update({buffer: known[number, buffer] for buffer in program.workspaces})
-        steps.append(Step(module, places | writer.add(program, constants)))
+        steps.append(Step(module, places | place_weights(program, constants)))
     return Variant(graph.inputs, graph.outputs, steps)

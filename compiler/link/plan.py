@@ -50,7 +50,7 @@ class Module:
         return [self.prefix + launch.name for launch in self.program.launches]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     """One run of a module's launches. `places` has every buffer that they touch."""
 
@@ -129,6 +129,7 @@ class _Encoder:
         self.launches = [(module, launch) for module in plan.modules for launch in module.program.launches]
         self.numbers = {pair: number for number, pair in enumerate(self.launches)}
         self.pieces = {region: plan.pieces(region) for region in (ARENA, WEIGHTS)}
+        self.steps: dict[Step, list[tuple[int, ...]]] = {}  # Variants may share them.
 
     def add(self, data: bytes, align: int = 8) -> int:
         self.data += bytes(-len(self.data) % align)
@@ -177,16 +178,20 @@ class _Encoder:
 
     def variant(self, variant: Variant) -> list[int]:
         summary = ", ".join(f"{port.name} {shape_text(port.shape)}" for port in variant.inputs)
-        steps = [
-            (self.numbers[step.module, launch], *self.table(self.place(step.places[b]) for b in launch.buffers))
-            for step in variant.steps
-            for launch in step.module.program.launches
-        ]
+        steps = [row for step in variant.steps for row in self.step(step)]
         used = {place.region for step in variant.steps for place in step.places.values()}
         numbered = enumerate([*variant.inputs, *variant.outputs], FIRST_PORT)
         ports = self.table(self.port(port, region in used) for region, port in numbered)
         starts = itertools.accumulate((len(step.module.program.launches) for step in variant.steps), initial=0)
         return [self.text(summary), *ports, *self.table(steps), *self.table(itertools.pairwise(starts))]
+
+    def step(self, step: Step) -> list[tuple[int, ...]]:
+        if step not in self.steps:
+            self.steps[step] = [
+                (self.numbers[step.module, launch], *self.table(self.place(step.places[b]) for b in launch.buffers))
+                for launch in step.module.program.launches
+            ]
+        return self.steps[step]
 
     def place(self, place: Place) -> tuple[int, int, int]:
         """As the runtime numbers its regions."""

@@ -55,6 +55,12 @@ def copy_size(kernel: Computation) -> int:
     return (LEAST_COPIED << steps // 2) * (2 + steps % 2) // 2
 
 
+def build_probes(target: Target, size: int) -> None:
+    """Ahead of their use, so that the device is not held meanwhile."""
+    _spin(target)
+    _copy(target, size)
+
+
 def bandwidth(device: runtime.Device, target: Target, size: int) -> float:
     """GB/s read and written by a copy that moves `size` bytes in all."""
     return size / _best_ms(device, target, *_copy(target, size)) / 1e6

@@ -1,15 +1,23 @@
 """One device with the children that build for it and measure on it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from compiler import runtime
 from compiler.child import Child, Fault
+from compiler.graph import Graph
 from compiler.ir.unfused import Computation
+from compiler.link.mixtures import link_mixtures
+from compiler.link.plan import Module
 from compiler.measure import builder, ceilings, injection, locks
 from compiler.measure.builder import Builders, Built, Outcome
 from compiler.measure.rig import Rig, Wrong
+from compiler.measure.whole import Whole
 from compiler.report import Ceiling
 from compiler.runtime import Device
 from compiler.schedule import Schedule
@@ -17,6 +25,8 @@ from compiler.targets import Target
 
 SEARCH_SECONDS = 0.03  # of timing, for each candidate
 CAREFUL_SECONDS = 0.06  # for a leader, a default or a schedule that the user asked for
+GPU_SHARE = 0.4  # of those, on CUDA: its clock is exact, and other runs may be waiting for it
+KEPT_KERNELS = 256  # whose leaders stay built
 LEAST_DEADLINE = 10.0
 CPU_PROBES = 4  # of each peak, at different times, since a neighbour may have had the cores for one
 LOAD_DEADLINE = 300.0  # inputs, packed weights and OpenCL's own compiler
@@ -37,13 +47,27 @@ class Measurer:
         self._builders = Builders()
         self._timer = Child()
         self._peaks: dict[tuple[Any, ...], list[float]] = {}
+        self._kept: dict[str, dict[str, Built]] = {}  # by kernel hash and schedule id, the least recent first
         self.batch = max(4, self._builders.width)  # candidates chosen and built together
 
     def build(self, kernel: Computation, schedules: Sequence[Schedule]) -> Iterable[Outcome]:
-        self._timer.start()
-        outcomes = self._builders.map(builder.build, [(kernel, one, self.target) for one in schedules])
+        outcomes = self.build_each([(kernel, one) for one in schedules])
         # A GPU measures each as it arrives; cores cannot be timed until all are built.
         return list(outcomes) if self.device.is_cpu else outcomes
+
+    def build_each(self, jobs: Sequence[tuple[Computation, Schedule]]) -> Iterator[Outcome]:
+        """In order. Those that have not begun are dropped with the iterator."""
+        self._timer.start()
+        kept = [self._kept.get(kernel.hash, {}).get(schedule.id) for kernel, schedule in jobs]
+        fresh = self._builders.map(builder.build, [(*job, self.target) for job, built in zip(jobs, kept) if not built])
+        return (built or next(fresh) for built in kept)
+
+    def keep(self, kernel: Computation, newest: Mapping[str, Built], leaders: Collection[str]) -> None:
+        """Spares building a kernel's leaders again. Both are by schedule id."""
+        known = {**self._kept.pop(kernel.hash, {}), **newest}
+        self._kept[kernel.hash] = {name: built for name, built in known.items() if name in leaders}
+        if len(self._kept) > KEPT_KERNELS:
+            del self._kept[next(iter(self._kept))]
 
     def measure(
         self,
@@ -64,7 +88,7 @@ class Measurer:
         deadlines = {"load": LOAD_DEADLINE, "run": deadline, "compare": LOAD_DEADLINE, "time": 3 * deadline}
         if fault == "hang":
             deadlines["run"] = injection.HANG_DEADLINE
-        seconds = SEARCH_SECONDS if rival_ms else CAREFUL_SECONDS
+        seconds = (SEARCH_SECONDS if rival_ms else CAREFUL_SECONDS) * (GPU_SHARE if self.target.kind == "cuda" else 1)
         try:
             self._timer.start()
             if self._timer.kept != kernel.hash:
@@ -78,10 +102,40 @@ class Measurer:
             self._timer.close()  # code that writes wrong answers may have written over the inputs too
         return result
 
+    @contextmanager
+    def whole(
+        self, graph: Graph, built: Mapping[str, Sequence[Built]], mixtures: Sequence[Mapping[str, int]]
+    ) -> Iterator[Callable[[Sequence[int], float], np.ndarray]]:
+        """Loads a graph as `link_mixtures` links it. Raises Fault, as does the function that this gives.
+
+        That takes some mixtures' numbers and the milliseconds that they should take, and times a run of each.
+        """
+
+        def sample(numbers: Sequence[int], expected_ms: float) -> np.ndarray:
+            with exclusive(self.device):
+                return self._timer.ask(Whole.times, numbers, deadlines={"time": 3 * LEAST_DEADLINE + expected_ms / 20})
+
+        modules = {key: [Module(one.program, one.binary, "") for one in each] for key, each in built.items()}
+        try:
+            with tempfile.TemporaryDirectory(prefix="tuneyard-") as folder, locks.computing():
+                weights = Path(folder, "weights.bin")
+                try:
+                    plan = link_mixtures(graph, modules, mixtures, self.target, weights)
+                except OSError as error:
+                    raise Fault("error", "load", str(error), str(error), environment=True) from error
+                self._timer.keep(graph.name, Whole, self.device, plan, weights, deadlines={"load": LOAD_DEADLINE})
+            yield sample
+        finally:
+            self._timer.close()  # It holds all of the weights.
+
     def ceiling(self, kernel: Computation) -> Ceiling | None:
         """None if the device's peaks cannot be measured now, which is no reason to stop a search."""
+        size = ceilings.copy_size(kernel)
         try:
-            rates = self._peak(ceilings.gflops), self._peak(ceilings.bandwidth, ceilings.copy_size(kernel))
+            if (ceilings.bandwidth, size) not in self._peaks:
+                with locks.computing():
+                    self._timer.call(ceilings.build_probes, self.target, size, deadlines={"load": LOAD_DEADLINE})
+            rates = self._peak(ceilings.gflops), self._peak(ceilings.bandwidth, size)
         except Fault:
             return None
         return ceilings.ceiling(kernel, self.target, *rates)

@@ -8,7 +8,8 @@
         for key, limit in allot(progress, left).items():
             search = tuner.search(task, state, trials)
             for trial in search.run(limit, seconds): ...      # store each, and search.state
-        for trial in search.retime(): ...                     # for each task of policy.to_retime
+        verdicts = tuner.judge(graphs, progress, seconds)     # if policy.judges says so; store each trial
+        for trial in search.retime(): ...                     # with no verdicts, for each task of policy.to_retime
     automatic = search_automatic(prepared, trials, device)    # if policy.automatic_trials says so
     report = build(prepared, progress, out, device, findings, automatic)
 

@@ -73,7 +73,7 @@ def tune(path: Path, options: Options, out: Path, observer: Observer | None = No
     except Rejected as rejected:
         return Report(findings=(*placement.notes, *rejected.findings))
 
-    run, report, automatic = LocalRun(prepared.tasks, states), None, None
+    run, report, automatic = LocalRun(prepared.tasks, states, prepared.graphs), None, None
     try:
         try:
             if device:

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,13 @@ import numpy as np
 
 from compiler.findings import UsageError
 from compiler.link.assembler import AssemblyError, llvm_binding
-from compiler.link.plan import ExecutionPlan
+from compiler.link.plan import ExecutionPlan, Module
 from compiler.link.toolchain import is_native, runtime_library
 from compiler.targets.cpus import X86
 
 _NO_MEMORY, _UNSUPPORTED = 3, 5
 _HALF_HELPERS = ("__extendhfsf2", "__truncsfhf2", "__truncdfhf2")
-_PLANS_PER_JIT = 100
+_MODULES_PER_JIT = 100
 _library_numbers = itertools.count()
 
 
@@ -42,6 +42,7 @@ def _runtime() -> ctypes.CDLL:
     library.ty_open.argtypes = [c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p, c_char_p]
     library.ty_execute.argtypes = [c_void_p, c_void_p, c_void_p, c_int]
     library.ty_repeat.argtypes = [c_void_p, c_void_p, c_void_p, c_int64]
+    library.ty_time_variants.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p]
     library.ty_close.argtypes, library.ty_close.restype = [c_void_p], None
     library.ty_message.restype = c_char_p
     return library
@@ -60,29 +61,25 @@ def _jit(generation: int) -> Any:
     return llvm_binding().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def _load_objects(plan: ExecutionPlan) -> tuple[Any, Any]:
-    """The plan's code in memory, with each symbol's address by name, and the JIT that must outlive it."""
-    if not is_native(plan.target.triple):
-        raise UsageError(f"Code for {plan.target.name} ({plan.target.triple}) cannot run on this machine.")
-    builder = llvm_binding().JITLibraryBuilder().add_current_process()
-    for module in plan.modules:
-        builder.add_object_img(module.binary.code)
-    for symbol in plan.symbols:
+def _load_object(module: Module, triple: str) -> tuple[Any, Any]:
+    """A module's code in memory, with each symbol's address by name, and the JIT that must outlive it."""
+    builder = llvm_binding().JITLibraryBuilder().add_current_process().add_object_img(module.binary.code)
+    for symbol in module.symbols:
         builder.export_symbol(symbol)
-    for name in _HALF_HELPERS if plan.target.triple == X86 else ():
+    for name in _HALF_HELPERS if triple == X86 else ():
         builder.import_symbol(name, ctypes.cast(_runtime()[name], c_void_p).value)
     number = next(_library_numbers)
-    jit = _jit(number // _PLANS_PER_JIT)
+    jit = _jit(number // _MODULES_PER_JIT)
     try:
-        return builder.link(jit, f"plan{number}"), jit
+        return builder.link(jit, f"module{number}"), jit
     except RuntimeError as error:
         raise AssemblyError(str(error)) from None
 
 
-def _close(handle: c_void_p, code: Any, in_use: object) -> None:
-    """`in_use` keeps the tables and the JIT alive until here."""
+def _close(handle: c_void_p, libraries: Sequence[tuple[Any, Any]], in_use: object) -> None:
+    """`in_use` keeps the tables alive until here."""
     _runtime().ty_close(handle)
-    if code is not None:
+    for code, _ in libraries:
         code.close()
 
 
@@ -93,13 +90,14 @@ class Session:
         encoded = np.frombuffer(plan.encode(), np.uint8)
         tables = aligned_empty(encoded.size)
         tables[:] = encoded
-        symbols = [] if plan.target.is_gpu else plan.symbols
-        code: Any
-        code, jit = _load_objects(plan) if symbols else (None, None)
-        kernels = _pointers([code[symbol] for symbol in symbols])
+        modules = [] if plan.target.is_gpu else [module for module in plan.modules if module.symbols]
+        if modules and not is_native(plan.target.triple):
+            raise UsageError(f"Code for {plan.target.name} ({plan.target.triple}) cannot run on this machine.")
+        libraries = [_load_object(module, plan.target.triple) for module in modules]
+        kernels = _pointers([code[name] for module, (code, _) in zip(modules, libraries) for name in module.symbols])
         self._handle, self._inputs = c_void_p(), len(plan.variants[0].inputs)
         options = (threads, device, stream, os.fsencode(weights))
-        self._finalizer = weakref.finalize(self, _close, self._handle, code, (tables, kernels, jit))
+        self._finalizer = weakref.finalize(self, _close, self._handle, libraries, (tables, kernels))
         self._finalizer.atexit = False
         _check(_runtime().ty_open(ctypes.byref(self._handle), tables.ctypes.data, kernels, *options))
 
@@ -115,6 +113,13 @@ class Session:
     def repeat(self, addresses: Sequence[int], count: int) -> None:
         """Runs on the device's memory. On a GPU they are only enqueued."""
         _check(_runtime().ty_repeat(self._handle, *self._split(addresses), count))
+
+    def sample(self, addresses: Sequence[int], variants: Sequence[int], calls: int) -> np.ndarray:
+        """A row of milliseconds for one run of each of these variants, as `ty_next_sample` in runtime.h describes."""
+        numbers, rows = np.array(variants, np.int64), np.zeros((len(variants), calls + 1), np.float32)
+        arguments = (*self._split(addresses), numbers.ctypes.data, len(numbers), rows.ctypes.data)
+        _check(_runtime().ty_time_variants(self._handle, *arguments))
+        return rows
 
     def close(self) -> None:
         self._finalizer()

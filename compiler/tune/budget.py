@@ -19,8 +19,7 @@ def allot(progress: Sequence[Progress], left: int, busy: Sequence[str] = (), wid
     started = sorted((task for task in waiting if task.spent), key=_promise, reverse=True)
     total = sum(map(_estimate, progress))
     # Every task is measured before any gets a second slice, and half of the budget is kept for choosing among them.
-    first = max(1, min(width, left // (2 * len(fresh) or 1))) if len(progress) > 1 else width
-    wanted = [(task, first if _estimate(task) >= SMALL_SHARE * total else 1) for task in fresh]
+    wanted = [(task, _first_slice(_estimate(task) / total if total else 1, left, width)) for task in fresh]
     later = max(min(width, 4), min(2 * width, left // (2 * len(waiting) or 1)))
     wanted += [(task, later) for task in started]
 
@@ -32,6 +31,12 @@ def allot(progress: Sequence[Progress], left: int, busy: Sequence[str] = (), wid
         elif task.spent and task.best_ms is None:
             slices[task.info.key] = 1
     return slices
+
+
+def _first_slice(share: float, left: int, width: int) -> int:
+    if share < SMALL_SHARE:
+        return 1
+    return width if share == 1 else max(1, min(width, round(share * left / 2)))
 
 
 def _estimate(task: Progress) -> float:

@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from compiler.graph import Graph
 from compiler.runtime import Device
 from compiler.targets import Target
 from compiler.tune import policy
@@ -19,7 +21,8 @@ PRIOR_TRIALS = 2000
 class LocalRun:
     """`progress` is whole after every trial, so an interrupted run keeps what it measured."""
 
-    def __init__(self, tasks: Sequence[Task], states: Mapping[str, TaskState]) -> None:
+    def __init__(self, tasks: Sequence[Task], states: Mapping[str, TaskState], graphs: Sequence[Graph] = ()) -> None:
+        self._graphs = graphs  # in which the leaders are judged
         self._tasks = {task.info.key: task for task in tasks}
         self._progress = {key: Progress(task.info, states[key]) for key, task in self._tasks.items()}
         self._began: float | None = None
@@ -55,11 +58,23 @@ class LocalRun:
 
             while True:
                 seconds_left = began + policy.search_seconds(seconds) - time.monotonic()
-                left = trials - sum(task.spent for task in self.progress) if seconds_left > 0 else 0
+                spent = sum(task.spent for task in self.progress)
+                left = policy.affordable(trials - spent, seconds_left, spent, time.monotonic() - began)
                 if not (slices := allot(self.progress, left, width=max(tuner.width, 8))):
                     break
                 key, limit = next(iter(slices.items()))
                 advance(key, lambda search: search.run(limit, seconds_left))  # noqa: B023 - called at once
+            if self._judged(tuner, began, seconds):
+                return
             for key in policy.to_retime(self.progress):
                 if time.monotonic() < began + seconds:
                     advance(key, Search.retime)
+
+    def _judged(self, tuner: Tuner, began: float, seconds: float) -> bool:
+        if not policy.judges(self.progress):
+            return False
+        passed = time.monotonic() - began
+        verdicts = tuner.judge(self._graphs, self.progress, policy.judging_seconds(seconds - passed, passed))
+        for key, trials in verdicts.items():
+            self._progress[key] = replace(self._progress[key], trials=[*self._progress[key].trials, *trials])
+        return bool(verdicts)

@@ -1,16 +1,19 @@
 """The decisions that a run takes in the same way on the command line and on a server's workers."""
 
+import math
 from collections.abc import Sequence
 
 from compiler.options import MAX_TRIALS, Options
 from compiler.targets.profiles import parse_target
+from compiler.tune import judging
 from compiler.tune.progress import Progress
 from compiler.tune.schedules_file import Entry
 
 ATTEMPTS = 3  # at a step that fails through the node's fault
 TRIALS_FOR_ONE_TASK = 64
 TRIALS_FOR_EACH_OTHER = 16
-RETIME_SHARE = 0.08  # of a budget in minutes, kept for timing the leaders again
+RETIME_SHARE = 0.1  # of a budget in minutes, kept for timing the leaders again
+LEAST_JUDGING_SECONDS = 1.0  # that a budget in trials gets for it
 AUTOMATIC_TRIALS, AUTOMATIC_MINUTES = 32, 0.3  # the most that is spent to show our best beside the file's own schedule
 
 
@@ -35,6 +38,23 @@ def trial_budget(options: Options, tasks: int, has_device: bool = True) -> int:
 def search_seconds(seconds: float) -> float:
     """How much of a budget in time goes to the search. Re-timing gets the rest, and stops when that is spent."""
     return seconds * (1 - RETIME_SHARE)
+
+
+def affordable(left: int, seconds_left: float, spent: int, seconds_spent: float) -> int:
+    """How many of the trials that are left there is time for, at the pace so far. Slices are sized by it."""
+    if seconds_left <= 0 or left <= 0:
+        return 0
+    return math.ceil(min(left, seconds_left * spent / seconds_spent)) if spent and seconds_spent else left
+
+
+def judges(progress: Sequence[Progress]) -> bool:
+    """Whether the leaders are timed again inside the whole workload. If not, or if that fails, they are timed alone."""
+    return sum(task.info.count for task in progress) > 1 and any(judging.contenders(task)[1:] for task in progress)
+
+
+def judging_seconds(seconds_left: float, seconds_spent: float) -> float:
+    """The rest of a budget in time, or else as much of the search's time as that would have been."""
+    return seconds_left if math.isfinite(seconds_left) else max(RETIME_SHARE * seconds_spent, LEAST_JUDGING_SECONDS)
 
 
 def to_retime(progress: Sequence[Progress]) -> list[str]:

@@ -10,7 +10,9 @@ from compiler.report import Blame, Ceiling, ScheduleOrigin, TrialStage
 from compiler.schedule import Schedule
 
 Status = Literal["ok", "error", "crash", "timeout", "wrong"]
-Purpose = Literal["default", "start", "search", "retime", "requested"]
+Purpose = Literal["default", "start", "search", "retime", "in-model", "requested"]
+REPEATS = ("retime", "in-model")  # of the leaders, in rounds: alone, or inside the whole workload
+UNPAID = (*REPEATS, "requested")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Trial(Record):
     @property
     def counts(self) -> bool:
         """Whether it is paid for from the budget. Re-timings and measurements asked for by hand are not."""
-        return self.purpose not in ("retime", "requested")
+        return self.purpose not in UNPAID
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def leaders(state: TaskState, trials: Sequence[Trial]) -> list[Trial]:
     """
     working = times(trials)
     last_round = max(
-        (i for i, t in enumerate(trials) if t.purpose == "retime" and (i == 0 or trials[i - 1].purpose != "retime")),
+        (i for i, t in enumerate(trials) if t.purpose in REPEATS and (i == 0 or trials[i - 1].purpose != t.purpose)),
         default=0,
     )
     latest = {t.schedule.id: i for i, t in enumerate(trials) if t.ok}

@@ -7,6 +7,7 @@ from typing import Self
 
 from compiler.child import Fault
 from compiler.findings import Rejected
+from compiler.graph import Graph
 from compiler.measure import locks
 from compiler.measure.builder import Built, Outcome
 from compiler.measure.measurer import Measurer
@@ -15,10 +16,11 @@ from compiler.runtime import Device
 from compiler.runtime.timer import CUT_OFF
 from compiler.schedule import Schedule, applied
 from compiler.targets import Target
-from compiler.tune import failures, ranking
+from compiler.tune import failures, judging, ranking
 from compiler.tune.failures import BrokenNode
+from compiler.tune.progress import Progress
 from compiler.tune.ranking import Point, Ranker
-from compiler.tune.records import Purpose, TaskState, Trial, leaders
+from compiler.tune.records import REPEATS, Purpose, TaskState, Trial, leaders
 from compiler.tune.task import Task
 
 NODE_FAILURES = 3  # in a row, before the node is called broken
@@ -64,6 +66,9 @@ class Search:
                 else:
                     made += 1
                     trial = self._keep(self._trial(point, outcome, purpose), began)
+                    if isinstance(outcome, Built):
+                        close = judging.contenders(Progress(self._task.info, self.state, self.trials))
+                        self._measurer.keep(self._task.kernel, {point.id: outcome}, {one.id for one in close})
                     if trial.ok and not probed:
                         probed = True
                         self._lower_ceiling()
@@ -81,7 +86,7 @@ class Search:
         # The gain over the default is reported, so both should come from the same moment.
         behind = (t for t in ranked if t.schedule.id == default and t not in close)
         close += [t for t in behind if (t.time_ms or 0) <= CUT_OFF * best]
-        if len(close) < 2 or self.trials[-1].purpose == "retime":
+        if len(close) < 2 or self.trials[-1].purpose in REPEATS:
             return
         began = time.monotonic()
         points = [self._point(trial.schedule) for trial in close]
@@ -207,6 +212,16 @@ class Tuner:
             del self._rankers[next(iter(self._rankers))]
         self._rankers[key] = ranker
         return Search(self._measurer, ranker, task, state, trials, prior, self._streak)
+
+    def judge(
+        self,
+        graphs: Sequence[Graph],
+        progress: Sequence[Progress],
+        seconds: float,
+        stop: Callable[[], bool] = lambda: False,
+    ) -> judging.Verdicts:
+        """Times the tasks' leaders inside the whole workload, and returns the trials that say which won."""
+        return judging.judge(self._measurer, graphs, progress, seconds, stop)
 
     def close(self) -> None:
         self._measurer.close()

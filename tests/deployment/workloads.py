@@ -54,5 +54,5 @@ def saved_trials(database):
 def assert_none_lost_or_doubled(earlier, saved, report, budget):
     assert report["state"] == "succeeded", report
     assert earlier and len(earlier) < budget and set(earlier) <= set(saved)
-    paid = [(task, schedule) for _, task, _, purpose, schedule, *_ in saved if purpose != "retime"]
+    paid = [(task, schedule) for _, task, _, purpose, schedule, *_ in saved if purpose not in ("retime", "in-model")]
     assert len(paid) == len(set(paid)) == sum(task["trials"] for task in report["tasks"]) == budget

@@ -118,6 +118,9 @@ def simulated_fleet(monkeypatch):
         def search(self, task, state, trials, prior):
             return Search(fleet, self.target, task, state, trials)
 
+        def judge(self, graphs, progress, seconds, stop):
+            return {}
+
         def close(self):
             pass
 

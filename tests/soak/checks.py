@@ -26,7 +26,7 @@ def assert_none_lost_or_doubled(deployment, seen, budget):
     numbers, paid = defaultdict(list), defaultdict(list)
     for _, task, number, purpose, schedule, *_ in sorted(saved):
         numbers[task].append(number)
-        paid[task] += [schedule] * (purpose != "retime")
+        paid[task] += [schedule] * (purpose not in ("retime", "in-model"))
     spent = Counter()
     for task, run, count, last in deployment.query("SELECT id, run_id, trial_count, last_number FROM tasks_task"):
         assert numbers[task] == list(range(1, last + 1)), f"task {task} has the trials {numbers[task]}"

@@ -16,6 +16,9 @@ class Tuner:
     def search(self, task, state, trials, prior=()):
         return Search(self, task, state, len(trials))
 
+    def judge(self, graphs, progress, seconds, stop):
+        return {}
+
     def close(self):
         pass
 

@@ -88,7 +88,7 @@ def test_a_budget_in_minutes_ends_the_search(submit, monkeypatch):
     monkeypatch.setattr(simulated.Tuner, "seconds_per_trial", 0.02)
     run = submit(minutes=0.005)
     work.drive(run)
-    assert run.state == "succeeded" and run.seconds_spent >= run.search_seconds > 0.27 and 0 < run.trial_count <= 17
+    assert run.state == "succeeded" and run.seconds_spent >= run.search_seconds > 0.26 and 0 < run.trial_count <= 17
 
 
 def test_a_worker_that_lost_its_lease_writes_nothing_and_three_losses_end_the_run(submit):
@@ -232,7 +232,7 @@ def test_retiming_has_its_share_of_the_minutes_and_no_more(submit, ada, monkeypa
     Run.objects.update(seconds_spent=600)
     services.add_trials(run, ada, 4, minutes=1)
     run.refresh_from_db()
-    assert (run.search_seconds, run.seconds_budget) == (pytest.approx(655.2), 660)
+    assert (run.search_seconds, run.seconds_budget) == (pytest.approx(654), 660)
     Run.objects.update(seconds_spent=660)
     worker.work()
     assert len(retimed) == 1 and Run.objects.get().state == "succeeded"

@@ -13,6 +13,7 @@ from django.views.decorators.http import require_POST
 from compiler.findings import UsageError
 from compiler.report import TaskReport
 from compiler.schedule import Schedule
+from compiler.tune.records import UNPAID
 from tasks import kept_code, services, standing
 from tasks.models import Job, Role, Task
 from tasks.services import steering
@@ -68,7 +69,7 @@ def _chart(task: Task) -> charts.TrialChart | None:
     """Single trials are sampled in the database, so the page does not slow as they grow."""
     stride = task.last_number // charts.MOST_DOTS + 1
     sample = task.trials.alias(rest=Mod("number", stride)).filter(rest=0) if stride > 1 else task.trials.all()
-    rows = sample.exclude(purpose__in=("retime", "requested")).order_by("number").values_list("number", "ms")
+    rows = sample.exclude(purpose__in=UNPAID).order_by("number").values_list("number", "ms")
     # Re-timings are numbered too, so numbers can run past the count that the curve is drawn against.
     measured = [(min(number, task.trial_count), ms) for number, ms in rows]
     return charts.trial_chart(task.progress, task.trial_count, task.default_ms, measured)

@@ -10,13 +10,19 @@ enum { LEAST_RUNS = 4, KEPT_RUNS = 255 };
 
 struct ty_samples {
   double deadline;
-  size_t width, runs;
+  size_t width, least_runs, runs;
   float *rows; /* the latest KEPT_RUNS, in a ring */
 };
 
 typedef struct {
   double seconds, *milliseconds;
 } profiling;
+
+typedef struct {
+  const int64_t *variants;
+  size_t count;
+  float *rows;
+} comparing;
 
 typedef struct {
   ty_visitor visit;
@@ -32,7 +38,7 @@ double ty_milliseconds(void) {
 ty_span ty_call_at(const ty_session *s, size_t call) { return TY_ITEMS(s->plan, ty_span, s->variant->calls)[call]; }
 
 float *ty_next_sample(ty_samples *samples) {
-  if (samples->runs >= LEAST_RUNS && !(ty_milliseconds() < samples->deadline)) return NULL;
+  if (samples->runs >= samples->least_runs && !(ty_milliseconds() < samples->deadline)) return NULL;
   float *row = samples->rows + samples->runs++ % KEPT_RUNS * samples->width;
   return memset(row, 0, samples->width * sizeof *row);
 }
@@ -70,7 +76,7 @@ static int profile(ty_session *s, void *argument) {
   const profiling *asked = argument;
   size_t calls = s->variant->calls.count;
   if (!calls) return TY_DONE;
-  ty_samples samples = {ty_milliseconds() + 1e3 * asked->seconds, calls + 1, 0, NULL};
+  ty_samples samples = {ty_milliseconds() + 1e3 * asked->seconds, calls + 1, LEAST_RUNS, 0, NULL};
   samples.rows = malloc(KEPT_RUNS * samples.width * sizeof(float));
   if (!samples.rows) return ty_fail(TY_NO_MEMORY, "out of memory");
   int status = s->backend->sample(s, &samples);
@@ -88,6 +94,25 @@ int ty_time_calls(ty_session *s, const void *const *inputs, void *const *outputs
   if (!(seconds >= 0 && seconds <= 3600)) return ty_fail(TY_BAD_ARGUMENT, "seconds is %g; give 0 to 3600", seconds);
   if (!milliseconds) return ty_fail(TY_BAD_ARGUMENT, "the place for the times is NULL");
   return ty_perform(s, inputs, outputs, 0, &(ty_work){profile, &(profiling){seconds, milliseconds}});
+}
+
+static int compare(ty_session *s, void *argument) {
+  const comparing *asked = argument;
+  const ty_variant *selected = s->variant;
+  size_t width = selected->calls.count + 1;
+  int status = TY_DONE;
+  for (size_t i = 0; i < asked->count && !status; i++) {
+    s->variant = TY_ITEMS(s->plan, ty_variant, s->plan->variants) + asked->variants[i];
+    status = s->backend->sample(s, &(ty_samples){0, width, 1, 0, asked->rows + i * width});
+  }
+  s->variant = selected;
+  return status;
+}
+
+/* For the tuner: one sample of each of these variants in turn. All have the same ports and as many calls. */
+int ty_time_variants(ty_session *s, const void *const *inputs, void *const *outputs, const int64_t *variants,
+                     size_t count, float *rows) {
+  return ty_perform(s, inputs, outputs, 0, &(ty_work){compare, &(comparing){variants, count, rows}});
 }
 
 static int trace(ty_session *s, void *argument) {

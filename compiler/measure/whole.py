@@ -1,0 +1,29 @@
+"""What runs in the measuring child to time a whole workload: a plan of many variants, on random inputs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from compiler import runtime
+from compiler.link.plan import ExecutionPlan
+from compiler.measure import answers
+from compiler.runtime.session import Session, aligned_empty
+
+
+class Whole:
+    def __init__(self, device: runtime.Device, plan: ExecutionPlan, weights: Path) -> None:
+        variant, rng = plan.variants[0], np.random.default_rng(0)
+        self._calls = len(variant.steps)
+        self._arrays = [aligned_empty(port.buffer.bytes) for port in (*variant.inputs, *variant.outputs)]
+        for array, port in zip(self._arrays, variant.inputs):
+            array[:] = answers.random_array(port.buffer.dtype.numpy, port.buffer.size, rng).view(np.uint8)
+        self._session = Session(plan, plan.target.threads * device.is_cpu, device.index, weights=weights)
+
+    def times(self, variants: Sequence[int]) -> np.ndarray:
+        """As `Session.sample`. A first run wakes the device, and is left out."""
+        addresses = [array.ctypes.data for array in self._arrays]
+        return self._session.sample(addresses, [variants[0], *variants], self._calls)[1:]
+
+    def close(self) -> None:
+        self._session.close()
