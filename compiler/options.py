@@ -22,7 +22,19 @@ MAX_EXTENT = 2**40
 MAX_RANK = 16
 MAX_VARIANTS = 16  # combinations of --dim sizes in one artifact
 MAX_SAMPLES = 16  # files
-FAMILIES = ("map", "reduce", "row", "contract", "winograd", "attention", "gated", "separate")
+FAMILIES = (
+    "map",
+    "reduce",
+    "row",
+    "contract",
+    "winograd",
+    "window",
+    "window_rows",
+    "patch",
+    "attention",
+    "gated",
+    "separate",
+)
 MAX_TEXT = 8192  # characters of one option
 _TIMES = "[xX×*]"
 _PUNCTUATION = str.maketrans("，＝；（）\u00a0", ",=;() ")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from compiler.findings import Origin
-from compiler.graph import attention, gated
+from compiler.graph import attention, gated, windows
 from compiler.graph.model import Call, Graph
 from compiler.graph.traits import MOST_OPERANDS
 from compiler.ir import arith
@@ -54,6 +54,7 @@ class Wiring:
 _KINDS: tuple[tuple[Callable[[Kernel], bool], Callable[[Chain, Target], bool]], ...] = (
     (attention.may_begin, lambda chain, _: attention.flattened(chain) is not None),
     (gated.may_begin, gated.holds),
+    (windows.may_begin, windows.holds),
 )
 
 

@@ -63,6 +63,17 @@ def joined():
     return tensor.compute((150, 144), lambda i, j: total[i, j] + arith.select(j < 64, left[j], right[j - 64]), "y")
 
 
+def depthwise(extents, channels, windows, dtype=FLOAT16, last=True):
+    return windowed(extents, channels, channels, windows, dtype, last=last, groups=channels)
+
+
+def normalised(y):
+    """A layer norm over the last axis, and a residual."""
+    scale, other = operand(y.shape[-1:], y.dtype, True, "scale"), operand(y.shape, y.dtype, name="other")
+    wide = nn.standardize(y, [len(y.shape) - 1], 1e-5)
+    return tensor.compute(y.shape, lambda *at: arith.cast(wide[at], y.dtype) * scale[at[-1]] + other[at], "normal")
+
+
 def last_positive(rows, length):
     """A reduction that is associative but not commutative."""
     x, k = operand((rows, length)), tensor.axis("k", length)
@@ -74,6 +85,16 @@ def last_positive(rows, length):
 CASES = {
     "transpose": ("map", lambda: shape.transpose(operand((48, 40)))),
     "depthwise": ("map", lambda: conv(9, 8, 8, 3, last=True, groups=8)),
+    "window": ("window", lambda: with_bias(depthwise((2, 9, 11), 12, [(5, 1, 1, 2, 2), (3, 1, 1, 1, 1)]))),
+    "strided": ("window", lambda: depthwise((1, 15, 22), 6, [(3, 2, 1, 0, 1), (3, 1, 2, 2, 2)], FLOAT32, last=False)),
+    "cube": ("window", lambda: depthwise((1, 4, 5, 13), 4, [(2, 1, 1, 1, 0), (3, 2), (4, 3, 2)])),
+    "pool": (
+        "window",
+        lambda: nn.pool(
+            "max", operand((2, 9, 14, 8), FLOAT16), [nn.Window(3, 2, 1, 1, 1)] * 2, True, channels_last=True
+        ),
+    ),
+    "window_norm": ("window_rows", lambda: normalised(depthwise((2, 3, 7), 24, [(2, 1, 1, 1, 0), (3, 1, 1, 1, 1)]))),
     "long_sum": ("reduce", lambda: reduce.reduce("sum", operand((3, 5004)), [1])),
     "column_max": ("reduce", lambda: reduce.reduce("max", operand((301, 37), FLOAT16), [0])),
     "ordered": ("reduce", lambda: last_positive(9, 1500)),
@@ -109,6 +130,9 @@ CUDA_CASES = {
     "half_joined": ("contract", joined),
     "half_nchw": ("contract", lambda: conv(20, 3, 40, 7, 2, FLOAT16)),
     "half_nhwc": ("contract", lambda: with_bias(conv(14, 64, 72, 3, 1, FLOAT16, last=True, constant=True))),
+    "half_stem": ("patch", lambda: with_bias(windowed((2, 37, 45), 3, 64, [(7, 2, 1, 3, 3)] * 2, last=True))),
+    "half_patches": ("patch", lambda: windowed((2, 36, 44), 3, 42, [(4, 4)] * 2, last=False)),
+    "half_audio": ("patch", lambda: windowed((2, 301), 10, 96, [(3, 1, 1, 1, 1)], last=False)),
     **{f"walked_{name}": ("contract", make) for name, make in WALKED.items()},
 }
 

@@ -75,12 +75,15 @@ CASES = [
     *_cases("neon", map="depthwise", reduce="long_sum", row="softmax", contract="batched", winograd="block"),
     *_cases("t4", map="transpose", reduce="long_sum", row="softmax", contract="prime half_nn quantised centred"),
     *_cases("t4", manual="tiled thread_sum"),
+    *_cases("t4", window="depthwise", window_rows="window_norm", patch="half_audio"),
     *_cases("a100", contract="half_nt half_nhwc"),
     *_cases("a100", "tf32", contract="aligned"),
     *_cases("h100", map="depthwise", reduce="column_max", row="layer_norm", contract="half_tall half_nhwc repacked"),
+    *_cases("h100", window="pool", window_rows="window_norm", patch="half_patches"),
     *_cases("h100", "fp16", contract="block"),
     *_cases("h100", "tf32", contract="aligned"),
     *_cases("mali", map="transpose", reduce="ordered", row="softmax", contract="nchw half_prime", manual="tiled"),
+    *_cases("mali", window="strided", window_rows="window_norm"),
 ]
 
 

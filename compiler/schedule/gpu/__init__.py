@@ -1,7 +1,8 @@
 """The schedule families for CUDA and OpenCL."""
 
 from compiler.schedule.family import Family
-from compiler.schedule.gpu import attention, contract, map, reduce, row
+from compiler.schedule.gpu import attention, contract, map, patch, reduce, row, window
+from compiler.schedule.gpu.window import rows as window_rows
 
 FAMILIES: tuple[Family, ...] = (
     map.FAMILY,
@@ -10,4 +11,7 @@ FAMILIES: tuple[Family, ...] = (
     contract.FAMILY,
     contract.GATED,
     attention.FAMILY,
+    window.FAMILY,
+    window_rows.FAMILY,
+    patch.FAMILY,
 )

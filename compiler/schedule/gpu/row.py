@@ -1,21 +1,22 @@
 """The `row` family: several stages over the same row, such as softmax, with the row held in a team's registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import INDEX
-from compiler.ir.expr import Expr, Op, Var
-from compiler.ir.index import bind, volume
+from compiler.ir.expr import TRUE, Expr, Op, Var
+from compiler.ir.index import as_index, bind, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.loop import Loop, Program
+from compiler.ir.loop import Loop, Program, Region
 from compiler.ir.rewrite import loads, nodes, replace, substitute
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import accumulation, cost
 from compiler.schedule.gpu.access import always_safe
+from compiler.schedule.gpu.fetch import fetch
 from compiler.schedule.gpu.reduce import sharing_cost, vector_widths
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
@@ -24,7 +25,7 @@ _MOST_HELD = 64  # elements of a row in one thread
 
 
 @dataclass(frozen=True)
-class _Row:
+class Row:
     axes: tuple[Var, ...]
     kept: tuple[tuple[Expr, ...], ...]  # for each reduction, the values that it computes and later stages reuse
     instructions: int
@@ -33,7 +34,7 @@ class _Row:
 
 
 @lru_cache(maxsize=256)
-def _analyse(kernel: Kernel) -> _Row | None:
+def analyse(kernel: Kernel) -> Row | None:
     spans = [reduction.axes for reduction in kernel.reductions] + [write.axes for write in kernel.writes if write.axes]
     if not kernel.reductions or len(spans) < 2 or len(set(spans)) > 1 or volume(spans[0]) < 2:
         return None
@@ -49,7 +50,7 @@ def _analyse(kernel: Kernel) -> _Row | None:
     values = [*[source for reduction in kernel.reductions for source in reduction.sources], *written]
     sizes = [load.dtype.bytes for load in loads(*values) if not load.vars.isdisjoint(axes)]
     sizes += [value.dtype.bytes for value in written]
-    return _Row(axes, tuple(kept), cost.instructions(*values) + len(spans), sum(sizes), len(sizes))
+    return Row(axes, tuple(kept), cost.instructions(*values) + len(spans), sum(sizes), len(sizes))
 
 
 def _reached(roots: Sequence[Expr], stops: set[Expr], arms: bool = True) -> list[Expr]:
@@ -67,7 +68,7 @@ def _worth_keeping(node: Expr, axes: Sequence[Var]) -> bool:
 
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     """`lanes` threads to a row, each holding vectors of `vector` elements."""
-    if (row := _analyse(kernel)) is None or not volume(kernel.axes):
+    if (row := analyse(kernel)) is None or not volume(kernel.axes):
         return
     length = volume(row.axes)
     for threads in cost.block_sizes(target, (32, 64, 128, 256, 512, 1024)):
@@ -80,7 +81,7 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
 
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
-    row, threads, lanes, vector = _analyse(kernel), knobs["threads"], knobs["lanes"], knobs["vector"]
+    row, threads, lanes, vector = analyse(kernel), knobs["threads"], knobs["lanes"], knobs["vector"]
     assert row is not None
     held = ceil_div(volume(row.axes), lanes * vector) * vector
     blocks = ceil_div(volume(kernel.axes), threads // lanes)
@@ -104,57 +105,95 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
 
 
 def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
-    row, threads, lanes = _analyse(kernel), knobs["threads"], knobs["lanes"]
-    assert row is not None
+    threads, lanes = knobs["threads"], knobs["lanes"]
     groups, rows, builder = threads // lanes, volume(kernel.axes), Builder()
-    with (
-        builder.loop("block", ceil_div(rows, groups), Loop.BLOCK_X) as block,
-        builder.loop("thread", threads, Loop.THREAD_X) as thread,
-    ):
+    blocks = ceil_div(rows, groups)
+    with builder.loop("block", blocks, Loop.BLOCK_X) as block, builder.loop("thread", threads, Loop.THREAD_X) as thread:
         team = accumulation.Team(thread, groups, lanes)
         number = block * groups + team.group
+        emitter = Emitter(builder, target, kernel, team, knobs["vector"])
+        # Constants take registers, which are spare only if all the blocks run at once even so.
+        registers = 32 + emitter.items * knobs["vector"] + emitter.constant_words
+        if registers <= 128 and blocks <= target.cores * cost.resident_blocks(target, threads, registers):
+            emitter.fetch_constants()
+        else:
+            emitter.warm_constants(block)
+        if intrinsics.AWAIT_INPUTS.runs_on(target):
+            builder.intrinsic(intrinsics.AWAIT_INPUTS)
         # Teams past the last row repeat it, so that they reach every barrier; they store nothing.
-        emitter = _RowEmitter(builder, kernel, row, team, knobs["vector"], arith.minimum(number, rows - 1))
-        emitter.fetch_constants(target)
-        for at in range(len(kernel.reductions)):
-            emitter.reduce(target, at)
-        with builder.when(number < rows):
-            emitter.write()
+        emitter.run(bind(kernel.axes, arith.minimum(number, rows - 1)), number < rows)
     return Program(kernel, (builder.finish("row"),))
 
 
-class _RowEmitter:
-    """Writes one team's work on one row."""
+class Emitter:
+    """Writes one team's work on its rows."""
 
-    def __init__(
-        self, builder: Builder, kernel: Kernel, row: _Row, team: accumulation.Team, vector: int, at: Expr
-    ) -> None:
-        self.builder, self.kernel, self.row, self.team, self.vector = builder, kernel, row, team, vector
-        self.point = dict(bind(kernel.axes, at))
+    def __init__(self, builder: Builder, target: Target, kernel: Kernel, team: accumulation.Team, vector: int) -> None:
+        row = analyse(kernel)
+        assert row is not None, "the space of any other kernel is empty"
+        self.builder, self.target, self.kernel, self.row, self.team, self.vector = (
+            builder,
+            target,
+            kernel,
+            row,
+            team,
+            vector,
+        )
         self.chunks = volume(row.axes) // vector
         self.items = ceil_div(self.chunks, team.lanes)
+        # Such as a scale, a bias or an epsilon: they are the same for every row.
+        self.constants = [
+            load
+            for load in loads(*[write.value for write in kernel.writes])
+            if load.buffer.constant and always_safe(load) and load.vars.issubset(row.axes)
+        ]
+        self.point: dict[Var, Expr] = {}
+        self.fetched: dict[Expr, Buffer] = {}
         self.registers: dict[Expr, Buffer] = {}
+
+    @property
+    def constant_words(self) -> int:
+        return sum(
+            self.items * ceil_div(self.vector * load.dtype.bytes, 4) if load.vars else 1 for load in self.constants
+        )
 
     def _at(self, value: Expr, item: Expr, lane: Expr) -> Expr:
         slot = Var("slot", self.items * self.vector, uid=1)
-        value = replace(value, {kept: buffer[slot] for kept, buffer in self.registers.items()})
+        value = replace(value, {kept: buffer[slot if kept.vars else 0] for kept, buffer in self.registers.items()})
         column = (item * self.team.lanes + self.team.lane) * self.vector + lane
         return substitute(value, {**self.point, **bind(self.row.axes, column), slot: item * self.vector + lane})
 
     def _inside(self, item: Expr) -> Expr:
         return item * self.team.lanes + self.team.lane < self.chunks
 
-    def fetch_constants(self, target: Target) -> None:
-        """Load a scale or a bias first, so that its wait overlaps the row's own, or the kernel before this one."""
-        wanted = [
-            load
-            for load in loads(*[write.value for write in self.kernel.writes if write.axes])
-            if load.buffer.constant and always_safe(load) and load.vars <= {*self.row.axes, *self.kernel.axes}
-        ]
-        if len(wanted) * self.items * self.vector <= _MOST_HELD // 4:
-            self._keep(wanted)
-        if intrinsics.AWAIT_INPUTS.runs_on(target):
-            self.builder.intrinsic(intrinsics.AWAIT_INPUTS)
+    def fetch_constants(self) -> None:
+        """Into registers, so that their wait overlaps the row's own, or the kernel before this one."""
+        builder = self.builder
+        for load in self.constants:
+            items, width = (self.items, self.vector) if load.vars else (1, 1)
+            self.fetched[load] = builder.allocate("constant", load.dtype, items * width)
+            for item in map(as_index, range(items)):
+                to, wanted = Region(self.fetched[load], item * width, width), self._inside(item) if load.vars else TRUE
+                fetch(builder, self.target, to, partial(self._at, load, item), wanted)
+
+    def warm_constants(self, block: Expr) -> None:
+        """The first block asks the shared cache for them, since in a model they come from main memory."""
+        builder, threads = self.builder, self.team.thread.hi + 1
+        for buffer in dict.fromkeys(load.buffer for load in self.constants):
+            line = 128 // buffer.dtype.bytes
+            if intrinsics.AWAIT_INPUTS.runs_on(self.target) and buffer.size <= volume(self.row.axes):
+                with builder.when(block < 1), builder.loop("line", ceil_div(buffer.size, line * threads)) as item:
+                    first = (item * threads + self.team.thread) * line
+                    with builder.when(first < buffer.size):
+                        builder.intrinsic(intrinsics.PREFETCH, [Region(buffer, first, 1)])
+
+    def run(self, point: Mapping[Var, Expr], wanted: Expr) -> None:
+        """One row, which is stored only if `wanted`. All of a block's threads must come here."""
+        self.point, self.registers = dict(point), dict(self.fetched)
+        for number in range(len(self.kernel.reductions)):
+            self._reduce(number)
+        with self.builder.when(wanted):
+            self._write()
 
     def _keep(self, values: Sequence[Expr]) -> None:
         builder = self.builder
@@ -168,7 +207,7 @@ class _RowEmitter:
                 builder.store(buffer, item * self.vector + lane, self._at(value, item, lane))
                 self.registers[value] = buffer
 
-    def reduce(self, target: Target, number: int) -> None:
+    def _reduce(self, number: int) -> None:
         builder, reduction = self.builder, self.kernel.reductions[number]
         self._keep(self.row.kept[number])
         totals = accumulation.start_totals(builder, reduction.reducer)
@@ -180,10 +219,10 @@ class _RowEmitter:
                 self.vector,
                 lambda lane: [self._at(source, item, lane) for source in reduction.sources],
             )
-        accumulation.share_totals(builder, target, self.team, reduction.reducer, totals)
+        accumulation.share_totals(builder, self.target, self.team, reduction.reducer, totals)
         self.point |= {result: total[0] for result, total in zip(reduction.results, totals)}
 
-    def write(self) -> None:
+    def _write(self) -> None:
         builder = self.builder
         with (
             builder.loop("item", self.items, Loop.UNROLL) as item,

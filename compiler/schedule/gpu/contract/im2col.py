@@ -8,9 +8,9 @@ from compiler.ir import arith, intrinsics
 from compiler.ir.expr import Expr
 from compiler.ir.index import stride, volume
 from compiler.ir.loop import TensorMap, Walk
+from compiler.ir.sliding import Image, image
 from compiler.schedule.gpu.contract.boxes import LINE, Boxes, boxes
 from compiler.schedule.gpu.contract.matrix import Matrix
-from compiler.schedule.gpu.sliding import Image, image
 
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial dimensions; a tap's distance has as many
 _LONGEST_STEP = 8

@@ -13,11 +13,11 @@ from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import bind, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, substitute
+from compiler.ir.sliding import weights_in
 from compiler.ir.tensor_cores import MatrixInstruction, find_instruction
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import FAR, at_flat, step_of, vector_width
-from compiler.schedule.gpu.sliding import weights_in
 from compiler.schedule.stages import packing
 from compiler.targets import Target
 
