@@ -33,6 +33,8 @@ FAMILIES = (
     "patch",
     "attention",
     "gated",
+    "stream",
+    "split_attention",
     "separate",
 )
 MAX_TEXT = 8192  # characters of one option

@@ -8,6 +8,7 @@ from compiler.findings import NOWHERE, Origin, errors
 from compiler.graph.axes import canonical
 from compiler.graph.bounds import check_reads
 from compiler.graph.chains import join_chains
+from compiler.graph.few_rows import join_few_rows
 from compiler.graph.fuse import stored_tensors
 from compiler.graph.inline import Inliner
 from compiler.graph.model import Call, Graph, Port, Stored
@@ -32,7 +33,7 @@ def build(workload: Workload, target: Target, keep: Sequence[str] = ()) -> Graph
     """`keep` are patterns of the nodes and tensors that a narrow precision leaves in float32."""
     if workload.manual is not None:
         return build_unfused(workload)
-    return join_chains(join_siblings(_assemble(workload, target, keep)[0]), target)
+    return join_few_rows(join_chains(join_siblings(_assemble(workload, target, keep)[0]), target), target)
 
 
 def rounded_tensors(

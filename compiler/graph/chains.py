@@ -1,7 +1,7 @@
 """Groups calls into chains, where a family may run them as one launch and measurement decides whether it should."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +67,7 @@ def join_chains(graph: Graph, target: Target) -> Graph:
             if not isinstance(call.kernel, Kernel) or call.outputs[0] in made or not may_begin(call.kernel):
                 continue
             for members in wiring.funnels(first):
-                joined = _chained(members, graph.constants)
+                joined = chained(members, graph.constants)
                 if len(joined.inputs) > MOST_OPERANDS or any(member.outputs[0] in made for member in members):
                     break
                 if (key := joined.kernel.hash) not in verdicts:
@@ -79,10 +79,13 @@ def join_chains(graph: Graph, target: Target) -> Graph:
     return graph
 
 
-def _chained(members: Sequence[Call[Kernel]], constants: Mapping[Buffer, np.ndarray]) -> Call[Chain]:
-    inner = [buffer for member in members[:-1] for buffer in member.outputs]
-    inputs = tuple(dict.fromkeys(buffer for member in members for buffer in member.inputs if buffer not in inner))
-    roles = (("in", inputs), ("part", inner), ("out", members[-1].outputs))
+def chained(
+    members: Sequence[Call[Kernel]], constants: Mapping[Buffer, np.ndarray], leaving: Container[Buffer] = ()
+) -> Call[Chain]:
+    made = [buffer for member in members[:-1] for buffer in member.outputs]
+    inputs = tuple(dict.fromkeys(buffer for member in members for buffer in member.inputs if buffer not in made))
+    outputs = (*members[-1].outputs, *(buffer for buffer in made if buffer in leaving))
+    roles = (("in", inputs), ("part", [buffer for buffer in made if buffer not in leaving]), ("out", outputs))
     own = {buffer: replace(buffer, name=f"{role}{n}") for role, buffers in roles for n, buffer in enumerate(buffers)}
     links = [
         Link(_with_scalars(member, constants), *(tuple(map(own.__getitem__, side)) for side in sides))
@@ -95,9 +98,14 @@ def _chained(members: Sequence[Call[Kernel]], constants: Mapping[Buffer, np.ndar
         labels = {ours.name: known[its.name] for its, ours in link.buffers.items() if its.name in known} | labels
     origins = tuple(dict.fromkeys(origin for member in members for origin in member.kernel.origins))
     chain = Chain(
-        members[0].kernel.name, tuple(own[b] for b in inputs), links[-1].outputs, tuple(links), origins, labels
+        members[0].kernel.name,
+        tuple(own[b] for b in inputs),
+        tuple(own[b] for b in outputs),
+        tuple(links),
+        origins,
+        labels,
     )
-    return Call(chain, inputs, members[-1].outputs)
+    return Call(chain, inputs, outputs)
 
 
 def _with_scalars(call: Call[Kernel], constants: Mapping[Buffer, np.ndarray]) -> Kernel:

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from compiler.graph.axes import canonical
 from compiler.graph.links import Mismatch, is_product, point_at
+from compiler.graph.traits import FEW_ROWS
 from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Load, Op, Var
@@ -26,6 +27,9 @@ def holds(chain: Chain, target: Target) -> bool:
 def pays(kernel: Kernel, target: Target) -> bool:
     """Whether a family of the target can run both sums at once. Elsewhere the products are better tuned apart."""
     (source,) = kernel.reductions[0].sources
+    operands = _operands(source)
+    if target.is_gpu and operands and volume(operands[0].vars & {*kernel.axes}) <= FEW_ROWS:
+        return True
     is_half = all(load.dtype is FLOAT16 for load in loads(source))
     return is_half and find_instruction("wgmma", FLOAT16, source.dtype, target) is not None
 

@@ -10,6 +10,7 @@ from compiler.ir.tensor import Tensor
 # What one kernel may hold. OpenCL guarantees 1,024 bytes of arguments, which are 128 pointers, and a kernel's outputs
 # and workspaces need some. Code generators and pickle follow an expression by recursion.
 MOST_OPERANDS, MOST_DEPTH = 100, 128
+FEW_ROWS = 16  # those of one matrix instruction. With no more, a product takes as long as reading its weights.
 _MATHS_COST = 8
 
 

@@ -25,7 +25,10 @@ class Link:
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """The links in order. What passes between them, `part0` and so on, is read by nothing else and may never exist."""
+    """The links in order. What passes between them, `part0` and so on, is read by nothing else and may never exist.
+
+    The outputs are those of the last link, and then any of the others' that are outputs of the workload.
+    """
 
     name: str
     inputs: tuple[Buffer, ...]
@@ -33,6 +36,7 @@ class Chain:
     links: tuple[Link, ...]
     origins: tuple[Origin, ...]
     labels: Mapping[str, tuple[str, Origin]]  # as in Kernel
+    given: tuple[Buffer, ...] = ()  # inputs that are the workload's own, and so are ready before any launch starts
 
     @property
     def origin(self) -> Origin:
@@ -47,9 +51,16 @@ class Chain:
     def inner(self) -> tuple[Buffer, ...]:
         return tuple(buffer for link in self.links for buffer in link.outputs if buffer not in self.outputs)
 
+    def after(self, count: int) -> "Chain":
+        """Without its first links, whose results become inputs."""
+        made = [buffer for link in self.links[:count] for buffer in link.outputs]
+        outputs = tuple(buffer for buffer in self.outputs if buffer not in made)
+        return replace(self, inputs=(*self.inputs, *made), outputs=outputs, links=self.links[count:]) if count else self
+
     @cached_property
     def hash(self) -> str:
         outline = [(link.kernel.hash, [buffer.name for buffer in link.inputs + link.outputs]) for link in self.links]
+        outline += [("given", [buffer.name for buffer in self.given])] * bool(self.given)
         return hashlib.sha256(repr(outline).encode()).hexdigest()[:20]
 
     @cached_property

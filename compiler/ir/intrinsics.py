@@ -38,7 +38,7 @@ class Sync(Enum):
     WAIT_PHASE = auto()  # until the mbarrier's phase of this `parity` has ended
     FENCE = auto()  # `queue`, or the copy engine and wgmma if there is none, will see the thread's earlier accesses
     BARRIER = auto()  # the `threads` that run it meet, and see each other's writes
-    WAIT_LAUNCH = auto()  # until the launch before this one has ended; before that, only constants may be touched
+    WAIT_LAUNCH = auto()  # until the launch before this one has ended; until then, read only what no launch writes
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,12 @@ SHUFFLE_XOR = Signature(
 )
 WARP_BARRIER = Signature("warp_barrier", threads=WARP, sync=Sync.BARRIER)
 AWAIT_INPUTS = Signature("await_inputs", architectures=_HOPPER, sync=Sync.WAIT_LAUNCH)
+# Once every block has passed this or AWAIT_INPUTS, the next launch may start, and run as far as its own wait.
+START_NEXT = Signature("start_next", architectures=_HOPPER)
+# 16 bytes that nothing will read again soon, so that the caches give them up first. It sets out where it is written.
+LOAD_ONCE = Signature(
+    "load_once", (Operand("to", Use.WRITE, _LOCAL), Operand("from", Use.READ, _GLOBAL)), architectures=_AMPERE
+)
 
 # Asynchronous copies
 

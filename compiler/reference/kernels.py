@@ -100,7 +100,8 @@ def _sample_chain(
         points[part] = _needed(part, points)
     for part in chain.parts[:-1]:
         arrays |= _computed(part, arrays, points[part])
-    return _samples(last, [arrays[buffer] for buffer in last.inputs], points[last])
+    leaving = [last, *(part for part in chain.parts[:-1] if part.outputs[0] in chain.outputs)]
+    return [one for part in leaving for one in _samples(part, [arrays[b] for b in part.inputs], points[part])]
 
 
 def _needed(kernel: Kernel, readers: Mapping[Kernel, Points]) -> dict[Var, np.ndarray]:

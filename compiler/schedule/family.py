@@ -50,5 +50,5 @@ class Family(Generic[Subject]):
     # Knobs that a released schedule may lack, each with the value that gives the code from before the knob.
     added_knobs: Knobs = field(default_factory=dict)
     caveat: Finding | None = None  # said once by a run that builds any kernel with this family
-    takes: type = Kernel  # or Chain, or Unfused
+    takes: type | tuple[type, ...] = Kernel  # or Chain, or Unfused
     is_sampled: bool = False  # `space` is only a sample, and `lower` raises Rejected for knobs that do not fit

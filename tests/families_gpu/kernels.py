@@ -138,8 +138,9 @@ CUDA_CASES = {
 
 
 def kernel_of(output, target):
-    inputs = [t for t in tensor.topological([output]) if t.body is None and t.data is None]
-    (call,) = graph.build(tensor.Workload("case", tuple(inputs), (output,), ("y",)), target).calls
+    outputs = output if isinstance(output, tuple) else (output,)
+    inputs = [t for t in tensor.topological(outputs) if t.body is None and t.data is None]
+    (call,) = graph.build(tensor.Workload("case", tuple(inputs), outputs, tuple("yzw")[: len(outputs)]), target).calls
     return call.kernel
 
 

@@ -10,6 +10,7 @@ from compiler.frontend import upload
 from compiler.ir.printer import format_kernel, format_program
 from compiler.options import parse
 from compiler.tune.placement import resolve_target
+from tests.families_gpu.decoding import CASES as DECODING
 from tests.families_gpu.kernels import CASES as GPU_KERNELS
 from tests.families_gpu.kernels import CUDA_CASES, kernel_of
 from tests.onnx import models
@@ -17,7 +18,7 @@ from tests.support import EXAMPLES
 
 OUTPUTS = Path(__file__).parent / "outputs"
 TARGETS = {"vnni": "llvm -mcpu=cascadelake"}  # the others are profiles
-KERNELS = {name: make for name, (_, make) in (GPU_KERNELS | CUDA_CASES).items()}
+KERNELS = {name: make for name, (_, make) in (GPU_KERNELS | CUDA_CASES | DECODING).items()}
 
 
 def _block():
@@ -82,6 +83,9 @@ CASES = [
     *_cases("h100", window="pool", window_rows="window_norm", patch="half_patches"),
     *_cases("h100", "fp16", contract="block"),
     *_cases("h100", "tf32", contract="aligned"),
+    *_cases("t4", stream="norm_first", split_attention="cached_masked"),
+    *_cases("h100", stream="gated_norm", split_attention="cached"),
+    *_cases("mali", stream="one_row", split_attention="cached_masked"),
     *_cases("mali", map="transpose", reduce="ordered", row="softmax", contract="nchw half_prime", manual="tiled"),
     *_cases("mali", window="strided", window_rows="window_norm"),
 ]

@@ -111,6 +111,15 @@ def _prefetch(writer: Writer, call: Intrinsic) -> None:
     _invoke(writer, call.name, "const void *line", asm, _pointers(writer, call.regions))
 
 
+def _load_once(writer: Writer, call: Intrinsic) -> None:
+    text = (
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        f" ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {_vector(0, 4)}, [%4], policy; }}"
+    )
+    asm = _asm(text, _each("=r", "((unsigned int *)to)", 4), ['"l"(from)'])
+    _invoke(writer, call.name, "void *to, const void *from", asm, _pointers(writer, call.regions))
+
+
 def _copy_async(writer: Writer, call: Intrinsic) -> None:
     pointers, (to, source) = _pointers(writer, call.regions), call.regions
     size = to.count * to.buffer.dtype.bytes
@@ -243,6 +252,8 @@ _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     intrinsics.SHUFFLE_XOR: _shuffle_xor,
     intrinsics.WARP_BARRIER: partial(_inline, "bar.warp.sync 0xffffffff;"),
     intrinsics.AWAIT_INPUTS: partial(_inline, "griddepcontrol.wait; griddepcontrol.launch_dependents;"),
+    intrinsics.START_NEXT: partial(_inline, "griddepcontrol.launch_dependents;"),
+    intrinsics.LOAD_ONCE: _load_once,
     intrinsics.COPY_ASYNC: _copy_async,
     intrinsics.COPY_COMMIT: partial(_inline, "cp.async.commit_group;"),
     intrinsics.COPY_WAIT: partial(_inline, "cp.async.wait_group {};"),
