@@ -83,8 +83,9 @@ def applied(kernel: Computation, schedule: Schedule, target: Target) -> Schedule
     knobs = dict(schedule.knobs)
     for family in _taking(kernel, target):
         if family.name == schedule.family and (added := family.added_knobs.keys() - knobs.keys()):
-            # Only some kinds of kernel may have a knob.
-            used = {name for point in _space(family, kernel, target) for name in added & point.keys()}
+            # Only some kinds of kernel, or some of a space, may have a knob.
+            alike = (point for point in _space(family, kernel, target) if knobs.items() <= point.items())
+            used = {name for point in alike for name in added & point.keys()}
             knobs |= {name: family.added_knobs[name] for name in sorted(used)}
     return Schedule(kernel.hash, target.key, schedule.family, knobs)
 

@@ -35,7 +35,7 @@ def check_attention(case, target, device, count):
             assert "failed" not in checks.values() and checks["bounds"] == "passed", (record.knobs, checks)
             with timer.load(program, link.assemble(codegen.emit(program, target), device.target)) as candidate:
                 (got,) = candidate.run()
-            np.testing.assert_allclose(got, want, 0, 6e-2 if "dtype" in case else 5e-5, err_msg=str(record.knobs))
+            np.testing.assert_allclose(got, want, 0, 2e-2 if "dtype" in case else 5e-5, err_msg=str(record.knobs))
 
 
 _PRODUCTS = {
@@ -68,5 +68,5 @@ def product(name, target):
     }
     weights["v"] += 1
     text = f"(float16[{m},{k}] x, float16[{m},{n}] r) => (float16[{m},{n}] y) {{ {body} }}"
-    (call,) = graph.build(models.read(models.model(text, **weights)).workloads[0], target).calls
+    (call,) = graph.build(models.read(models.model(text, 20, **weights)).workloads[0], target).calls
     return family, call.kernel

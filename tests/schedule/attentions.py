@@ -55,6 +55,7 @@ def inputs_of(chain, mask):
             values[1], values[2, :-1], values[3] = -np.inf, -np.inf, lowest
             values = values > 0 if name == "keep" else values
         elif name == "q":
+            values /= 8 if buffer.dtype.bytes == 2 else 1  # the reference rounds each score
             values[-1] = np.nan
         arrays.append(values.astype(buffer.dtype.numpy).reshape(-1))
     return arrays

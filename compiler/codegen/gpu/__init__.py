@@ -2,6 +2,7 @@
 
 from compiler.codegen.gpu.dialect import Dialect
 from compiler.codegen.gpu.intrinsics import TENSOR_MAP, tensor_map_name, write_intrinsic
+from compiler.codegen.gpu.operations import SUM
 from compiler.codegen.gpu.vectors import WIDEST, split_vector
 from compiler.codegen.gpu.writer import Writer
 from compiler.codegen.source import Source
@@ -41,7 +42,8 @@ class _LaunchPrinter:
             self.dialect.definitions.setdefault("tensor_map", TENSOR_MAP)
             parameters.append(f"const __grid_constant__ ty_tensor_map {tensor_map_name(writer, number)}")
         if self.dialect.cuda:
-            writer.line(f'extern "C" __global__ void __launch_bounds__({launch.threads}, {launch.min_blocks})')
+            cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" * (launch.cluster > 1)
+            writer.line(f'extern "C" __global__ void __launch_bounds__({launch.threads}, {launch.min_blocks}){cluster}')
         else:
             writer.line(f"__kernel __attribute__((reqd_work_group_size{launch.block})) void")
         with writer.block(f"{symbol}({', '.join(parameters)})"):
@@ -126,7 +128,8 @@ class _LaunchPrinter:
                 writer.line(f"const {writer.declare(loop.var)} = {index};")
                 self._body(loop.body)
         else:
-            stop = writer.value(arith.minimum(loop.var.extent if loop.stop is None else loop.stop, loop.var.extent))
+            limit = arith.minimum(loop.var.extent if loop.stop is None else loop.stop, loop.var.extent)
+            stop = writer.value(limit, SUM)
             if loop.kind is Loop.UNROLL:
                 writer.line("#pragma unroll")
             elif any(_is_heavy(statement) for statement in walk(loop.body)):

@@ -57,8 +57,8 @@ class Writer:
     def address(self, buffer: Buffer, offset: Expr) -> str:
         return f"&{self.name(buffer)}[{self.value(offset)}]"
 
-    def value(self, root: Expr) -> str:
-        """Text for `root`, after any lines that it needs."""
+    def value(self, root: Expr, binding: int = LOOSE) -> str:
+        """Text for `root`, after any lines that it needs. It is in brackets unless it binds as tightly as `binding`."""
         order = nodes(root)
         uses = Counter(arg for node in order for arg in node.args)
         changing: set[Expr] = set()
@@ -73,7 +73,7 @@ class Writer:
                     below = frozenset().union(*[certain[arg] for arg in node.args])
             loading = isinstance(node, Load) or any(certain[arg] for arg in node.args)
             certain[node] = below | {node} if loading else below
-        return _Evaluation(self, uses, changing, certain).text(root, {}).code
+        return _Evaluation(self, uses, changing, certain).text(root, {}).within(binding)
 
     def type(self, node: Expr) -> str:
         return "bool" if node.dtype is BOOL else self.dialect.type(machine_type(node))

@@ -83,8 +83,9 @@ def program(problem: Problem, target: Target, tiling: Tiling) -> Program:
         builder.loop("block", tiling.tiles(problem), Loop.BLOCK_X) as block,
         builder.loop("thread", tiling.threads, Loop.THREAD_X) as thread,
     ):
-        batch, number = unflatten(block, [problem.sizes[0], down])
-        tile = Tile(problem, tiling, batch, down - 1 - number)  # under a causal mask, the longest start first
+        # Backwards, so that under a causal mask the longest start first.
+        batch, number = unflatten(tiling.tiles(problem) - 1 - block, [problem.sizes[0], down])
+        tile = Tile(problem, tiling, batch, number)
         core = (Mma if tiling.instruction == "mma" else Fma)(builder, target, tiling, thread, *rings)
         team = Team(thread, tiling.threads // tiling.lanes, tiling.lanes)
         softmax = Softmax(builder, target, tile, team, core.scores, ZERO, tiling.block_m)

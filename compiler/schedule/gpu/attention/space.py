@@ -68,5 +68,7 @@ def _wgmma(problem: Problem, target: Target) -> Iterator[Tiling]:
         is_useful = tiling.tiles(problem) > target.cores * (resident - 1) and tiling.threads <= cost.most_threads(
             target
         )
-        if is_useful and needed <= registers_of(groups, resident)[0] and hopper.query_slots(problem, target, tiling):
+        registers = registers_of(groups, resident)
+        fits = needed <= registers.multiplying and registers.allow(max(block_n, columns))
+        if is_useful and fits and hopper.query_slots(problem, target, tiling):
             yield tiling

@@ -1,5 +1,7 @@
 """What Hopper's kernels share: rings of tiles that the copy engine fills, their barriers, and the roles' registers."""
 
+from typing import NamedTuple
+
 from compiler.ir import intrinsics
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
@@ -11,17 +13,18 @@ from compiler.schedule.gpu.contract.boxes import LINE, Boxes
 from compiler.schedule.gpu.contract.matrix import Matrix
 
 _REGISTERS = 512  # that each of a core's four schedulers has, for one thread of each of its warps
-_MOST_REGISTERS, _PRODUCER_REGISTERS = 240, 32
+_MOST_REGISTERS, _PRODUCER_REGISTERS, _BESIDE_SUMS = 240, 32, 30
 
 
 class Slots:
     """The barriers of a ring, whose slots are used in turns.
 
-    `full` counts a slot's bytes as they arrive, and `empty` the groups that have finished reading it.
+    `full` counts a slot's bytes as they arrive, and `empty` the groups that have finished reading it: in both blocks,
+    if they are `paired`.
     """
 
-    def __init__(self, builder: Builder, prefix: str, count: int) -> None:
-        self.builder, self.count = builder, count
+    def __init__(self, builder: Builder, prefix: str, count: int, paired: bool = False) -> None:
+        self.builder, self.count, self.paired = builder, count, paired
         self.full, self.empty = (
             builder.allocate(prefix + name, DType.UINT64, count, Scope.SHARED, 8) for name in ("full", "empty")
         )
@@ -32,7 +35,7 @@ class Slots:
     def initialise(self, producers: int, readers: int) -> None:
         with self.builder.loop("slot", self.count, Loop.UNROLL) as slot:
             self.signal(intrinsics.MBARRIER_INIT, self.full, slot, producers)
-            self.signal(intrinsics.MBARRIER_INIT, self.empty, slot, readers)
+            self.signal(intrinsics.MBARRIER_INIT, self.empty, slot, readers * (1 + self.paired))
 
     def acquire(self, turn: Expr) -> None:
         self.signal(intrinsics.MBARRIER_WAIT, self.empty, turn, (turn // self.count + 1) % 2)
@@ -45,7 +48,9 @@ class Slots:
 
     def release(self, turn: Expr, thread: Expr) -> None:
         with self.builder.when(thread % WARP_GROUP < 1):
-            self.signal(intrinsics.MBARRIER_ARRIVE, self.empty, turn)
+            self.signal(
+                intrinsics.MBARRIER_ARRIVE_PAIR if self.paired else intrinsics.MBARRIER_ARRIVE, self.empty, turn
+            )
 
 
 class Tiles:
@@ -83,16 +88,27 @@ class Tiles:
             self.builder.intrinsic(source.load, regions, [number, *source.coordinates(batch, row + down, k + deeper)])
 
 
-def registers_of(groups: int, resident: int) -> tuple[int, int]:
-    """What a thread has in each of the groups that multiply, and in the producer's, which gives up its spare."""
+class Registers(NamedTuple):
+    """Of a thread: at the start, and in each role once the producer has given up its spare."""
+
+    start: int
+    multiplying: int
+    producing: int
+
+    def allow(self, width: int) -> bool:
+        """The assembler holds each instruction, of so many columns, to the count at the start."""
+        return width // 2 + _BESIDE_SUMS <= self.start
+
+
+def registers_of(groups: int, resident: int) -> Registers:
     each = min(_REGISTERS // ((groups + 1) * resident) // 8 * 8, _MOST_REGISTERS)
     most = min((each * (groups + 1) - _PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
-    return most, each * (groups + 1) - most * groups
+    return Registers(each, most, each * (groups + 1) - most * groups)
 
 
 def share_registers(builder: Builder, groups: int, resident: int, multiplies: bool) -> None:
     """The first thing that each role does. The launch must ask for `resident` blocks on a core."""
-    most, least = registers_of(groups, resident)
+    _, most, least = registers_of(groups, resident)
     if most > least:
         row = intrinsics.CLAIM_REGISTERS if multiplies else intrinsics.RELEASE_REGISTERS
         builder.intrinsic(row, args=[most if multiplies else least])

@@ -135,7 +135,7 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
         1.15 if tiling.block_m * tiling.resident == instruction.m else 1
     )
     multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
-    fetching = (tiling.block_m + groups.width) * LINE / (1.4 * cost.cache_rate(target))
+    fetching = (tiling.block_m + groups.width / (1 + tiling.paired)) * LINE / (1.4 * cost.cache_rate(target))
     if tiling.gathered:
         fetching *= 1.2
     waiting = 1.6 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)

@@ -75,12 +75,13 @@ class Groups:
     @cached_property
     def shares_registers(self) -> bool:
         """Only where needed, since a block that takes all of a core's keeps the next kernel from starting beside it."""
-        gains = not self.tiling.gathered and registers_of(self.count, self.tiling.resident)[0] > self._even_share
+        shares = registers_of(self.count, self.tiling.resident)
+        gains = not self.tiling.gathered and shares.multiplying > self._even_share and shares.allow(self.width)
         return gains and self.sums + self.extras + OVERHEAD > self._even_share
 
     @property
     def registers(self) -> int:
-        return registers_of(self.count, self.tiling.resident)[0] if self.shares_registers else self._even_share
+        return registers_of(self.count, self.tiling.resident).multiplying if self.shares_registers else self._even_share
 
     @property
     def threads(self) -> int:
