@@ -98,7 +98,7 @@ def _at_most(index: Expr, limit: int, facts: tuple[Expr, ...]) -> Verdict:
 
 
 def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Expr]]:
-    """Where facts speak of `x % c` and the index has joined that up into `x` again, the digit becomes a variable."""
+    """Where facts speak of `x % c` or `x // c` and the index has joined those up, `x % c` becomes a variable."""
     weights = dict(parts(index)[0])
     for node in nodes(*facts):
         match node:
@@ -108,6 +108,9 @@ def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Ex
                     digit = Var(f"digit{node.digest}", int(radix), uid=1)
                     index += (whole // radix * radix + digit - whole) * scale
                     return _digits_apart(index, [replace(fact, {node: digit}) for fact in facts])
+            case Op("floordiv", (Var() as whole, Const(radix))) if radix > 0 and whole in weights:
+                digit = Var(f"digit{node.digest}", int(radix), uid=1)
+                return _digits_apart(index + (node * radix + digit - whole) * weights[whole], facts)
     return index, facts
 
 
