@@ -6,15 +6,18 @@ Coefficients run from the constant term up. They are minimax fits for relative e
 import math
 from collections.abc import Callable, Sequence
 
-from compiler.codegen.llvm.function import Function, Value
+from compiler.codegen.llvm.function import Function, Value, constant
 
 _LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG10_2_HIGH = 1233 / 4096
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_DOWNWARDS = 9  # AVX-512's rounding towards minus infinity, with no exception for an inexact result
 
 # exp(r) for |r| <= ln(2) / 2
 _EXP = (1.0, 1.0, 0.499999996, 0.166665772, 0.0416668536, 0.00836316214, 0.00139012939)
+# 2 ** r for 0 <= r <= 1
+_EXP2 = (1.0, 0.693147044, 0.240229306, 0.0554852804, 0.009675452, 0.00124678421, 0.000216129309)
 # erf(x) / x as a ratio of polynomials in x * x <= 15.5
 _ERF = (
     (1.12837914, 0.191050318, 0.0528197804, 0.00378951573, 0.000284762001, 2.03632125e-06),
@@ -70,6 +73,37 @@ def _scaled_exp(f: Function, r: Value, shifted: Value) -> Value:
     return result
 
 
+def _avx512(f: Function, name: str, *operands: Value | int) -> Value:
+    """An instruction on 16 floats. Any other number of lanes goes through it too, so that all lanes round alike."""
+    lanes = max(operand.lanes for operand in operands if isinstance(operand, Value))
+    pieces = []
+    for first in range(0, lanes, 16):
+        picks = [min(first + lane, lanes - 1) for lane in range(16)]
+        values = [
+            constant("i32", x) if isinstance(x, int) else f.shuffle(x, None, picks) if x.lanes > 1 else f.spread(x, 16)
+            for x in operands
+        ]
+        all_lanes, usual_rounding = constant("i16", -1), constant("i32", 4)
+        text = f.call_text(
+            values[0].type, f"llvm.x86.avx512.mask.{name}.ps.512", *values, values[0], all_lanes, usual_rounding
+        )
+        pieces.append(f.define("float", 16, text, *values))
+    return f.shuffle(f.concatenate(pieces), None, range(lanes)) if lanes > 1 else f.extract(pieces[0], 0)
+
+
+def _exp_avx512(f: Function, x: Value) -> Value:
+    # At the lower limit the result is too far below the subnormals for the processor to take its slow path.
+    x = _clamp(f, x, -700.0, 89.0)
+    n = f.binary("fsub", f.intrinsic("fmuladd", x, math.log2(math.e), _ROUNDER), _ROUNDER)
+    r = f.intrinsic("fmuladd", n, -_LN2_LOW, f.intrinsic("fmuladd", n, -_LN2_HIGH, x))
+    return _avx512(f, "scalef", _polynomial(f, r, _EXP), n)
+
+
+def _exp2_avx512(f: Function, x: Value) -> Value:
+    """`reduce` gives x - floor(x), or 0 for an infinity, and `scalef` multiplies by 2 ** floor(x)."""
+    return _avx512(f, "scalef", _polynomial(f, _avx512(f, "reduce", x, _DOWNWARDS), _EXP2), x)
+
+
 def _saturating(f: Function, x: Value, fit: tuple[Sequence[float], Sequence[float]], reach: float) -> Value:
     """An odd function that tends to 1. Past its reach the ratio stays fixed, so the product is clamped to exactly 1."""
     square = _at_most(f, f.binary("fmul", x, x), reach)
@@ -106,3 +140,4 @@ INLINE: dict[str, Callable[[Function, Value], Value]] = {
     "erf": lambda f, x: _saturating(f, x, _ERF, 15.5),
     "tanh": lambda f, x: _saturating(f, x, _TANH, 81.0),
 }
+INLINE_AVX512 = INLINE | {"exp": _exp_avx512, "exp2": _exp2_avx512}

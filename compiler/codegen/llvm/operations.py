@@ -57,7 +57,7 @@ def _on_floats(f: Function, target: Target, op: str, args: list[Value]) -> Value
     if op in _FLOAT_INTRINSICS:
         return f.intrinsic(_FLOAT_INTRINSICS[op], *args)
     if op in maths.INLINE and a.element == "float":
-        return maths.INLINE[op](f, a)
+        return (maths.INLINE_AVX512 if "avx512dq" in target.features else maths.INLINE)[op](f, a)
     match op:
         case "neg":
             return f.define(a.element, a.lanes, f"fneg {a}", a)

@@ -18,12 +18,13 @@ from compiler.ops.logarithm import log
 Scalar = Callable[..., Expr]
 SAME_NAME = arith.MATHS - {"exp2", "log", "log2", "log10", "trunc"} | {"abs", "neg"}
 MAX_MULTIPLICATIONS = 8  # a small whole exponent is multiplied out, which is quicker than pow and exact
-# log P(X > a) + a² / 2 for a standard normal X, highest power first: fitted to 4e-6 up to 2, and 2e-4 up to 6.
+# log2 P(X > a) for a standard normal X, highest power first: to 3e-6 of that probability up to 2, and 6e-5 up to 6.
+# Beyond, it keeps falling, all the way to minus infinity.
 NORMAL_TAIL = (
-    *(-8.10945448e-07, 3.46245964e-05, -0.000591273684, 0.00572700905),
-    *(-0.0371383316, 0.182032119, -0.79794085, -0.693145639),
+    *(-1.51243229e-06, 5.57419268e-05, -0.000890028056, 0.00837433141),
+    *(-0.0537442716, -0.458621879, -1.15121034, -0.999996909),
 )
-# log2 P(X > a), to 9e-5 of that probability wherever float16 can show it.
+# The same, to 9e-5 wherever float16 can show it.
 SHORT_NORMAL_TAIL = (-0.000320509054, 0.0058272984, -0.0482374574, -0.46412022, -1.14917661, -1.00012059)
 
 
@@ -41,10 +42,10 @@ def _gelu(x: Expr, approximate: str) -> Expr:
         return x * ops.sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
     if x.dtype is FLOAT64:
         return ops.gelu(x)
-    size = arith.minimum(apply("abs", x), 6)
     if isinstance(x, Op) and x.op == "cast" and x.args[0].dtype is FLOAT16:
+        size = arith.minimum(apply("abs", x), 6)
         return ops.relu(x) - size * apply("exp2", arith.polynomial(SHORT_NORMAL_TAIL, size))
-    tail = apply("exp", arith.polynomial(NORMAL_TAIL, size) - x * x * 0.5)
+    tail = apply("exp2", arith.polynomial(NORMAL_TAIL, apply("abs", x)))
     return x * select(x < 0, tail, 1 - tail)
 
 
