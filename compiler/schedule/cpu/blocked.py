@@ -136,24 +136,34 @@ class _Unit:
 
     @contextmanager
     def _steps(self, depth: Expr, tiles: tuple[Expr, Expr]) -> Iterator[list[Expr]]:
-        b, (extents, unrolled) = self.b, self.tiling.digits
+        b, tiling, (extents, unrolled) = self.b, self.tiling, self.tiling.digits
+        rolled = len(extents) - unrolled
+        lines = rolled - tiling.by_lines
+        is_dense = prod(extents[rolled:]) * tiling.width * self.dtype.bytes >= self._turns(tiles)[0] * costs.CACHE_LINE
         with ExitStack() as stack:
-            digits = [stack.enter_context(loops.block(b, "k", depth, self.tiling.depth, extents[0]))]
-            digits += [stack.enter_context(b.loop("k", extent)) for extent in extents[1:-unrolled]]
-            self._prefetch_weights(depth, tiles, flatten(digits, extents[:-unrolled]))
-            if self.tiling.prefetch and self.tiling.unroll > 1:
-                self._prefetch_rows(tiles, [*digits, *[ZERO] * unrolled])
-            yield digits + [stack.enter_context(b.loop("k", extent, Loop.UNROLL)) for extent in extents[-unrolled:]]
+            digits = [stack.enter_context(loops.block(b, "k", depth, tiling.depth, extents[0]))]
+            for level, extent in enumerate(extents[1:], 1):
+                if level == (rolled if is_dense else lines):
+                    self._prefetch_weights(depth, tiles, digits)
+                if level == lines and tiling.prefetch and tiling.unroll > 1:
+                    self._prefetch_rows(tiles, [*digits, *[ZERO] * (len(extents) - level)])
+                digits.append(stack.enter_context(b.loop("k", extent, Loop.SERIAL if level < rolled else Loop.UNROLL)))
+            yield digits
 
-    def _prefetch_weights(self, depth: Expr, tiles: tuple[Expr, Expr], iteration: Expr) -> None:
+    def _turns(self, tiles: tuple[Expr, Expr]) -> tuple[int, Expr]:
+        """How many tiles in a row use one piece of a panel, and which of them this is."""
+        tiling = self.tiling
+        if tiling.major == "n" and self.k_blocks == 1:
+            return tiling.tiles[0], tiles[0]
+        return tiling.block_m, tiles[0] - self.down * tiling.block_m
+
+    def _prefetch_weights(self, depth: Expr, tiles: tuple[Expr, Expr], digits: list[Expr]) -> None:
         """A model's weights come from main memory. The tiles that use a piece of a panel share out the next piece."""
         tiling, packed, total = self.tiling, self.right.packed, self.product.sizes[3]
         if packed is None or not tiling.fetches_weights:
             return
-        iterations = tiling.steps // prod(tiling.digits[0][-tiling.digits[1] :])
-        turns, turn = tiling.block_m, tiles[0] - self.down * tiling.block_m
-        if tiling.major == "n" and self.k_blocks == 1:
-            turns, turn = tiling.tiles[0], tiles[0]
+        extents, (turns, turn) = tiling.digits[0], self._turns(tiles)
+        iteration, iterations = flatten(digits, extents[: len(digits)]), tiling.steps // prod(extents[len(digits) :])
         share = ceil_div(tiling.steps * tiling.width, iterations * turns)
         step = arith.select(depth < self.k_blocks - 1, (depth + 1) * tiling.steps, as_index(tiling.block_n * total))
         following = self._panel_place(self.right, depth, tiles[1], step)

@@ -58,9 +58,10 @@ def _blockings(product: Product, target: Target, rows: int, vectors: int) -> Ite
     width, size = vectors * product.lanes, product.sum.dtype.bytes
     down, across = ceil_div(m, rows), ceil_div(n, width)
     multiple = product.lanes // gcd(product.lanes, rows) if product.transposed else 1
-    heights = [ceil_div(down, count) for count in (1, target.threads, 4 * target.threads, 16 * target.threads)]
+    shares = [count for count in range(1, target.threads + 1) if target.threads % count == 0]
+    heights = [ceil_div(down, count) for count in (*shares, 4 * target.threads, 16 * target.threads)]
     heights.append(target.l2_bytes // 4 // (rows * k * size))
-    widths = {tile.even_block(across, panels) for panels in (1, 2, 4, 8, 16, 32)}
+    widths = {tile.even_block(across, panels) for panels in (1, 2, 3, 4, 8, 16, 32)}
     depths = {1, *[min(ceil_div(k, steps), product.k[0].extent) for steps in (256, 1024) if k >= 2 * steps]}
     if m <= 4 * rows and n * size >= 1024 and k >= 8 * _FEW_STEPS:
         # With so few rows `b` is all the traffic, and it streams best a few whole rows at a time.

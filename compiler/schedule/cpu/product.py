@@ -16,6 +16,7 @@ from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 PACK_GROUP = 4  # steps that are packed together, which is what one transposition yields
+_LINE_STEPS = costs.CACHE_LINE // 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,12 +114,21 @@ class ProductTiling:
         large = self.b == "panels" and self.product.constant_weights and batches * n * k >= 1 << 15
         return several and large and self.block_m > 1 and self.tiles[0] <= 64
 
+    @property
+    def by_lines(self) -> bool:
+        """Whether there is a loop over the cache lines of a row, so that prefetches need not name a line twice."""
+        last = self.product.k[-1].extent
+        is_long = last % _LINE_STEPS == 0 and last >= _LINE_STEPS * max(self.k_blocks, 2)
+        return is_long and self.unroll > 1 and (self.prefetch or self.fetches_weights)
+
     @cached_property
     def digits(self) -> tuple[tuple[int, ...], int]:
         """The extents of the loops over `k`, and how many of the innermost are unrolled. The first is blocked."""
         *outer, last = [axis.extent for axis in self.product.k]
         if last > self.unroll or not outer:
             factor = unroll_factor(last, min(self.unroll, 4))
+            if self.by_lines:
+                return (*outer, last // _LINE_STEPS, _LINE_STEPS // factor, factor), 1
             return (*outer, last // factor, factor), 1
         count = max(n for n in range(1, len(outer) + 1) if prod([*outer, last][-n:]) <= self.unroll)
         return (*outer, last), count
