@@ -17,6 +17,7 @@ from compiler.ir.tensor import Tensor, topological
 # These keep one kernel's expression, and so its compile time, bounded.
 _DEEPEST, _MOST_NODES, _MOST_USES = 40, 1500, 4
 _CHEAP = 3  # operations that a prologue may repeat for every tile
+_THINNESS = 32
 # One thread or block takes a whole row, so rows must be short, and either many or very short.
 _LONGEST_ROW, _SHORT_ROW, _MANY_ROWS = 1 << 16, 1 << 13, 16
 
@@ -61,7 +62,7 @@ class _Fusion:
         self.stored: set[Tensor] = set()
         self.hopeful: set[Tensor] = set()  # repeated along a row, in the hope of reaching a reduction of that row
         self.uses: dict[Tensor, dict[_Use, None]] = {}
-        self.epilogues = _epilogues(order, forced)
+        self.epilogues, self.thin = _epilogues(order, forced), _thin(order)
         for tensor in reversed(order):
             uses = list(self.uses.get(tensor, ()))
             if tensor in forced or not self._inlines(tensor, uses):
@@ -115,7 +116,7 @@ class _Fusion:
         if tensor in self.epilogues and tensor.size <= uses[0].count:
             return _can_contract(tensor, uses)
         # Far larger than what it is made from, as an outer product is: storing it costs more than redoing it.
-        expands = tensor.size > _MOST_USES * sum(producer.size for producer in tensor.producers)
+        expands = tensor.size > _MOST_USES * sum(producer.size for producer in tensor.producers) or tensor in self.thin
         if expands and (arithmetic(tensor) <= _CHEAP or sum(use.count for use in uses) <= _MOST_USES * tensor.size):
             return True
         if len({use.group for use in uses}) > 1:
@@ -154,6 +155,17 @@ def _epilogues(order: list[Tensor], forced: set[Tensor]) -> set[Tensor]:
         if is_contraction(tensor) or (follows and not isinstance(tensor.body, Reduce)):
             chains.add(tensor)
     return chains
+
+
+def _thin(order: list[Tensor]) -> set[Tensor]:
+    """Masks and the like: cheap functions, through any number of steps, of indices and of about one of their rows."""
+    behind: dict[Tensor, tuple[int, int]] = {}  # the elements of the tensors that it is made from, and the arithmetic
+    for tensor in order:
+        sources = [behind.get(producer, (producer.size, 0)) for producer in tensor.producers]
+        elements, cost = sum(count for count, _ in sources), arithmetic(tensor) + sum(cost for _, cost in sources)
+        if not isinstance(tensor.body, Reduce) and elements * _THINNESS < tensor.size and cost <= _CHEAP:
+            behind[tensor] = elements, cost
+    return set(behind)
 
 
 def _is_row_level(tensor: Tensor, use: _Use) -> bool:

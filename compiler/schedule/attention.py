@@ -49,7 +49,8 @@ class Attention:
     v: Operand
     score: Expr  # of DOT, rounded where the graph rounds it. Its loads are in range for every key, seen or not.
     first: Expr  # these two lie between 0 and the number of keys, and never fall along the last of `queries`
-    stop: Expr
+    stop: Expr  # it may load, once for each of the batch
+    density: float  # about what share of the scores is seen
     writes: tuple[Write, ...]
     clears_nan: bool
 
@@ -69,13 +70,6 @@ class Attention:
     @property
     def is_banded(self) -> bool:
         return self.first is not ZERO or self.stop.lo < self.keys[0].extent
-
-    @cached_property
-    def density(self) -> float:
-        """About what share of the scores is seen."""
-        seen = arith.maximum(self.stop - self.first, 0)
-        some = [np.linspace(0, axis.extent - 1, 9).astype(np.int64) for axis in ordered(seen.vars)]
-        return float(tabulate(seen, dict(zip(ordered(seen.vars), np.ix_(*some)))).mean()) / self.keys[0].extent
 
     def along_last(self) -> "Attention":
         """With all of `queries` but the last in the batch: a run of queries then sees one run of keys."""
@@ -101,9 +95,9 @@ def describe(chain: Chain) -> Attention | None:
     batch = tuple(axis for axis in rows if axis in k.value.vars | v.value.vars)
     queries = tuple(sorted((axis for axis in rows if axis not in batch), key=lambda axis: axis.extent))
     columns = tuple(axis for axis in found.axes if axis not in rows)
-    score, first, stop = _band(found.score, found.key, queries[-1:])
+    band = _band(found.score, found.key, queries[-1:])
     groups = batch, queries, (found.key,), (found.depth,), columns
-    return Attention(chain, *groups, q, k, v, score, first, stop, found.writes, found.clears_nan)
+    return Attention(chain, *groups, q, k, v, *band, found.writes, found.clears_nan)
 
 
 def _as_product(value: Expr) -> Expr:
@@ -162,10 +156,10 @@ def _with_halves(found: Flattened, axis: Var, size: int) -> Flattened:
     )
 
 
-def _band(score: Expr, key: Var, along: tuple[Var, ...]) -> tuple[Expr, Expr, Expr]:
-    """The score of the keys that conditions on indices leave unmasked, the first of those keys, and their end."""
-    everything: tuple[Expr, Expr, Expr] = score, ZERO, as_index(key.extent)
-    inner, first, stop = everything
+def _band(score: Expr, key: Var, along: tuple[Var, ...]) -> tuple[Expr, Expr, Expr, float]:
+    """The score of the keys that conditions on indices leave unmasked, the first of them, their end and their share."""
+    everything: tuple[Expr, Expr, Expr, float] = score, ZERO, as_index(key.extent), 1.0
+    inner, first, stop, _ = everything
     fills: list[float] = []
     for condition, holds in _choices(score, key):
         seen, hidden = (rewrite.replace(inner, {condition: side}) for side in (TRUE, FALSE)[:: 1 if holds else -1])
@@ -177,14 +171,19 @@ def _band(score: Expr, key: Var, along: tuple[Var, ...]) -> tuple[Expr, Expr, Ex
             for is_stop, limit in filter(None, limits):
                 first, stop = (first, arith.minimum(stop, limit)) if is_stop else (arith.maximum(first, limit), stop)
     first, stop = arith.minimum(first, key.extent), arith.maximum(stop, 0)
-    if all(fill == -math.inf for fill in fills):
-        return inner, first, stop
-    # Where every key is lowered by a finite amount, all of them count again.
-    some = ordered((first < stop).vars)
-    if loads(inner) or inner.vars != {DOT} or volume(some) > _MOST_TABULATED:
+    some = ordered(first.vars | stop.vars)
+    if volume(some) > _MOST_TABULATED:
         return everything
-    sees_a_key = tabulate(first < stop, dict(zip(some, np.ix_(*[np.arange(axis.extent) for axis in some])))).all()
-    return (inner, first, stop) if sees_a_key else everything
+    counts = tabulate(stop - first, dict(zip(some, np.ix_(*[np.arange(axis.extent) for axis in some]))))
+    share = float(counts.clip(0).mean()) / key.extent
+    if all(fill == -math.inf for fill in fills) or (counts.min() > 0 and inner.vars == {DOT} and not loads(inner)):
+        return inner, first, stop, share
+    # Where every key is lowered by a finite amount, as padding may do, all of them count again. None of a batch's rows
+    # is like that if all see the first key.
+    foremost = substitute(inner, {key: ZERO, DOT: arith.lift(0.0)})
+    if counts.min() > 0 and first is ZERO and foremost.vars.isdisjoint(along):
+        return score, first, arith.select(foremost > _MASKING / 2, stop, key.extent), share
+    return everything
 
 
 def _choices(score: Expr, key: Var) -> Iterator[tuple[Expr, bool]]:

@@ -12,7 +12,7 @@ from tests.schedule.attentions import attention
 MALI, T4, A100, H100 = (PROFILES[name] for name in ("mali", "t4", "a100", "h100"))
 
 
-@pytest.mark.parametrize("name", ["primes", "bias", "cleared", "window", "one query"])
+@pytest.mark.parametrize("name", ["primes", "padded", "cleared", "window"])
 def test_attention_matches_the_reference(name, opencl):
     chains.check_attention(chains.ATTENTIONS[name], MALI, opencl, 1)
 

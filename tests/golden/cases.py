@@ -10,15 +10,18 @@ from compiler.frontend import upload
 from compiler.ir.printer import format_kernel, format_program
 from compiler.options import parse
 from compiler.tune.placement import resolve_target
+from tests.families_gpu import chains
 from tests.families_gpu.decoding import CASES as DECODING
 from tests.families_gpu.kernels import CASES as GPU_KERNELS
 from tests.families_gpu.kernels import CUDA_CASES, kernel_of
 from tests.onnx import models
+from tests.schedule.attentions import attention
 from tests.support import EXAMPLES
 
 OUTPUTS = Path(__file__).parent / "outputs"
 TARGETS = {"vnni": "llvm -mcpu=cascadelake"}  # the others are profiles
 KERNELS = {name: make for name, (_, make) in (GPU_KERNELS | CUDA_CASES | DECODING).items()}
+ATTENTIONS = {name.replace(" ", "_"): case for name, case in (chains.ATTENTIONS | chains.HALF_ATTENTIONS).items()}
 
 
 def _block():
@@ -52,7 +55,7 @@ class Case:
 
     target: str
     family: str
-    workload: str  # of KERNELS or MODELS, or a script of examples/schedules
+    workload: str  # of KERNELS, ATTENTIONS or MODELS, a gated pair, or a script of examples/schedules
     precision: str = ""
 
     @property
@@ -88,12 +91,20 @@ CASES = [
     *_cases("mali", stream="one_row", split_attention="cached_masked"),
     *_cases("mali", map="transpose", reduce="ordered", row="softmax", contract="nchw half_prime", manual="tiled"),
     *_cases("mali", window="strided", window_rows="window_norm"),
+    *_cases("avx2", attention="causal", separate="primes"),
+    *_cases("t4", attention="half_window", separate="primes"),
+    *_cases("h100", attention="half_many_causal_tiles", gated="swiglu"),
+    *_cases("mali", attention="bias"),
 ]
 
 
 def _kernels(case, target):
     if case.workload in KERNELS:
         return [kernel_of(KERNELS[case.workload](), target)]
+    if case.family == "gated":
+        return [chains.product(case.workload, target)[1]]
+    if case.workload in ATTENTIONS:
+        return [attention(target, **ATTENTIONS[case.workload])]
     if case.workload in MODELS:
         reading = models.read(MODELS[case.workload]())
     else:

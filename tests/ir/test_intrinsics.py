@@ -38,7 +38,9 @@ def program_calling(row, target):
     builder = Builder()
     with builder.loop("worker", 128, Loop.THREAD_X if target.is_gpu else Loop.PARALLEL) as worker:
         regions = [region_for(builder, row, operand) for operand in row.operands]
-        builder.intrinsic(row, regions, [2 if argument.name == "level" else 0 for argument in row.arguments])
+        builder.intrinsic(
+            row, regions, [{"level": 2, "registers": 128}.get(argument.name, 0) for argument in row.arguments]
+        )
         builder.store(MEMORY, worker, 0.0)
     maps = [TensorMap(MEMORY, (1024,), (), (4,))] * (target.sm >= 90)
     return Program(Kernel("call", (), (MEMORY,), (), (), ()), (builder.finish("call", maps),))
