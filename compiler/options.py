@@ -33,6 +33,7 @@ FAMILIES = (
     "patch",
     "attention",
     "gated",
+    "stacked",
     "stream",
     "split_attention",
     "separate",

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from compiler.findings import Origin
-from compiler.graph import attention, gated, windows
+from compiler.graph import attention, gated, stacked, windows
 from compiler.graph.model import Call, Graph
 from compiler.graph.traits import MOST_OPERANDS
 from compiler.ir import arith
@@ -19,7 +20,7 @@ from compiler.ir.rewrite import transform
 from compiler.ir.unfused import Computation
 from compiler.targets import Target
 
-_LONGEST = 8  # kernels in a chain
+_LONGEST, _LONGEST_LINE = 8, 3  # kernels in a chain
 
 
 class Wiring:
@@ -49,25 +50,54 @@ class Wiring:
                 return
             pending.update(reader for buffer in call.outputs for reader in self.readers[buffer])
 
+    def lines(self, first: int) -> Iterator[list[Call[Kernel]]]:
+        """The ever longer runs in which each call is the next to read the last one's result. Others may read it too."""
+        members: list[Call[Kernel]] = []
+        pending = [first]
+        while pending and len(members) < _LONGEST_LINE:
+            call = self.calls[min(pending)]
+            if not isinstance(call.kernel, Kernel):
+                return
+            members.append(Call(call.kernel, call.inputs, call.outputs))
+            if members[1:]:
+                yield list(members)
+            pending = [reader for buffer in call.outputs for reader in self.readers[buffer]]
 
-# Each pair says whether a kernel can begin such a chain, cheaply, and then whether a chain is one.
-_KINDS: tuple[tuple[Callable[[Kernel], bool], Callable[[Chain, Target], bool]], ...] = (
-    (attention.may_begin, lambda chain, _: attention.flattened(chain) is not None),
-    (gated.may_begin, gated.holds),
-    (windows.may_begin, windows.holds),
+    def leaving(self, members: Sequence[Call[Kernel]]) -> set[Buffer]:
+        """Those of their results that something else needs."""
+        own = {member.outputs[0] for member in members}
+        return {
+            buffer
+            for member in members
+            for buffer in member.outputs
+            if buffer in self.ports or any(self.calls[at].outputs[0] not in own for at in self.readers[buffer])
+        }
+
+
+class _Kind(NamedTuple):
+    may_begin: Callable[[Kernel], bool]  # a cheap test of the first link
+    holds: Callable[[Chain, Target], bool]
+    runs: Callable[[Wiring, int], Iterator[list[Call[Kernel]]]] = Wiring.funnels
+
+
+_KINDS = (
+    _Kind(attention.may_begin, lambda chain, _: attention.flattened(chain) is not None),
+    _Kind(gated.may_begin, gated.holds),
+    _Kind(windows.may_begin, windows.holds),
+    _Kind(stacked.may_begin, stacked.holds, Wiring.lines),
 )
 
 
 def join_chains(graph: Graph, target: Target) -> Graph:
     """A chain runs where its last link did."""
-    for may_begin, holds in _KINDS:
+    for may_begin, holds, runs in _KINDS:
         wiring, verdicts = Wiring(graph), dict[str, bool]()
         made: dict[Buffer, Call[Computation] | None] = {}  # by each link's first output
         for first, call in enumerate(graph.calls):
             if not isinstance(call.kernel, Kernel) or call.outputs[0] in made or not may_begin(call.kernel):
                 continue
-            for members in wiring.funnels(first):
-                joined = chained(members, graph.constants)
+            for members in runs(wiring, first):
+                joined = chained(members, graph.constants, wiring.leaving(members))
                 if len(joined.inputs) > MOST_OPERANDS or any(member.outputs[0] in made for member in members):
                     break
                 if (key := joined.kernel.hash) not in verdicts:

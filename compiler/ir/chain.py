@@ -27,7 +27,7 @@ class Link:
 class Chain:
     """The links in order. What passes between them, `part0` and so on, is read by nothing else and may never exist.
 
-    The outputs are those of the last link, and then any of the others' that are outputs of the workload.
+    The outputs are those of the last link, and then any of the others' that are needed outside it.
     """
 
     name: str

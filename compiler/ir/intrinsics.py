@@ -217,8 +217,14 @@ _FRAGMENT_LOAD = (Operand("to", Use.WRITE, _LOCAL), Operand("row", Use.READ, _SH
 LDMATRIX = Signature("ldmatrix", _FRAGMENT_LOAD, threads=WARP)
 LDMATRIX_TRANS = Signature("ldmatrix_trans", _FRAGMENT_LOAD, threads=WARP)
 ROUND_TF32 = Signature("round_tf32", (Operand("register", Use.UPDATE, _LOCAL),), architectures=_AMPERE)
+# The registers that the coming products take as an operand are named, so that they are complete by then.
 WGMMA_FENCE = Signature(
-    "wgmma_fence", architectures=_HOPPER_ONLY, threads=WARP_GROUP, queue=Queue.PRODUCTS, sync=Sync.FENCE
+    "wgmma_fence",
+    (Operand("fragments", Use.READ, _LOCAL, optional=True),),
+    architectures=_HOPPER_ONLY,
+    threads=WARP_GROUP,
+    queue=Queue.PRODUCTS,
+    sync=Sync.FENCE,
 )
 WGMMA_COMMIT = Signature(
     "wgmma_commit", architectures=_HOPPER_ONLY, threads=WARP_GROUP, queue=Queue.PRODUCTS, sync=Sync.COMMIT

@@ -91,6 +91,8 @@ def _at_most(index: Expr, limit: int, facts: tuple[Expr, ...]) -> Verdict:
     bounds = _Bounds(facts)
     if bounds.by_atoms(index) <= limit or bounds.upper(index) <= limit:
         return PROVED
+    if _Bounds(facts[::-1]).upper(index) <= limit:  # the innermost facts are usually the tightest
+        return PROVED
     apart, restated = _digits_apart(index, facts)
     if apart is not index and _Bounds(restated).upper(apart) <= limit:
         return PROVED

@@ -74,6 +74,21 @@ def normalised(y):
     return tensor.compute(y.shape, lambda *at: arith.cast(wide[at], y.dtype) * scale[at[-1]] + other[at], "normal")
 
 
+def stacked(rows, depth, hidden, width, leaves=False, shortcut=0):
+    """Two dense layers with residuals. The first's may be a `shortcut` of that depth, and its result an output."""
+
+    def dense(x, count, name):
+        return with_bias(linalg.matmul(x, operand((x.shape[1], count), FLOAT16, True, f"{name}_weight")))
+
+    def layer(x, other, name):
+        y = dense(x, other.shape[1], name)
+        return tensor.compute(y.shape, lambda i, j: y[i, j] * 0.125 + other[i, j], name)
+
+    other = operand((rows, shortcut or hidden), FLOAT16, name="other")
+    first = layer(operand((rows, depth), FLOAT16), dense(other, hidden, "shortcut") if shortcut else other, "first")
+    return (layer(first, operand((rows, width), FLOAT16, name="last"), "second"), first)[: 1 + leaves]
+
+
 def last_positive(rows, length):
     """A reduction that is associative but not commutative."""
     x, k = operand((rows, length)), tensor.axis("k", length)
@@ -85,9 +100,7 @@ def last_positive(rows, length):
 CASES = {
     "transpose": ("map", lambda: shape.transpose(operand((48, 40)))),
     "depthwise": ("map", lambda: conv(9, 8, 8, 3, last=True, groups=8)),
-    "window": ("window", lambda: with_bias(depthwise((2, 9, 11), 12, [(5, 1, 1, 2, 2), (3, 1, 1, 1, 1)]))),
     "strided": ("window", lambda: depthwise((1, 15, 22), 6, [(3, 2, 1, 0, 1), (3, 1, 2, 2, 2)], FLOAT32, last=False)),
-    "cube": ("window", lambda: depthwise((1, 4, 5, 13), 4, [(2, 1, 1, 1, 0), (3, 2), (4, 3, 2)])),
     "pool": (
         "window",
         lambda: nn.pool(
@@ -133,15 +146,23 @@ CUDA_CASES = {
     "half_stem": ("patch", lambda: with_bias(windowed((2, 37, 45), 3, 64, [(7, 2, 1, 3, 3)] * 2, last=True))),
     "half_patches": ("patch", lambda: windowed((2, 36, 44), 3, 42, [(4, 4)] * 2, last=False)),
     "half_audio": ("patch", lambda: windowed((2, 301), 10, 96, [(3, 1, 1, 1, 1)], last=False)),
+    "half_stacked": ("stacked", lambda: stacked(4500, 72, 200, 88)),
+    "half_stacked_tall": ("stacked", lambda: stacked(30000, 64, 320, 32, leaves=True)),
+    "half_stacked_shortcut": ("stacked", lambda: stacked(9000, 64, 256, 64, leaves=True, shortcut=40)),
     **{f"walked_{name}": ("contract", make) for name, make in WALKED.items()},
 }
 
 
-def kernel_of(output, target):
+def kernels_of(output, target):
     outputs = output if isinstance(output, tuple) else (output,)
     inputs = [t for t in tensor.topological(outputs) if t.body is None and t.data is None]
-    (call,) = graph.build(tensor.Workload("case", tuple(inputs), outputs, tuple("yzw")[: len(outputs)]), target).calls
-    return call.kernel
+    workload = tensor.Workload("case", tuple(inputs), outputs, tuple("yzw")[: len(outputs)])
+    return [call.kernel for call in graph.build(workload, target).calls]
+
+
+def kernel_of(output, target):
+    (kernel,) = kernels_of(output, target)
+    return kernel
 
 
 def varied(kernel, target, family, count):

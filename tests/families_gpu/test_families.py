@@ -12,7 +12,19 @@ from compiler.ir.rewrite import loads
 from compiler.ops import nn, reduce
 from compiler.targets.profiles import PROFILES, parse_target
 from compiler.verify import verify
-from tests.families_gpu.kernels import CASES, CUDA_CASES, check, conv, kernel_of, matmul, operand, varied, with_bias
+from tests.families_gpu.kernels import (
+    CASES,
+    CUDA_CASES,
+    check,
+    conv,
+    depthwise,
+    kernel_of,
+    matmul,
+    operand,
+    varied,
+    with_bias,
+)
+from tests.families_gpu.windows import check_drawn
 
 MALI, T4, A100, H100 = (PROFILES[name] for name in ("mali", "t4", "a100", "h100"))
 ALL = CASES | CUDA_CASES
@@ -29,6 +41,11 @@ def test_schedules_match_the_reference(name, opencl):
     target = opencl.target if name == "doubles" else MALI
     kernel = kernel_of(make(), target)
     check(kernel, varied(kernel, target, family, 2), target, opencl)
+
+
+@pytest.mark.parametrize(("family", "seed"), [("window", 0), ("window", 1), ("window", 2), ("window_rows", 0)])
+def test_random_windows_match_the_reference(family, seed, opencl):
+    check_drawn(family, seed, MALI, opencl, most_outputs=4)
 
 
 def test_a_grid_that_is_too_small_is_covered_in_rounds(opencl):
@@ -66,7 +83,9 @@ def test_a_large_product_uses_the_cards_tensor_cores_within_its_limits(target, d
     assert not any(each.local_bytes for each in usage.values())
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "nhwc", "half_nhwc", "half_tall", "half_joined"])
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "window_norm", "half_stem", "nhwc", "half_nhwc", "half_tall", "half_joined"]
+)
 def test_nothing_but_constants_is_touched_before_the_wait_for_the_previous_kernel(name):
     family, make = ALL[name]
     kernel = kernel_of(make(), H100)
@@ -87,6 +106,7 @@ def test_nothing_but_constants_is_touched_before_the_wait_for_the_previous_kerne
         ("contract", lambda: matmul(1021, 1019, 1031)),
         ("contract", lambda: conv(224, 3, 64, 7, 2)),
         ("map", lambda: matmul(3444736, 4, 1)),
+        ("window", lambda: depthwise((8, 28, 28), 96, [(7, 1, 1, 3, 3)] * 2)),
         ("reduce", lambda: reduce.reduce("sum", operand((1 << 22,)))),
         ("row", lambda: nn.softmax(operand((16384, 1024)))),
     ],

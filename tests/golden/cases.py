@@ -83,7 +83,7 @@ CASES = [
     *_cases("a100", contract="half_nt half_nhwc"),
     *_cases("a100", "tf32", contract="aligned"),
     *_cases("h100", map="depthwise", reduce="column_max", row="layer_norm", contract="half_tall half_nhwc repacked"),
-    *_cases("h100", window="pool", window_rows="window_norm", patch="half_patches"),
+    *_cases("h100", window="pool", window_rows="window_norm", patch="half_patches", stacked="half_stacked"),
     *_cases("h100", "fp16", contract="block"),
     *_cases("h100", "tf32", contract="aligned"),
     *_cases("t4", stream="norm_first", split_attention="cached_masked"),

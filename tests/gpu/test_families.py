@@ -9,6 +9,7 @@ from compiler.targets.profiles import PROFILES
 from tests.families_gpu import chains
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
 from tests.families_gpu.operations import DTYPES, check_operations
+from tests.families_gpu.windows import DRAWS, check_drawn
 
 pytestmark = pytest.mark.gpu
 ALL = CASES | CUDA_CASES
@@ -68,3 +69,9 @@ def test_overlapped_epilogues_and_gated_pairs_match_the_reference(name, device):
         pytest.skip("wgmma needs sm_90")
     family, kernel = chains.product(name, device.target)
     check(kernel, varied(kernel, device.target, family, 10), device.target, device)
+
+
+@pytest.mark.parametrize("family", DRAWS)
+def test_random_windows_match_the_reference(family, device):
+    for seed in range(8):
+        check_drawn(family, seed, device.target if seed % 4 else PROFILES["t4"], device)

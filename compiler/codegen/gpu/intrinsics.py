@@ -241,15 +241,26 @@ def _wgmma(matrix: MatrixInstruction, writer: Writer, call: Intrinsic) -> None:
     _invoke(writer, name, parameters, asm, [*passed, writer.value(call.args[0])])
 
 
+def _pin(writer: Writer, regions: Sequence[Region]) -> None:
+    """Keeps the compiler from moving the making or the use of these registers across this point."""
+    for held in regions:
+        dtype = held.buffer.dtype
+        loop = f'for (int n = 0; n < {held.count}; n++) asm volatile("" : "{_updated(dtype)}"(sums[n]) :: "memory");'
+        parameter = f"{writer.dialect.type(dtype)} *sums"
+        pin = writer.dialect.define(
+            f"pin{'' if dtype.is_float else '_words'}{held.count}", "void", parameter, "#pragma unroll", loop
+        )
+        writer.line(f"{pin}({writer.address(held.buffer, held.offset)});")
+
+
+def _wgmma_fence(writer: Writer, call: Intrinsic) -> None:
+    _pin(writer, call.regions)
+    _inline("wgmma.fence.sync.aligned;", writer, call)
+
+
 def _wgmma_wait(writer: Writer, call: Intrinsic) -> None:
     _inline("wgmma.wait_group.sync.aligned {};", writer, call)
-    for sums in call.regions:
-        # This keeps the compiler from reading the sums before the wait that completes them.
-        dtype = sums.buffer.dtype
-        loop = f'for (int n = 0; n < {sums.count}; n++) asm volatile("" : "{_updated(dtype)}"(sums[n]) :: "memory");'
-        parameter = f"{writer.dialect.type(dtype)} *sums"
-        pin = writer.dialect.define(f"pin{sums.count}", "void", parameter, "#pragma unroll", loop)
-        writer.line(f"{pin}({writer.address(sums.buffer, sums.offset)});")
+    _pin(writer, call.regions)
 
 
 _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
@@ -292,7 +303,7 @@ _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     intrinsics.LDMATRIX: partial(_ldmatrix, ""),
     intrinsics.LDMATRIX_TRANS: partial(_ldmatrix, ".trans"),
     intrinsics.ROUND_TF32: _round_tf32,
-    intrinsics.WGMMA_FENCE: partial(_inline, "wgmma.fence.sync.aligned;"),
+    intrinsics.WGMMA_FENCE: _wgmma_fence,
     intrinsics.WGMMA_COMMIT: partial(_inline, "wgmma.commit_group.sync.aligned;"),
     intrinsics.WGMMA_WAIT: _wgmma_wait,
     intrinsics.RELEASE_REGISTERS: partial(_inline, "setmaxnreg.dec.sync.aligned.u32 {};"),

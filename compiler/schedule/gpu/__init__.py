@@ -1,7 +1,7 @@
 """The schedule families for CUDA and OpenCL."""
 
 from compiler.schedule.family import Family
-from compiler.schedule.gpu import attention, contract, map, patch, reduce, row, split_attention, stream, window
+from compiler.schedule.gpu import attention, contract, map, patch, reduce, row, split_attention, stacked, stream, window
 from compiler.schedule.gpu.window import rows as window_rows
 
 FAMILIES: tuple[Family, ...] = (
@@ -14,6 +14,7 @@ FAMILIES: tuple[Family, ...] = (
     window.FAMILY,
     window_rows.FAMILY,
     patch.FAMILY,
+    stacked.FAMILY,
     stream.FAMILY,
     split_attention.FAMILY,
 )

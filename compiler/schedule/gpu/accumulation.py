@@ -61,10 +61,13 @@ class Team:
         return self.thread % self.groups if self.across else self.thread // self.lanes
 
 
+def shuffles(target: Target) -> bool:
+    return target.warp_size == WARP and intrinsics.SHUFFLE_XOR.runs_on(target)
+
+
 def share_totals(builder: Builder, target: Target, team: Team, reducer: Reducer, totals: Sequence[Buffer]) -> None:
     """Leave every member with its team's totals combined in the order of the lanes. All threads must come here."""
-    shuffles = target.warp_size == WARP and intrinsics.SHUFFLE_XOR.runs_on(target)
-    if shuffles and not team.across and team.groups * team.lanes >= WARP:
+    if shuffles(target) and not team.across and team.groups * team.lanes >= WARP:
         _shuffle(builder, team, reducer, totals)
         if team.lanes > WARP:
             _exchange(builder, team, reducer, totals, every=WARP, count=team.lanes // WARP)

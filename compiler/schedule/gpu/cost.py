@@ -47,6 +47,11 @@ def resident_blocks(target: Target, threads: int, registers: int, shared: int = 
     return max(min(target.threads_per_core // threads, by_registers, by_shared, 32), 1)
 
 
+def allotted(registers: int) -> int:
+    """What a thread that needs so many takes in effect: each of a core's four schedulers has 512 for whole warps."""
+    return 512 // max(512 // (registers + -registers % 8), 1) // 8 * 8
+
+
 def spreading_bytes(target: Target, blocks: int) -> int:
     """The shared memory that a block must claim so that no core can take more than its share of `blocks`.
 

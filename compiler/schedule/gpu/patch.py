@@ -121,7 +121,7 @@ class _Shape:
 
     @property
     def registers(self) -> int:
-        return self.pixels * self.filters // WARP + 56
+        return cost.allotted(self.pixels * self.filters // WARP + 56)
 
     def filter(self, group: Expr, number: Expr) -> Expr:
         """Which of the block's channels is the `number`th of those that a `group` of four lanes holds."""

@@ -28,7 +28,8 @@ _MOST_HELD = 64  # elements of a row in one thread
 class Row:
     axes: tuple[Var, ...]
     kept: tuple[tuple[Expr, ...], ...]  # for each reduction, the values that it computes and later stages reuse
-    instructions: int
+    instructions: int  # for one element
+    setup: int  # and for the whole row
     bytes: int  # moved for one element
     accesses: int
 
@@ -50,7 +51,8 @@ def analyse(kernel: Kernel) -> Row | None:
     values = [*[source for reduction in kernel.reductions for source in reduction.sources], *written]
     sizes = [load.dtype.bytes for load in loads(*values) if not load.vars.isdisjoint(axes)]
     sizes += [value.dtype.bytes for value in written]
-    return Row(axes, tuple(kept), cost.instructions(*values) + len(spans), sum(sizes), len(sizes))
+    setup = cost.instructions(*[node for node in nodes(*values) if node.vars.isdisjoint(axes)])
+    return Row(axes, tuple(kept), cost.instructions(*values) - setup + len(spans), setup, sum(sizes), len(sizes))
 
 
 def _reached(roots: Sequence[Expr], stops: set[Expr], arms: bool = True) -> list[Expr]:
@@ -97,9 +99,13 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
         kernel.traffic,
         blocks=blocks,
         threads=threads,
-        issued=20 + held * (row.instructions + 2 * row.accesses / vector) + sharing * len(kernel.reductions),
+        issued=20
+        + row.setup
+        + held * (row.instructions + 2 * row.accesses / vector)
+        + sharing * len(kernel.reductions),
         moved=held * row.bytes * max(scatter, cost.SECTOR / (4 * lanes * vector), 1),
-        chain=1.5 * cost.LATENCY + waiting * len(kernel.reductions),
+        # A long share of a row is loaded in several batches, and a large block takes longer to start.
+        chain=(2 + max(held - 32, 0) / 4 + threads / 256) * cost.LATENCY + waiting * len(kernel.reductions),
         registers=24 + held * max(1, *map(len, row.kept)),
     )
 

@@ -18,7 +18,7 @@ from compiler.targets import Target
 
 def _space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     if (windows := analyse(kernel)) is not None:
-        for tiling, threads in product(tilings(windows), cost.block_sizes(target, (64, 128, 256))):
+        for tiling, threads in product(tilings(windows, target), cost.block_sizes(target, (64, 128, 256))):
             yield {"threads": threads, **tiling.knobs}
 
 

@@ -17,7 +17,7 @@ from compiler.schedule.gpu.access import always_safe
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """A reduction whose terms are made of `operand`, which slides, and of `weights`, which are the same everywhere."""
+    """A reduction whose terms are made of `operand`, which slides, and of `factors`, which do not."""
 
     kernel: Kernel
     slides: tuple[Slide, ...]
@@ -25,10 +25,14 @@ class Windows:
     mask: Expr
     stored: Expr
     padding: Const
-    weights: tuple[Load, ...]
+    factors: tuple[Expr, ...]
     extras: tuple[Load, ...]  # the constants of the writes that are the same throughout a tile, such as a bias
     channel: Var | None  # the innermost axis, unless the window slides along it
     instructions: int  # for one term
+
+    @cached_property
+    def weights(self) -> list[Load]:
+        return loads(*self.factors)
 
     @cached_property
     def prologue(self) -> int:
@@ -45,12 +49,12 @@ def analyse(kernel: Kernel) -> Windows | None:
         return None
     parts = [part for source in reduction.sources for part in _factors(source)]
     operand = max(parts, key=lambda part: len(part.vars))
-    weights = loads(*[part for part in parts if part is not operand])
-    fixed = frozenset[Var]().union(*[part.vars for part in parts if part is not operand])
+    factors = tuple(dict.fromkeys(part for part in parts if part is not operand and not isinstance(part, Const)))
+    fixed = frozenset[Var]().union(*[part.vars for part in factors])
     found = slides([operand], [axis for axis in kernel.axes if axis not in fixed], reduction.axes)
     if len(found) < len(reduction.axes) or not any(slide.overlaps for slide in found):
         return None
-    if not loads(operand) or not all(map(always_safe, weights)):
+    if not loads(operand) or not all(map(always_safe, loads(*factors))) or any(part.dtype is INDEX for part in parts):
         return None
     channel = kernel.axes[-1] if found[-1].axis is not kernel.axes[-1] else None
     each = cost.instructions(*reduction.reducer.combine)
@@ -58,7 +62,7 @@ def analyse(kernel: Kernel) -> Windows | None:
     written = loads(*[write.value for write in kernel.writes])
     extras = [load for load in written if load.buffer.constant and always_safe(load) and not load.vars & moving]
     return Windows(
-        kernel, tuple(found), operand, *_masked(operand, channel), tuple(weights), tuple(extras), channel, max(each, 1)
+        kernel, tuple(found), operand, *_masked(operand, channel), factors, tuple(extras), channel, max(each, 1)
     )
 
 

@@ -23,7 +23,7 @@ from compiler.ir.sliding import STILL
 from compiler.ir.tensor_cores import WARP
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost, row
-from compiler.schedule.gpu.accumulation import Team, shared_bytes
+from compiler.schedule.gpu.accumulation import Team, shared_bytes, shuffles
 from compiler.schedule.gpu.reduce import sharing_cost, vector_widths
 from compiler.schedule.gpu.window.analysis import Windows, analyse
 from compiler.schedule.gpu.window.tile import Tile
@@ -71,7 +71,8 @@ class _Block:
 
     @property
     def vector(self) -> int:
-        return _widest(self.rows)
+        """The widest of those that leave the fewest lanes idle."""
+        return min(_widths(self.rows), key=lambda width: ceil_div(self.channels, self.lanes * width) * width)
 
     @property
     def held(self) -> int:
@@ -79,8 +80,8 @@ class _Block:
 
 
 @lru_cache(maxsize=256)
-def _widest(kernel: Kernel) -> int:
-    return vector_widths(cost.loop_nests(kernel))[-1]
+def _widths(kernel: Kernel) -> list[int]:
+    return vector_widths(cost.loop_nests(kernel))[::-1][:2]
 
 
 @lru_cache(maxsize=256)
@@ -92,12 +93,12 @@ def _windows(chain: Chain) -> Windows | None:
 def _space(chain: Chain, target: Target) -> Iterator[Knobs]:
     if (windows := _windows(chain)) is None:
         return
-    for tiling, tiles in product(tilings(windows), (1, 2, 4, 8)):
+    for tiling, tiles in product(tilings(windows, target), (1, 2, 4, 8)):
         blocks = [_Block(tiling, chain.parts[1], tiles, 1 << bits) for bits in range(WARP.bit_length())]
         threads = blocks[0].threads
         if threads <= min(cost.most_threads(target), 256 if tiles > 1 else 1024) and (threads >= 64 or tiles == 8):
             fitting = [block for block in blocks if block.held <= _MOST_HELD and block.rounds <= _MOST_ROUNDS]
-            for block in sorted(fitting, key=lambda block: block.rounds * (block.held + 12))[:2]:
+            for block in sorted(fitting, key=lambda block: block.rounds * (block.held + 12))[:3]:
                 yield {**tiling.knobs, "tiles": tiles, "lanes": block.lanes}
 
 
@@ -114,7 +115,12 @@ def _estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
         return cost.IMPOSSIBLE
     stages, (sharing, waiting) = row.analyse(block.rows), sharing_cost(target, block.lanes)
     assert stages is not None
-    issued = block.rounds * (40 + block.held * stages.instructions * 0.6 + sharing * len(block.rows.reductions))
+    issued = (
+        block.pixels
+        * block.lanes
+        / block.threads
+        * (40 + stages.setup + block.held * stages.instructions + sharing * len(block.rows.reductions))
+    )
     waiting *= block.rounds * len(block.rows.reductions)
     return block.tiling.estimate(target, chain.traffic, block.count, block.threads, issued, waiting)
 
@@ -143,13 +149,17 @@ def _lower(chain: Chain, target: Target, knobs: Knobs) -> Program:
         with builder.when((thread < shape.active) & (number < prod(tiling.counts))):
             first = thread // tiling.counts[-1] * tiling.pixels
             tile.write(lambda own, at: passed[(first + own) * channels + at])
-        emitter.fetch_constants()
+        # Shuffles need only their own warp, so one that has no pixel can rest.
+        first_group = thread // WARP * (WARP // shape.lanes) if shuffles(target) else ZERO
+        with builder.when(first_group < shape.pixels):
+            emitter.fetch_constants()
         builder.barrier()
         for turn in range(shape.rounds):
             slot = turn * team.groups + team.group
             at, inside = _pixel(tiling, block * shape.pixels + slot)
             place = bind(rows.axes, arith.minimum(at, volume(rows.axes) - 1))
-            emitter.run({**place, pixel: arith.minimum(slot, shape.pixels - 1)}, inside & (slot < shape.pixels))
+            with builder.when(first_group + turn * team.groups < shape.pixels):
+                emitter.run({**place, pixel: arith.minimum(slot, shape.pixels - 1)}, inside & (slot < shape.pixels))
     resident = tiling.resident(target, shape.count, shape.threads)
     return Program(chain, (builder.finish("window_rows", min_blocks=resident),))
 

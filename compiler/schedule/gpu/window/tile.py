@@ -1,14 +1,13 @@
 """One thread's tile of windows, as loop IR."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from itertools import product
 
 from compiler.ir import arith, intrinsics
 from compiler.ir.builder import Builder
-from compiler.ir.expr import ZERO, Expr, Load, Var
-from compiler.ir.index import as_index, bind, unflatten, volume
+from compiler.ir.expr import FALSE, ZERO, Expr, Load, Var
+from compiler.ir.index import as_index, bind, unflatten
 from compiler.ir.loop import Loop, Region
 from compiler.ir.rewrite import replace, substitute
 from compiler.ir.sliding import STILL
@@ -21,18 +20,23 @@ _AHEAD = 2  # rows of inputs that are on their way while one is used
 
 
 class Tile:
-    """Each row of inputs is fetched and widened once, and added to every sum that it is in."""
+    """Each row of inputs is fetched and widened once, and added to every sum that it is in.
+
+    The taps that are not unrolled take turns, and one turn's first rows and weights are fetched during the last's.
+    """
 
     def __init__(self, builder: Builder, target: Target, tiling: Tiling, number: Expr) -> None:
         windows = tiling.windows
         self.builder, self.target, self.kernel, self.windows = builder, target, windows.kernel, windows
-        self.vector, self.reduction = tiling.vector, self.kernel.reductions[0]
+        self.tiling, self.number, self.vector, self.reduction = tiling, number, tiling.vector, self.kernel.reductions[0]
         self.rows, self.columns = self.sides = tiling.sides
         self.digits = {STILL.axis: ZERO, **dict(zip(self.kernel.axes, unflatten(number, tiling.counts)))}
-        self.outer: dict[Var, Expr] = {}  # the taps that are not unrolled
+        self.taps = [side.slide.tap for side in self.sides]
+        self.outer = [tap for tap in self.reduction.axes if tap not in self.taps]
         self.totals = start_totals(builder, self.reduction.reducer, tiling.pixels * self.vector)
-        self.taps = tiling.taps * self.vector
-        self.weights = {load: builder.allocate("weights", load.dtype, self.taps) for load in windows.weights}
+        count = tiling.taps * self.vector
+        self.weights = {load: builder.allocate("weights", load.dtype, count) for load in windows.weights}
+        self.factors = {part: builder.allocate("factors", part.dtype, count) for part in windows.factors}
         self.extras = {load: builder.allocate("extra", load.dtype, self.vector) for load in windows.extras}
         self.line = builder.allocate("line", windows.operand.dtype, self.columns.span * self.vector)
         self.fetched = builder.allocate("fetched", windows.stored.dtype, self.rows.span * self.line.size)
@@ -40,52 +44,73 @@ class Tile:
     def _at(self, value: Expr, place: Mapping[Var, Expr], lane: Expr) -> Expr:
         channel = self.windows.channel
         moved = {} if channel is None else {channel: self.digits[channel] * self.vector + lane}
-        return substitute(value, {**self.digits, **self.outer, **moved, **place})
+        return substitute(value, {**self.digits, **moved, **place})
 
     def reduce(self) -> None:
-        builder = self.builder
+        builder, span = self.builder, self.rows.span
         for load, held in self.extras.items():
             fetch(builder, self.target, Region(held, ZERO, self.vector), partial(self._at, load, {}))
-        with ExitStack() as stack:
-            for tap in self.reduction.axes:
-                if all(tap is not side.slide.tap for side in self.sides):
-                    self.outer[tap] = stack.enter_context(builder.loop("tap", tap.extent))
-            self._fetch_weights()
-            early = not self.outer and all(load.buffer.constant for load in self.weights)
-            if early and intrinsics.AWAIT_INPUTS.runs_on(self.target):
-                builder.intrinsic(intrinsics.AWAIT_INPUTS)
-            for row in range(-_AHEAD, self.rows.span):
-                if row + _AHEAD < self.rows.span:
-                    self._fetch(row + _AHEAD)
-                if row >= 0:
-                    self._add(row)
+        self._fetch_weights(ZERO)
+        if all(load.buffer.constant for load in self.weights) and intrinsics.AWAIT_INPUTS.runs_on(self.target):
+            self._warm_weights()
+            builder.intrinsic(intrinsics.AWAIT_INPUTS)
+        ahead = min(_AHEAD, span)
+        for row in range(ahead):
+            self._fetch(ZERO, row)
+        with builder.loop("turn", self.tiling.turns) as turn:
+            for row in range(span):
+                self._widen(turn, row)
+                self._fetch(turn + (row + ahead) // span, (row + ahead) % span)
+                if row == self.rows.slide.tap.extent - 1:
+                    self._fetch_weights(turn + 1)
+                self._add(row)
 
-    def _fetch_weights(self) -> None:
-        taps = [side.slide.tap for side in self.sides]
-        for number, (load, held) in product(range(volume(taps)), self.weights.items()):
-            to = Region(held, as_index(number * self.vector), self.vector)
-            fetch(self.builder, self.target, to, partial(self._at, load, bind(taps, number)))
+    def _fetch_weights(self, turn: Expr) -> None:
+        wanted = turn < self.tiling.turns
+        for number, (load, held) in product(range(self.tiling.taps * (wanted is not FALSE)), self.weights.items()):
+            to, place = Region(held, as_index(number * self.vector), self.vector), bind(self.taps, number)
+            fetch(self.builder, self.target, to, partial(self._at, load, {**place, **bind(self.outer, turn)}), wanted)
 
-    def _fetch(self, row: int) -> None:
+    def _warm_weights(self) -> None:
+        """The first threads ask the shared cache for the later turns', since in a model they come from main memory."""
+        for buffer in dict.fromkeys(load.buffer for load in self.weights) if self.outer else ():
+            first = self.number * (128 // buffer.dtype.bytes)
+            with self.builder.when(first < buffer.size):
+                self.builder.intrinsic(intrinsics.PREFETCH, [Region(buffer, first, 1)])
+
+    def _fetch(self, turn: Expr, row: int) -> None:
         """Each input has its own statement, so that those on one side of the tile are seen to share a condition."""
-        windows = self.windows
-        for column in range(self.columns.span):
-            at: dict[Var, Expr] = {}
+        windows, is_left = self.windows, turn < self.tiling.turns
+        for column in range(self.columns.span * (is_left is not FALSE)):
+            at = dict(bind(self.outer, turn))
             for side, number in zip(self.sides, (row, column)):
                 at |= side.input(self.digits[side.slide.axis], number)
             # A tile that overhangs the outputs reaches inputs that no window does.
             reached = [substitute(side.slide.position, at) <= side.slide.position.hi for side in self.sides]
-            wanted = arith.all_of(*reached, self._at(windows.mask, at, ZERO))
+            wanted = arith.all_of(is_left, *reached, self._at(windows.mask, at, ZERO))
             to = Region(self.fetched, as_index(row * self.line.size + column * self.vector), self.vector)
             fetch(self.builder, self.target, to, partial(self._at, windows.stored, at), wanted, windows.padding)
 
-    def _add(self, row: int) -> None:
-        builder, rows, columns, vector = self.builder, self.rows, self.columns, self.vector
+    def _widen(self, turn: Expr, row: int) -> None:
+        """A row of inputs, and the row of weights that it is the first to need."""
+        builder, (down, across) = self.builder, self.taps
         with builder.loop("at", self.line.size, Loop.UNROLL) as at:
             builder.store(self.line, at, arith.cast(self.fetched[row * self.line.size + at], self.line.dtype))
-        weight, element = Var("weight", self.taps, uid=1), Var("element", self.line.size, uid=1)
-        held = {load: buffer[weight] for load, buffer in self.weights.items()}
-        sources = [replace(s, held | {self.windows.operand: self.line[element]}) for s in self.reduction.sources]
+        with (
+            builder.loop("x", across.extent * (row < down.extent), Loop.UNROLL) as x,
+            builder.loop("lane", self.vector, Loop.UNROLL) as lane,
+        ):
+            slot, at = (
+                Var("slot", self.tiling.taps * self.vector, uid=1),
+                (row * across.extent + x) * self.vector + lane,
+            )
+            place = {down: as_index(row), across: x, slot: at, **bind(self.outer, turn)}
+            for part, held in self.factors.items():
+                value = replace(part, {load: buffer[slot] for load, buffer in self.weights.items()})
+                builder.store(held, at, self._at(value, place, lane))
+
+    def _add(self, row: int) -> None:
+        builder, rows, columns, vector = self.builder, self.rows, self.columns, self.vector
         with builder.loop("i", rows.size, Loop.UNROLL) as i:
             y = row - i * rows.slide.stride
             with (
@@ -94,10 +119,10 @@ class Tile:
                 builder.loop("j", columns.size, Loop.UNROLL) as j,
                 builder.loop("lane", vector, Loop.UNROLL) as lane,
             ):
-                place = {rows.slide.tap: y, columns.slide.tap: x}
-                place[weight] = (y * columns.slide.tap.extent + x) * vector + lane
-                place[element] = (j * columns.slide.stride + x) * vector + lane
-                terms = [self._at(source, place, lane) for source in sources]
+                tap = (y * columns.slide.tap.extent + x) * vector + lane
+                held: dict[Expr, Expr] = {part: buffer[tap] for part, buffer in self.factors.items()}
+                held[self.windows.operand] = self.line[(j * columns.slide.stride + x) * vector + lane]
+                terms = [replace(source, held) for source in self.reduction.sources]
                 accumulate(builder, self.reduction.reducer, self.totals, (i * columns.size + j) * vector + lane, terms)
 
     def write(self, place: Callable[[Expr, Expr], Load] | None = None) -> None:

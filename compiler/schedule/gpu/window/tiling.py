@@ -17,7 +17,7 @@ from compiler.schedule.gpu.window.analysis import Windows
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
-_UNROLLED = 4096  # terms in one thread's straight code
+_UNROLLED = {"cuda": 4096, "opencl": 256}  # terms in one thread's straight code, on which OpenCL's compilers are slow
 _MOST_SUMS, _MOST_WEIGHTS = 64, 128  # that one thread holds
 
 
@@ -94,6 +94,7 @@ class Tiling:
         weights = sum(ceil_div(vector * load.dtype.bytes, 4) for load in windows.weights)
         line = ceil_div(vector * windows.operand.dtype.bytes, 4) + ceil_div(vector * windows.stored.dtype.bytes, 4)
         sums = sum(ceil_div(total.dtype.bytes, 4) for total in windows.kernel.reductions[0].results)
+        weights += sum(ceil_div(vector * part.dtype.bytes, 4) for part in windows.factors) * (self.turns > 1)
         return 24 + sums * self.pixels * vector + self.taps * weights + self.sides[1].span * line
 
     @property
@@ -116,7 +117,7 @@ class Tiling:
 
     def resident(self, target: Target, blocks: int, threads: int) -> int:
         """How many blocks should share a core. Left to itself, the assembler fills every register with early loads."""
-        registers = self.registers + -self.registers % 8
+        registers = cost.allotted(self.registers)
         return min(cost.resident_blocks(target, threads, registers), ceil_div(blocks, target.cores))
 
     def estimate(
@@ -133,7 +134,7 @@ class Tiling:
             issued=self.issued + issued,
             moved=self.moved,
             chain=cost.LATENCY * (1 + self.turns) + waiting,
-            registers=self.registers,
+            registers=cost.allotted(self.registers),
         )
 
 
@@ -145,7 +146,7 @@ def _sizes(slide: Slide, most: int) -> list[int]:
     return sorted(size for size in even if -extent % size <= extent / 7)
 
 
-def tilings(windows: Windows) -> Iterator[Tiling]:
+def tilings(windows: Windows, target: Target) -> Iterator[Tiling]:
     size = max(load.dtype.bytes for load in loads(windows.stored))
     channels = windows.channel.extent if windows.channel is not None else 1
     vectors = [width for width in (1, 2, 4, 8) if channels % width == 0 and width * size <= 16]
@@ -153,5 +154,9 @@ def tilings(windows: Windows) -> Iterator[Tiling]:
     for vector, rows, columns in product(vectors, heights, _sizes(windows.slides[-1], 16)):
         tiling = Tiling(windows, vector, rows, columns)
         sums, weights = vector * tiling.pixels, vector * tiling.taps * max(len(windows.weights), 1)
-        if sums <= _MOST_SUMS and weights <= _MOST_WEIGHTS and sums * tiling.taps * windows.instructions <= _UNROLLED:
+        if (
+            sums <= _MOST_SUMS
+            and weights <= _MOST_WEIGHTS
+            and sums * tiling.taps * windows.instructions <= _UNROLLED[target.kind]
+        ):
             yield tiling
