@@ -3,6 +3,7 @@
 The links are substituted into each other, so it does not matter how fusion divided the work between them.
 """
 
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
@@ -19,7 +20,7 @@ from compiler.ir.rewrite import loads, replace, substitute, transform
 
 WIDEST = 256  # head size: a row of each operand and of the result must stay in registers or shared memory
 DOT, WEIGHTED = Var("dot", dtype=FLOAT32, uid=1), Var("weighted", dtype=FLOAT32, uid=1)
-_SCORE, _TOP, _TOTAL = (Var(name, dtype=FLOAT32, uid=1) for name in ("score", "top", "total"))
+_SCORE, _TOP, _TOTAL, _SUM = (Var(name, dtype=FLOAT32, uid=1) for name in ("score", "top", "total", "sum"))
 _RAISED = arith.apply("exp", _SCORE - _TOP)
 
 
@@ -50,52 +51,53 @@ def _has_two_operands(kernel: Kernel) -> bool:
 
 @lru_cache(maxsize=64)
 def flattened(chain: Chain) -> Flattened | None:
-    if not may_begin(chain.parts[0]) or not is_product(chain.parts[-1]):
+    maxima = [one for part in chain.parts for one in part.reductions if one.reducer.name == "max"]
+    if not (may_begin(chain.parts[0]) and maxima and any(map(is_product, chain.parts[1:]))):
         return None
     try:
-        return _Substitution(chain).flattened()
+        return _Substitution(chain, volume(maxima[0].axes)).flattened()
     except Mismatch:
         return None
 
 
 class _Substitution:
-    """Works in the axes of the last link. A reduction over the keys becomes _TOP or _TOTAL."""
+    """Works in the axes of the last link. Each reduction becomes DOT, _TOP, _TOTAL or _SUM."""
 
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: Chain, keys: int) -> None:
         self.first, self.last = chain.parts[0], chain.parts[-1]
         self.makers = {write.buffer: (part, write) for part in chain.parts[:-1] for write in part.writes}
-        self.key = Var("key", volume(self.last.reductions[0].axes), uid=1)
-        self.depth = Var("depth", volume(self.first.reductions[0].axes), uid=1)
-        self.sources: dict[Var, Expr] = {}  # of DOT, _TOP and _TOTAL
+        self.key, self.depth = Var("key", keys, uid=1), Var("depth", volume(self.first.reductions[0].axes), uid=1)
+        self.sources: dict[Var, Expr] = {}
 
     def flattened(self) -> Flattened:
-        (reduction,) = self.last.reductions
-        terms = factors(self._expanded(substitute(reduction.sources[0], bind(reduction.axes, self.key))))
-        results = [self._expanded(write.value) for write in self.last.writes]
-        if self.sources.keys() != {DOT, _TOP, _TOTAL} or self._abstract(self.sources[_TOTAL]) is not _RAISED:
+        last = self.last
+        # Reductions have the same variables as a write over the same extents.
+        own = {axis: Var(f"{axis.name}w", axis.extent) for axis in last.writes[0].axes}
+        axes, point = (*last.axes, *own.values()), {axis: axis for axis in last.axes} | own
+        results = [self._written(last, write, point) for write in last.writes]
+        if self.sources.keys() != {DOT, _TOP, _TOTAL, _SUM} or len({write.axes for write in last.writes}) > 1:
             raise Mismatch
-        score, product = self.sources[_TOP], self.sources[DOT]
+        score, product, terms = self.sources[_TOP], self.sources[DOT], factors(self.sources[_SUM])
         weights = [term for term in terms if not term.vars.isdisjoint(self.sources)]
         values = [term for term in terms if term not in weights]
-        if not (weights and loads(*values)) or DOT not in score.vars or not score.vars.isdisjoint((_TOP, _TOTAL)):
+        if not (weights and loads(*values)) or score.vars & self.sources.keys() != {DOT}:
             raise Mismatch
         weight, kept = _without_row_test(self._abstract(reduce(arith.mul, weights)), {self.key, _SCORE, *self.sources})
         weight, clears_nan = _without_nan_test(weight)
-        (total,) = reduction.results
         if weight is _RAISED and not clears_nan and kept is TRUE:  # the division comes last
-            results = [replace(unrounded(result), dict.fromkeys(_shares(total), WEIGHTED)) for result in results]
+            results = [replace(unrounded(result), dict.fromkeys(_shares(_SUM), WEIGHTED)) for result in results]
         elif weight in _shares(_RAISED):
-            results = [substitute(result, {total: arith.select(kept, WEIGHTED, 0)}) for result in results]
+            results = [substitute(result, {_SUM: arith.select(kept, WEIGHTED, 0)}) for result in results]
         else:
             raise Mismatch
-        width = volume(axis for axis in self.last.axes if axis not in product.vars | score.vars)
-        if any(not result.vars.isdisjoint((total, *self.sources)) for result in results) or width > WIDEST:
+        value, rows = reduce(arith.mul, values), product.vars | score.vars
+        is_too_wide = volume(axis for axis in axes if axis not in rows) > WIDEST
+        if is_too_wide or any(not result.vars.isdisjoint(self.sources) for result in results):
             raise Mismatch
-        if not _separates(product, self.key):
+        if not _separates(product, self.key, value.vars & rows):
             raise Mismatch
-        writes = tuple(Write(write.buffer, write.index, result) for write, result in zip(self.last.writes, results))
-        value = reduce(arith.mul, values)
-        return Flattened(self.last.axes, self.key, self.depth, product, score, value, writes, clears_nan)
+        writes = tuple(Write(w.buffer, substitute(w.index, own), result) for w, result in zip(last.writes, results))
+        return Flattened(axes, self.key, self.depth, product, score, value, writes, clears_nan)
 
     def _abstract(self, value: Expr) -> Expr:
         return unrounded(replace(value, {self.sources[_TOP]: _SCORE}))
@@ -105,19 +107,27 @@ class _Substitution:
 
     def _element(self, load: Load) -> Expr:
         part, write = self.makers[load.buffer]
-        point = point_at(write.index, part.axes + write.axes, load.index)
+        return self._written(part, write, point_at(write.index, part.axes + write.axes, load.index))
+
+    def _written(self, part: Kernel, write: Write, point: Mapping[Var, Expr]) -> Expr:
         rows = {axis: point[axis] for axis in part.axes}
+        over = self.depth if part is self.first else self.key
         for reduction in part.reductions:
-            stands_for = DOT if part is self.first else {"max": _TOP, "sum": _TOTAL}.get(reduction.reducer.name)
-            over = self.depth if stands_for is DOT else self.key
-            is_row_level = stands_for is DOT or all(self.key not in point[axis].vars for axis in part.axes)
-            if stands_for is None or volume(reduction.axes) != over.extent or not is_row_level:
+            if volume(reduction.axes) != over.extent or any(over in point[axis].vars for axis in part.axes):
                 raise Mismatch
             source = self._expanded(substitute(reduction.sources[0], {**rows, **bind(reduction.axes, over)}))
+            stands_for = DOT if part is self.first else self._role(reduction.reducer.name, source)
             if source.dtype is not FLOAT32 or self.sources.setdefault(stands_for, source) is not source:
                 raise Mismatch
             rows[reduction.results[0]] = stands_for
-        return self._expanded(substitute(write.value, point | rows))
+        return self._expanded(substitute(write.value, {**point, **rows}))
+
+    def _role(self, reducer: str, source: Expr) -> Var:
+        if reducer == "max":
+            return _TOP
+        if reducer != "sum" or _TOP not in self.sources:
+            raise Mismatch
+        return _TOTAL if self._abstract(source) is _RAISED else _SUM
 
 
 def _shares(value: Expr) -> list[Expr]:
@@ -143,6 +153,8 @@ def _without_nan_test(weight: Expr) -> tuple[Expr, bool]:
     return weight, False
 
 
-def _separates(product: Expr, key: Var) -> bool:
-    """Whether it is a query, which is the same for all keys, times a key."""
-    return {key in factor.vars for factor in factors(product) if loads(factor)} == {False, True}
+def _separates(product: Expr, key: Var, shared: Set[Var]) -> bool:
+    """Whether it is a query, which is the same for all keys, times a key that varies along all of `shared`."""
+    keys = [factor for factor in factors(product) if key in factor.vars]
+    queries = [factor for factor in factors(product) if key not in factor.vars]
+    return bool(loads(*keys) and loads(*queries)) and shared <= frozenset().union(*[factor.vars for factor in keys])

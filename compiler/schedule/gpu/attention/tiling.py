@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from compiler.graph.links import is_product
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Var
@@ -36,7 +37,7 @@ class Problem:
     @cached_property
     def is_half(self) -> bool:
         """Whether both products take float16 operands, the softmax's weights among them."""
-        second = recognise(self.attention.chain.parts[-1])
+        second = recognise(next(filter(is_product, reversed(self.attention.chain.parts))))
         operands = [self.q, self.k, self.v, *((second.a, second.b) if second else ())]
         return second is not None and all(one.stored.dtype is FLOAT16 for one in operands)
 

@@ -58,7 +58,7 @@ class Halves(Boxes):
 
 def halves(matrix: Matrix, rows: int, depth: int) -> Halves | None:
     found = boxes(matrix, rows // 2, depth)
-    return found and Halves(found.matrix, found.axes, found.tensor_map)
+    return None if found is None else Halves(found.matrix, found.axes, found.tensor_map)
 
 
 @lru_cache(maxsize=256)
