@@ -4,6 +4,7 @@ Weights are frozen and no mask is built: the benchmark's masks are causal or all
 value into a cache that stays in place. The caller captures each form in a CUDA graph.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -59,8 +60,12 @@ def forms(name: model_zoo.Name, quiet: Quiet = nullcontext, device: str = "cuda"
     A first run times kernels and algorithms to choose among them, so it happens within `quiet()`.
     """
     harness.strict_torch()
+    warnings.filterwarnings("ignore", "TensorFloat32|Warning: Profiler")
     with torch.device(device):
         plain, inputs, (output, *_) = model_zoo.exportable(name)
+    for module in plain.modules():
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            module.register_forward_hook(_keep_tables)
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         expected = plain(*inputs.values())
     expected = expected[0] if isinstance(expected, tuple) else expected
@@ -89,6 +94,13 @@ def forms(name: model_zoo.Name, quiet: Quiet = nullcontext, device: str = "cuda"
     for label, kernel in ATTENTIONS[dtype].items():
         with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
             yield compiled(label, given)
+
+
+def _keep_tables(rotary: Any, _: Any, tables: tuple[Any, Any]) -> None:
+    """The positions are fixed, so as in the exported model, the sines and cosines are constants."""
+    rotary._forward_hooks.clear()
+    rotary.cosines, rotary.sines = (torch.nn.Buffer(table) for table in tables)
+    rotary.forward = lambda *_, **__: (rotary.cosines, rotary.sines)
 
 
 def _backend(quiet: Quiet) -> Callable[[Any, Any], Any]:
