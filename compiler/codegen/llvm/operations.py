@@ -57,7 +57,8 @@ def _on_floats(f: Function, target: Target, op: str, args: list[Value]) -> Value
     if op in _FLOAT_INTRINSICS:
         return f.intrinsic(_FLOAT_INTRINSICS[op], *args)
     if op in maths.INLINE and a.element == "float":
-        return (maths.INLINE_AVX512 if "avx512dq" in target.features else maths.INLINE)[op](f, a)
+        is_wide = "avx512dq" in target.features and target.vector_bytes == 64
+        return (maths.INLINE_AVX512 if is_wide else maths.INLINE)[op](f, a)
     match op:
         case "neg":
             return f.define(a.element, a.lanes, f"fneg {a}", a)
