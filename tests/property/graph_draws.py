@@ -6,6 +6,7 @@ dropped if its twins disagree about a step, or about more than a little: no answ
 """
 
 import random
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,11 +66,12 @@ class Value:
 
 
 class Drawing:
-    def __init__(self, seed):
+    def __init__(self, seed, opset=OPSET, most_elements=MOST_ELEMENTS):
+        self.opset, self.most_elements = opset, most_elements
         self.rng, self.numbers = random.Random(f"graph {seed}"), np.random.default_rng(seed)
         self.inputs, self.constants, self.results = [], [], []
         self.nodes = []  # each one's text, operands and results
-        self.outputs = []
+        self.outputs, self.exposed = [], []  # The exposed results are outputs even if they are read.
         self._names = 0
 
     def _name(self, prefix):
@@ -78,7 +80,7 @@ class Drawing:
 
     def random(self, shape, dtype, scale=1.0):
         dtype = np.dtype(dtype)
-        if np.prod(shape) > 4 * MOST_ELEMENTS:
+        if np.prod(shape) > 4 * self.most_elements:
             raise Unfit
         if dtype.kind == "f":
             return np.asarray(self.numbers.standard_normal(shape) * scale, dtype)
@@ -120,16 +122,27 @@ class Drawing:
         listed = ", ".join(f"{key}={value!r}".replace("'", '"') for key, value in attributes.items())
         arguments = ", ".join(value.name if value else "" for value in operands)
         text = f"{', '.join(names)} = {op}{f'<{listed}>' if listed else ''}({arguments})"
+        results = self._added(text, read, names, rounding, step)
+        return results[0] if count == 1 else results
+
+    def block(self, steps, **operands):
+        """Several nodes that round as one sum, so that what lies between them may be infinite. Its result is `$y`."""
+        name = self._name("t")
+        known = {"y": name, **{key: value.name for key, value in operands.items()}}
+        text = re.sub(r"\$(\w+)", lambda word: known.get(word[1], f"{name}_{word[1]}"), "\n  ".join(steps))
+        return self._added(text, list(dict.fromkeys(operands.values())), [name], SUMS, False)[0]
+
+    def _added(self, text, read, names, rounding, step):
         results = [Value(name, list(twins)) for name, twins in zip(names, zip(*self._run(text, read, names, rounding)))]
         for result in results:
             result.coarse = any(v.coarse for v in read) or (rounding != EXACT and result.dtype == np.float16)
             _require_usable(result, step or result.dtype.kind != "f")
         self.results += results
         self.nodes.append((text, read, results))
-        return results[0] if count == 1 else results
+        return results
 
     def _run(self, text, read, names, rounding):
-        proto = model(f"({', '.join(value.declared() for value in read)}) => () {{ {text} }}", OPSET)
+        proto = model(f"({', '.join(value.declared() for value in read)}) => () {{ {text} }}", self.opset)
         proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.log_severity_level = 1, 4
@@ -137,7 +150,7 @@ class Drawing:
         try:
             session = onnxruntime.InferenceSession(proto.SerializeToString(), settings)
             runs = [session.run(None, {value.name: value.array for value in read})]
-            if not all(0 < array.size <= MOST_ELEMENTS for array in runs[0]):
+            if not all(0 < array.size <= self.most_elements for array in runs[0]):
                 raise Unfit
             for twin in range(2 * PAIRS):
                 noise, sign = np.random.default_rng([self._names, twin // 2]), (-1) ** twin
@@ -147,10 +160,11 @@ class Drawing:
             raise Unfit from refusal
         return runs
 
-    def finish(self):
+    def finish(self, also_read=0.08):
         """Every result that nothing reads is an output, and so are a few that are read."""
         read = {value for _, operands, _ in self.nodes for value in operands}
-        self.outputs = [value for value in self.results if value not in read or self.rng.random() < 0.08]
+        inner = read.difference(self.exposed)
+        self.outputs = [value for value in self.results if value not in inner or self.rng.random() < also_read]
         self.inputs = [value for value in self.inputs if value in read]
         self.constants = [value for value in self.constants if value in read]
 
@@ -161,7 +175,7 @@ class Drawing:
 
     @property
     def proto(self):
-        return model(self._source(), OPSET, **{value.name: value.array for value in self.constants})
+        return model(self._source(), self.opset, **{value.name: value.array for value in self.constants})
 
     @property
     def text(self):
@@ -173,6 +187,8 @@ def _shaken(array, rounding, noise, sign):
     if rounding == EXACT or array.dtype.kind != "f":
         return array
     size = np.abs(array.astype(np.float64))
+    if not array.shape and size >= LARGEST:  # a mask's value
+        return array
     if rounding == SUMS:  # ONNX Runtime's maths functions also have an absolute error
         size = size + max(size.max(), 0.25) / 2
     with np.errstate(all="ignore"):

@@ -7,15 +7,17 @@ from compiler import graph, runtime
 from compiler.compilation import compile
 from compiler.findings import errors
 from tests.onnx.models import read
+from tests.property.graph_layers import draw_layers
 from tests.property.graph_nodes import draw_graph
 from tests.property.trial import _device, _target, random_program
 
 KINDS = ("cpu", "opencl", "cuda")
+FORMS = {"general": draw_graph, "layers": draw_layers}
 
 
-def run_graph_draw(seed, kind):
-    """Raises unless the outputs match ONNX Runtime's. Returns a count of the operators."""
-    drawing, rng = draw_graph(seed), random.Random(f"{kind} {seed}")
+def run_graph_draw(seed, kind, form="general"):
+    """Raises unless the outputs match ONNX Runtime's. Returns a count of the families."""
+    drawing, rng = FORMS[form](seed), random.Random(f"{kind} {seed}")
     has_doubles = any(value.dtype == "float64" for value in drawing.results)
     target = _device(kind).target if has_doubles and kind == "opencl" else _target(kind, rng)  # Mali has no float64
     proto, chosen = drawing.proto, "default schedules"
@@ -24,19 +26,21 @@ def run_graph_draw(seed, kind):
         assert reading.ready, reading.findings
         built = graph.build(reading.workloads[0], target)
         assert not errors(built.findings), built.findings
-        if seed % 2:
+        if seed % 2 if form == "general" else rng.random() < 0.7:
             kernels = {call.kernel.hash: call.kernel for call in built.calls}
             drawn = {key: random_program(kernel, target, rng) for key, kernel in kernels.items()}
             programs = {key: program for key, (_, program, _) in drawn.items()}
+            families = [record.family for record, _, _ in drawn.values()]
             chosen = "; ".join(f"{kernels[key].name}: {one.family} {one.knobs}" for key, (one, _, _) in drawn.items())
         else:
-            programs = compile([built], target).programs
+            compiled = compile([built], target)
+            programs, families = compiled.programs, [one.schedule.family for one in compiled.kernels.values()]
         given = {value.name: value.array for value in drawing.inputs}
         with runtime.Executable(built, programs, target, _device(kind)) as executable:
             results = executable.run([given[port.name] for port in executable.inputs])
         for value, result in zip(drawing.outputs, results, strict=True):
             value.assert_matches(result)
     except Exception as error:
-        error.add_note(f"seed {seed} on {kind} ({target.name}), with {chosen}\n{drawing.text}")
+        error.add_note(f"{form} seed {seed} on {kind} ({target.name}), with {chosen}\n{drawing.text}")
         raise
-    return Counter(node.op_type for node in proto.graph.node)
+    return Counter(families)

@@ -10,16 +10,16 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from queue import Empty, SimpleQueue
 
-from tests.property.graph_nodes import draw_graph
-from tests.property.graph_trial import KINDS, run_graph_draw
+from tests.property.graph_trial import FORMS, KINDS, run_graph_draw
+from tests.property.trial import QUICK_POCL
 
 DRAWS_OF_A_PROCESS = 200  # compiled code is never unloaded
 
 
-def failure(seed, kind):
+def failure(seed, kind, form):
     faulthandler.enable()
     try:
-        run_graph_draw(seed, kind)
+        run_graph_draw(seed, kind, form)
     except Exception:
         return traceback.format_exc(-4)
     return None
@@ -32,15 +32,15 @@ def run_seeds(seeds, kind):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             for _ in range(DRAWS_OF_A_PROCESS):
                 try:
-                    seed = seeds.get_nowait()
-                    text = process.submit(failure, seed, kind).result()
+                    form, seed = seeds.get_nowait()
+                    text = process.submit(failure, seed, kind, form).result()
                 except Empty:
                     break
                 except BrokenProcessPool:
-                    text = f"The process died.\n{draw_graph(seed).text}"
+                    text = f"The process died.\n{FORMS[form](seed).text}"
                 if text:
-                    failed.append(seed)
-                    print(f"FAIL seed {seed} on {kind}\n{text}\n", flush=True)
+                    failed.append((form, seed))
+                    print(f"FAIL {form} seed {seed} on {kind}\n{text}\n", flush=True)
                     break  # after a fault, a device's context cannot be trusted
     return failed
 
@@ -51,18 +51,18 @@ def main():
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--count", type=int, default=3000)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--only", nargs=1, choices=FORMS, help="by default each seed draws one of each")
     options = parser.parse_args()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # PoCL spends seconds optimising a kernel that then runs once.
-    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
-    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+    os.environ.update(QUICK_POCL | dict(os.environ))
     seeds = SimpleQueue()
     for seed in range(options.start, options.start + options.count):
-        seeds.put(seed)
+        for form in options.only or FORMS:
+            seeds.put((form, seed))
     with ThreadPoolExecutor(options.jobs) as threads:
         jobs = [threads.submit(run_seeds, seeds, options.kind) for _ in range(options.jobs)]
         failed = sorted(seed for job in jobs for seed in job.result())
-    print(f"{options.count} graphs on {options.kind}: {len(failed)} failed", *failed and [failed])
+    print(f"{options.count} seeds on {options.kind}: {len(failed)} failed", *failed and [failed])
     return bool(failed)
 
 

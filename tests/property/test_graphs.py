@@ -1,11 +1,12 @@
 """Random ONNX graphs against ONNX Runtime. tests/property/graphs_long.py runs many more."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from compiler import runtime
-from tests.property.graph_nodes import draw_graph
-from tests.property.graph_trial import run_graph_draw
+from tests.property.graph_trial import FORMS, run_graph_draw
 from tests.support import require
 
 
@@ -17,8 +18,12 @@ def test_random_graphs_match_onnx_runtime(kind, seeds):
         run_graph_draw(seed, kind)
 
 
+def test_random_layers_match_onnx_runtime():
+    assert "attention" in sum((run_graph_draw(seed, "cpu", "layers") for seed in range(10)), Counter())
+
+
 def test_the_tolerance_notices_a_small_error():
-    outputs = [value for seed in range(5) for value in draw_graph(seed).outputs]
+    outputs = [value for seed in range(5) for draw in FORMS.values() for value in draw(seed).outputs]
     for value in (value for value in outputs if value.dtype == np.float32 and not value.coarse and value.array.any()):
         value.assert_matches(value.array)
         wrong = value.array.copy()

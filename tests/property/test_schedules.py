@@ -15,3 +15,10 @@ def test_random_schedules_verify_and_match_the_reference(kind, draws):
     seen = sum((run_draw(seed, kind) for seed in range(draws)), Counter())
     assert {"map", "reduce", "row", "contract", *["winograd"] * (kind == "cpu")} <= set(seen)
     assert {*SPECIALS, "fp16"} <= set(seen)
+
+
+@pytest.mark.parametrize(("kind", "draws"), [("cpu", 8), ("opencl", 5), ("nvrtc", 5)])
+def test_random_layers_verify_and_match_the_reference(kind, draws):
+    require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
+    seen = sum((run_draw(seed, kind, "layers") for seed in range(draws)), Counter())
+    assert {"attention", "split_attention", "stream"} & set(seen)

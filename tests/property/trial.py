@@ -9,11 +9,17 @@ from functools import cache
 import numpy as np
 
 from compiler import codegen, graph, link, reference, runtime, schedule
+from compiler.graph.attention import flattened
+from compiler.ir.chain import Chain
 from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
 from tests.draws import INFINITIES, LARGE, NANS, Draw, run_graph
+from tests.property.layer_draws import LayerDraw, blurred
 
 KINDS = ("cpu", "opencl", "nvrtc", "cuda")  # nvrtc compiles for CUDA cards and runs nothing
+# PoCL spends seconds optimising a kernel that then runs once.
+QUICK_POCL = {"POCL_EXTRA_BUILD_FLAGS": "-cl-opt-disable", "POCL_WORK_GROUP_METHOD": "loops"}
+FORMS = {"general": Draw, "layers": LayerDraw}
 SPECIALS = {"ordinary": (), "nan": NANS, "infinite": INFINITIES, "large": LARGE}
 
 
@@ -37,7 +43,7 @@ def random_program(kernel, target, rng):
     """A family, the specialised ones more often, and then any of its points. It must pass verification."""
     fitting = [c.schedule for c in schedule.candidates(kernel, target) if math.isfinite(c.estimate)]
     families = sorted({record.family for record in fitting})
-    (family,) = rng.choices(families, [{"map": 1, "reduce": 2}.get(name, 6) for name in families])
+    (family,) = rng.choices(families, [{"map": 1, "reduce": 2, "separate": 2}.get(name, 6) for name in families])
     record = rng.choice([record for record in fitting if record.family == family])
     program = schedule.lower(kernel, record, target)
     verification = verify(program, target, quick=True)
@@ -51,24 +57,31 @@ def _nudged(array, share, numbers):
     return (array * (1 + share * numbers.uniform(-1, 1, array.shape))).astype(array.dtype)
 
 
-def assert_kernel_matches(kernel, inputs, got, share):
+def assert_kernel_matches(kernel, inputs, got, share, may_overflow=False):
     """Holds each element to its own scale, which one large value elsewhere does not loosen.
 
     That scale is how far the reference moves when the inputs move by `share`. An element that is not finite must be
-    the same, unless such a move changes it too, as it does on the edge of an overflow.
+    the same, unless such a move changes it too, as it does on the edge of an overflow. With `may_overflow`,
+    fused attention may be finite where the reference is not, since it need not store its scores in float16.
     """
     numbers, expected = np.random.default_rng(0), reference.run_kernel(kernel, inputs)
     with np.errstate(all="ignore"):
         moved = [reference.run_kernel(kernel, [_nudged(x, share, numbers) for x in inputs]) for _ in range(5)]
-        for values, want, *others in zip(got, expected, *moved, strict=True):
+        for arrays in zip(got, expected, *moved, strict=True):
+            values, want, *others = map(blurred, arrays) if _attends(kernel) else arrays
             allowed = 0
             if want.dtype.kind == "f":
                 spread = np.max([_distance(other, want) for other in others], axis=0)
                 allowed = 4 * spread + share * (1 + np.where(np.isfinite(want), np.abs(want.astype(float)), 0))
+                allowed = np.where(may_overflow and _attends(kernel) and np.isnan(want), np.inf, allowed)
             wrong = np.flatnonzero(_distance(values, want) > allowed)
             assert not wrong.size, (
                 f"{wrong.size} of {want.size} at {wrong[:5]}: {values[wrong[:5]]}, not {want[wrong[:5]]}"
             )
+
+
+def _attends(kernel):
+    return isinstance(kernel, Chain) and flattened(kernel) is not None
 
 
 def _distance(a, b):
@@ -76,11 +89,11 @@ def _distance(a, b):
     return np.where((a == b) | ((a != a) & (b != b)), 0, np.where(np.isnan(gap), np.inf, gap))
 
 
-def run_draw(seed, kind):
+def run_draw(seed, kind, form="general"):
     """Raises unless the outputs match the reference. Returns a count of families, flavours and undecided checks."""
     flavours, rng, records = random.Random(f"flavour {seed}"), random.Random(f"{kind} {seed}"), []
     flavour, precision = flavours.choice(list(SPECIALS)), flavours.choice([None, None, None, "fp16", "tf32"])
-    draw, target = Draw(seed, SPECIALS[flavour]), _target(kind, rng)
+    draw, target = FORMS[form](seed, SPECIALS[flavour]), _target(kind, rng)
     if draw.dtype.bytes == 8 and kind == "opencl":
         target = _device(kind).target  # Mali has no float64
     if precision == "tf32" and target.sm < 80:
@@ -99,7 +112,7 @@ def run_draw(seed, kind):
         tried = [np.where(np.abs(x) < 100, x, 0) for x in inputs] if spreads else inputs
         got = runtime.run_program(program, target, tried, _device(kind))
         if draw.specials or precision:
-            assert_kernel_matches(kernel, tried, got, draw.share(precision))
+            assert_kernel_matches(kernel, tried, got, draw.share(precision), flavour == "large")
         return reference.run_kernel(kernel, inputs) if spreads else got
 
     try:
@@ -108,6 +121,6 @@ def run_draw(seed, kind):
         if flavour != "large":
             draw.assert_matches(got, reference.evaluate(draw.workload.outputs, draw.given), precision=precision)
     except Exception as error:
-        error.add_note(f"seed {seed} on {kind} ({target.name}), {flavour}, {precision}, with {records}")
+        error.add_note(f"{form} seed {seed} on {kind} ({target.name}), {flavour}, {precision}, with {records}")
         raise
     return seen
