@@ -14,7 +14,7 @@ from compiler.ir.loop import Program
 from compiler.ir.printer import format_kernel, format_program
 from compiler.ir.unfused import Computation
 from compiler.records import Record
-from compiler.schedule import Schedule
+from compiler.schedule import Schedule, separate
 from compiler.schedule.family import Knobs
 from compiler.targets import Target
 from compiler.tune.task import Task, compiler_stamp
@@ -64,21 +64,17 @@ def inspect(task: Task, target: Target, schedule: Schedule | None = None, *, ass
 
     Raises nothing for bad knobs. `assemble` adds assembly, registers and spills, which can take seconds for CUDA.
     """
-    kernel, candidates = task.kernel, schedules.candidates(task.kernel, target)
+    kernel = task.kernel
     if schedule is None:
-        schedule = task.info.default if task.info.default.target == target.key else candidates[0].schedule
-    defaults = next((one.schedule.knobs for one in candidates if one.schedule.family == schedule.family), {})
-    record = schedules.applied(kernel, schedule, target)
-    record = replace(record, knobs=_completed(record.knobs, defaults))
-    same = (one.estimate for one in candidates if one.schedule == record)
-    estimate = next(same, math.inf)
+        schedule = task.info.default if task.info.default.target == target.key else schedules.default(kernel, target)
+    record, estimate = _whole(kernel, schedule, target)
     seen = Inspection(
         record,
         tuple(
             Line(one.text, one.origin.line, one.origin.node, kernel_line=n)
             for n, one in enumerate(format_kernel(kernel).lines, 1)
         ),
-        choices=schedules.choices(kernel, target),
+        choices=_choices(kernel, record, target),
         estimate_ms=estimate * 1e3 if math.isfinite(estimate) else None,
     )
     try:
@@ -89,6 +85,29 @@ def inspect(task: Task, target: Target, schedule: Schedule | None = None, *, ass
     if any(found.code in RESOURCE_CODES and found.severity == "error" for found in findings):
         seen = replace(seen, nearest=_nearest(kernel, record, target))
     return replace(seen, findings=tuple(_with_fix(found, record, seen.nearest) for found in findings))
+
+
+def _whole(kernel: Computation, schedule: Schedule, target: Target) -> tuple[Schedule, float]:
+    """The schedule with its missing knobs at their defaults, and its estimate."""
+    if links := separate.links_of(kernel, schedule, target):
+        given = [(part, own if own.family else schedules.default(part, target)) for part, own in links]
+        records, estimates = zip(*(_whole(part, own, target) for part, own in given))
+        return separate.joined(kernel, target, records), sum(estimates)
+    candidates = schedules.candidates(kernel, target)
+    defaults = next((one.schedule.knobs for one in candidates if one.schedule.family == schedule.family), {})
+    record = schedules.applied(kernel, schedule, target)
+    record = replace(record, knobs=_completed(record.knobs, defaults))
+    return record, next((one.estimate for one in candidates if one.schedule == record), math.inf)
+
+
+def _choices(kernel: Computation, record: Schedule, target: Target) -> dict[str, dict[str, list[Any]]]:
+    """A link may have any schedule of its own, and not only those that the search combines."""
+    found = schedules.choices(kernel, target)
+    for number, (part, own) in enumerate(separate.links_of(kernel, record, target)):
+        families = schedules.choices(part, target)
+        values = {"family": list(families), **families.get(own.family, {})}
+        found[separate.NAME] |= {f"{number}.{name}": each for name, each in values.items()}
+    return found
 
 
 def _completed(knobs: Knobs, defaults: Knobs) -> Knobs:

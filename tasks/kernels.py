@@ -43,7 +43,7 @@ def cache(run: Run, fresh: Sequence[pipeline.Task]) -> dict[int, pipeline.Task]:
     for row in run.tasks.only("info", "run"):
         info = row.info
         entry = Entry(name=info.name, signature=info.signature, schedule=info.default, compiler=info.compiler)
-        if task := reuse.task_for(entry, fresh):
+        if task := reuse.task_for(entry, fresh, run.placed_target):
             found[row.pk] = task
             CachedKernel.objects.update_or_create(task=row, defaults={"blob": task.to_blob()})
     return found

@@ -33,6 +33,12 @@ def stop_fusing(monkeypatch):
     restamp(monkeypatch)
 
 
+def before_chains(monkeypatch):
+    """An earlier compiler, to which each link of a chain was a task."""
+    monkeypatch.setattr(graph.assemble, "join_chains", lambda built, target: built)
+    restamp(monkeypatch)
+
+
 def add_knob(monkeypatch):
     """Every CPU family gains `later`. Its value 0 gives the code of before, and the estimate prefers 1."""
 

@@ -1,5 +1,6 @@
 """The schedule that a kernel has when nothing was measured."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,8 +8,9 @@ from compiler import schedule as schedules
 from compiler.compilation.lowering import Lowered, lower_and_verify
 from compiler.compilation.templates import survey
 from compiler.findings import Finding, Rejected
+from compiler.ir.chain import Chain
 from compiler.ir.unfused import Computation, Unfused
-from compiler.schedule import Candidate, Schedule
+from compiler.schedule import Candidate, Schedule, separate
 from compiler.targets import Target
 
 # The ranks within each family that are tried. Neighbours share their faults, so the steps grow.
@@ -38,7 +40,13 @@ def choose_default(kernel: Computation, target: Target, excluded: Collection[str
     if isinstance(kernel, Unfused):
         found = survey(kernel, candidates, target)
         return Default(found.best, found.estimate, firsts, found.pruned, found.notes)
-    allowed = [kin for name, kin in families.items() if name not in excluded] or list(families.values())
+    if (apart := families.get(separate.NAME)) and apart[0].schedule.uses(excluded) and isinstance(kernel, Chain):
+        links = [choose_default(link.kernel, target, excluded) for link in kernel.links]
+        schedule = separate.joined(kernel, target, [link.lowered.schedule for link in links])
+        seconds = sum(link.estimate for link in links) if math.isfinite(apart[0].estimate) else math.inf
+        families[separate.NAME] = [Candidate(schedule, seconds, {})]
+    allowed = [kin for kin in families.values() if not kin[0].schedule.uses(excluded)]
+    allowed = allowed or [kin for name, kin in families.items() if name not in excluded] or list(families.values())
     spaced = (kin[min(rank, len(kin) - 1)] for kin in allowed for rank in TRIES)
     tries = sorted({one.schedule: one for one in spaced}.values(), key=lambda one: one.estimate)
     return Default(*_first_valid(kernel, tries, target), firsts)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from compiler.findings import NOWHERE, Origin
 from compiler.ir.arith import LOOSE_EXTREMES
 from compiler.ir.buffer import Buffer
+from compiler.ir.chain import Chain
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX
 from compiler.ir.expr import TRUE, Const, Expr, Linear, Load, Op, Read, Reduce, Var
 from compiler.ir.kernel import Kernel
@@ -138,8 +139,12 @@ def _write_origin(kernel: Computation, buffer: Buffer, value: Expr) -> Origin:
 
 def format_kernel(kernel: Computation) -> Listing:
     listing = _signature(kernel)
+    for buffer in kernel.inner if isinstance(kernel, Chain) else ():
+        _declare(listing, buffer, "intermediate", kernel)
     listing.add(0, "")
-    for part in parts_of(kernel):
+    for number, part in enumerate(parts_of(kernel)):
+        if isinstance(kernel, Chain):
+            listing.add(0, f"# link {number}", part.origin)
         _kernel_body(listing, replace(part, labels=kernel.labels), 0)
     return listing
 

@@ -14,11 +14,13 @@ from compiler.child import enter
 from compiler.compilation import compile
 from compiler.ir import tensor_cores
 from compiler.ir.builder import Builder
+from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.loop import Loop, Program
 from compiler.ir.unfused import Computation, parts_of
 from compiler.report import Ceiling
 from compiler.runtime.selftest import plain_graph
+from compiler.schedule import attention
 from compiler.targets import Target
 
 CHAINS = 12  # hide the latency of two multiply-add units, and fit in sixteen registers
@@ -34,9 +36,15 @@ def ceiling(kernel: Computation, target: Target, gflops: float, bandwidth: float
             gflops *= tensor_cores.peak_speedup(FLOAT16, target)
         elif target.precision == "tf32":
             gflops *= tensor_cores.peak_speedup(FLOAT32, target)
-    computing = Ceiling("compute", round(gflops, 1), kernel.flops / gflops / 1e6)
+    computing = Ceiling("compute", round(gflops, 1), _needed_flops(kernel) / gflops / 1e6)
     copying = Ceiling("bandwidth", round(bandwidth, 1), kernel.traffic / bandwidth / 1e6)
     return max(computing, copying, key=lambda one: one.ms)
+
+
+def _needed_flops(kernel: Computation) -> float:
+    """Attention need not score the keys that it hides."""
+    described = attention.describe(kernel) if isinstance(kernel, Chain) else None
+    return kernel.flops * (described.density if described else 1)
 
 
 def stated(kernel: Computation, target: Target) -> Ceiling:

@@ -49,7 +49,7 @@ def compile_chosen(
 
 def _caveats(progress: Sequence[Progress], target: Target) -> Iterator[Finding]:
     for name, family in schedule.families(target).items():
-        if family.caveat and (users := [task.info.name for task in progress if task.schedule.family == name]):
+        if family.caveat and (users := [task.info.name for task in progress if name in task.schedule.families]):
             where = users[0] + (f" and {len(users) - 1} more" if users[1:] else "")
             yield replace(family.caveat, message=f"{family.caveat.message} It is used for {where}.")
 

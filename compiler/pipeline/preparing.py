@@ -81,10 +81,9 @@ def _guided_by_samples(
 
 
 def _unavoidable(default: Default, options: Options) -> list[Finding]:
-    if (family := default.lowered.schedule.family) not in options.exclude:
-        return []
-    message = f"The family {family} is excluded, but no other takes this kernel, so it is used all the same."
-    return [finding(Code.IGNORED, message, "", severity="warning")]
+    message = "The family {} is excluded, but no other takes this kernel, so it is used all the same."
+    used = sorted(default.lowered.schedule.families.intersection(options.exclude))
+    return [finding(Code.IGNORED, message.format(family), "", severity="warning") for family in used]
 
 
 def _memory_findings(graphs: Sequence[graph.Graph], target: Target) -> Sequence[Finding]:
@@ -113,13 +112,12 @@ def starting_states(
 
 def _without(families: Sequence[str], state: TaskState, task: TaskInfo) -> TaskState:
     """What the run excludes overrules a stored schedule, a pin and a stored exclusion."""
-    barred = [family for family in task.families if family in families and family != task.default.family]
+    barred = [family for family in task.excludable if family in families and family not in task.default.families]
     if not barred:
         return state
-    if state.start and state.start.family in barred:
+    if state.start and state.start.uses(barred):
         state = TaskState(excluded=state.excluded)
-    excluded = tuple(family for family in task.families if family in (*barred, *state.excluded))
-    return replace(state, excluded=tuple(barred) if excluded == task.families else excluded)
+    return replace(state, excluded=task.exclusions((*barred, *state.excluded)) or tuple(barred))
 
 
 def unmeasured(prepared: Prepared) -> Report:

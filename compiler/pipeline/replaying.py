@@ -35,7 +35,7 @@ def replay(reproducer: Path, upload: Path, constants: Mapping[str, Path]) -> tup
     placement = place(options, must_measure=True)
     assert placement.device is not None
     target = reuse.original_target(file, placement.target)
-    task = reuse.task_for(entry, prepare(upload, options, target).tasks)
+    task = reuse.task_for(entry, prepare(upload, options, target).tasks, target)
     if task is None:
         message = f"{upload.name} has no kernel like the trial's, {entry.name[:400]}: {entry.signature[:400]}."
         hint = f"Give the run's own upload and constants, with the Tuneyard that measured it; this is {__version__}."

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -25,6 +25,14 @@ class Schedule(Record):
     def id(self) -> str:
         """Names it among the schedules of one task and target. Ids are stored, so their form must not change."""
         return hashlib.sha256(json.dumps([self.family, dict(self.knobs)], sort_keys=True).encode()).hexdigest()[:12]
+
+    @cached_property
+    def families(self) -> frozenset[str]:
+        """Its own, and those of the kernels that it runs one after another."""
+        return frozenset({self.family, *(str(value) for name, value in self.knobs.items() if name.endswith(".family"))})
+
+    def uses(self, families: Iterable[str]) -> bool:
+        return not self.families.isdisjoint(families)
 
     def extends(self, stored: "Schedule") -> bool:
         """Whether it is that schedule, allowing for knobs that were added after that one was stored."""

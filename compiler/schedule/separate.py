@@ -13,6 +13,7 @@ from compiler.ir.chain import Chain
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.renaming import launch_on
+from compiler.ir.unfused import Computation
 from compiler.schedule.family import Candidate, Estimate, Family, Knobs
 from compiler.schedule.record import Schedule
 from compiler.targets import Target
@@ -27,6 +28,17 @@ def knobs_of(schedules: Sequence[Schedule]) -> Knobs:
     """The knobs that give each link its schedule."""
     own = [{"family": schedule.family, **schedule.knobs} for schedule in schedules]
     return {f"{number}.{name}": value for number, knobs in enumerate(own) for name, value in knobs.items()}
+
+
+def joined(chain: Computation, target: Target, schedules: Sequence[Schedule]) -> Schedule:
+    return Schedule(chain.hash, target.key, NAME, knobs_of(schedules))
+
+
+def links_of(kernel: Computation, schedule: Schedule, target: Target) -> list[tuple[Kernel, Schedule]]:
+    """Each link's kernel and schedule, if the schedule is of this family and the kernel is a chain."""
+    if not (isinstance(kernel, Chain) and schedule.family == NAME):
+        return []
+    return list(zip((link.kernel for link in kernel.links), schedules_of(kernel, target, schedule.knobs)))
 
 
 def schedules_of(chain: Chain, target: Target, knobs: Knobs) -> list[Schedule]:
@@ -65,7 +77,7 @@ def family(
 
     def lower_links(chain: Chain, target: Target, knobs: Knobs) -> Program:
         schedules = schedules_of(chain, target, knobs)
-        return _joined(chain, [lower(link.kernel, one, target) for link, one in zip(chain.links, schedules)])
+        return _one_program(chain, [lower(link.kernel, one, target) for link, one in zip(chain.links, schedules)])
 
     return Family(NAME, space, estimate, lower_links, takes=Chain, is_sampled=True)
 
@@ -74,7 +86,7 @@ def _fits(chain: Chain) -> bool:
     return sum(buffer.bytes for buffer in chain.inner) <= max(_MOST_INNER_BYTES, _MOST_GROWTH * chain.traffic)
 
 
-def _joined(chain: Chain, programs: Sequence[Program]) -> Program:
+def _one_program(chain: Chain, programs: Sequence[Program]) -> Program:
     whole = Program(chain, (), chain.inner)
     for number, (link, program) in enumerate(zip(chain.links, programs)):
         own = [*program.workspaces, *(buffer for packing in program.packings for buffer in packing.outputs)]

@@ -38,16 +38,21 @@ class Labeller:
         nodes = [node for _, node in sorted(fused, key=lambda pair: pair[0])]
         if nodes:
             working = [node for node in nodes if not (node.view or node.constant)] or nodes
-            parts, main = [node.label for node in working], fused[0][1].label
+            parts, mains = [node.label for node in working], [fused[0][1].label]
+            for part in parts_of(kernel)[1:]:  # A later link of a chain is known by the node that it starts with.
+                own = {origin.node for origin in part.origins if part.reductions}
+                mains += [node.label for node in working if node.name in own][:1]
         else:
             outputs = [buffer for part in parts_of(kernel) for buffer in part.outputs] or kernel.outputs
             written = [kernel.labels[buffer.name][0] for buffer in outputs if buffer.name in kernel.labels]
-            parts, main = [name[:PART_LENGTH] for name in written or [kernel.name]], ""
+            parts, mains = [name[:PART_LENGTH] for name in written or [kernel.name]], []
         # A node's own shape is the one that the user knows. An operator may store its result under another.
         known = [node.shape for node in reversed(nodes) if self._sized and node.shape is not None]
         fitting = (shape for shape in known if prod(shape) == result.size)
-        shape = next(fitting, self._shapes.get(result, known[0] if known else (result.size,)))
-        return f"{_joined(parts, main)}, {extents(shape)}"
+        # Products that were joined share their rows.
+        wider = ((*rows, result.size // prod(rows)) for *rows, _ in filter(None, known) if _divides(rows, result.size))
+        shape = next(fitting, self._shapes.get(result, next(wider, (result.size,))))
+        return f"{_joined(parts, mains)}, {extents(shape)}"
 
     def operands(self, call: Call[Computation]) -> str:
         """The tensors that it reads and writes, under the user's names."""
@@ -60,6 +65,10 @@ class Labeller:
             return ", ".join(shown) + (f" and {len(own) - len(shown)} more" if len(own) > len(shown) else "")
 
         return f"{listed(call.kernel.inputs, call.inputs)} -> {listed(call.kernel.outputs, call.outputs)}".strip()
+
+
+def _divides(extents: Sequence[int], size: int) -> bool:
+    return prod(extents) > 0 and size % prod(extents) == 0
 
 
 def sized(label: str, calls: Sequence[Calls]) -> str:
@@ -84,10 +93,10 @@ def told_apart(labels: Mapping[str, str], kernels: Mapping[str, Computation]) ->
     }
 
 
-def _joined(parts: Sequence[str], main: str) -> str:
-    """Each part once and in order. Of too many, the first few and the main one."""
+def _joined(parts: Sequence[str], mains: Sequence[str]) -> str:
+    """Each part once and in order. Of too many, the first few and the main ones."""
     distinct = list(dict.fromkeys(parts))
     if len(distinct) <= MOST_PARTS:
         return " + ".join(distinct)
-    kept = sorted(distinct, key=lambda part: part != main)[: MOST_PARTS - 1]
+    kept = sorted(distinct, key=lambda part: part not in mains)[: MOST_PARTS - 1]
     return " + ".join([*(part for part in distinct if part in kept), f"{len(distinct) - len(kept)} more"])

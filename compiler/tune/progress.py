@@ -46,7 +46,7 @@ class Progress:
             best = ranked[0].schedule
             return best, state.origin if best.id == start.id else "tuned"
         unfit = {trial.schedule.id for trial in self.trials if trial.blame != "node"} | state.pruned.keys()
-        allowed = [one for one in (start, self.info.default, *self.info.defaults) if one.family not in state.excluded]
+        allowed = [one for one in (start, self.info.default, *self.info.defaults) if not one.uses(state.excluded)]
         schedule = next((one for one in allowed if one.id not in unfit), None)
         if schedule is None:  # Nothing works, and a build says so.
             return next((one for one in allowed if one is not state.start), self.info.default), "default"

@@ -87,4 +87,4 @@ def leaders(state: TaskState, trials: Sequence[Trial]) -> list[Trial]:
     )
     latest = {t.schedule.id: i for i, t in enumerate(trials) if t.ok}
     order = sorted((i < last_round, working[name], i) for name, i in latest.items() if name in working)
-    return [trials[i] for *_, i in order if trials[i].schedule.family not in state.excluded]
+    return [trials[i] for *_, i in order if not trials[i].schedule.uses(state.excluded)]

@@ -1,5 +1,7 @@
 """Applies stored schedules to today's tasks: those of a schedules file, remembered ones, and an earlier run's."""
 
+import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -12,11 +14,13 @@ from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Op
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import transform
+from compiler.schedule import separate
 from compiler.targets import Target
 from compiler.tune.progress import Progress
-from compiler.tune.records import TaskState
+from compiler.tune.records import TaskState, Trial
 from compiler.tune.schedules_file import Entry, SchedulesFile
-from compiler.tune.task import Task, TaskInfo
+from compiler.tune.sizes import total_ms
+from compiler.tune.task import Task, TaskInfo, link_tasks
 
 Item = TypeVar("Item")
 Recall = Callable[[TaskInfo], Sequence[Entry]]  # what is remembered under a task's key or its signature
@@ -29,7 +33,7 @@ def _distance(entry: Entry, task: TaskInfo) -> int | None:
     """How far an entry is from being the task's; None if it is not.
 
     Within one compiler, another hash is another computation. Another compiler may hash the same one differently, or
-    fuse more or less into it, so its entries also match by signature, or by name and loops.
+    fuse more or less into it, so its entries also match by signature, or by name and size of loops.
     """
     if entry.schedule.workload == task.key:
         return 0
@@ -37,8 +41,15 @@ def _distance(entry: Entry, task: TaskInfo) -> int | None:
         return None
     if entry.signature == task.signature:
         return 1 if entry.name == task.name else 2
-    same_loops = entry.signature.partition(":")[0] == task.signature.partition(":")[0]
-    return 3 if same_loops and entry.name == task.name else None
+    return 3 if entry.name == task.name and _work(entry.signature) == _work(task.signature) else None
+
+
+def _work(signature: str) -> object:
+    """How many points its loops have, and its sums, however their axes are ordered or split."""
+    loops = signature.partition(":")[0]
+    if not re.fullmatch(r"[\dx]{1,200}(?: over [\dx]{1,200})?", loops):
+        return loops
+    return [math.prod(int(extent or 0) for extent in group.split("x")) for group in loops.split(" over ")]
 
 
 def _nearest(pairs: Iterable[tuple[int | None, Item]]) -> Item | None:
@@ -50,12 +61,32 @@ def entry_for(task: TaskInfo, entries: Sequence[Entry]) -> Entry | None:
     return _nearest((_distance(entry, task), entry) for entry in entries)
 
 
-def task_for(entry: Entry, tasks: Sequence[Task]) -> Task | None:
-    return _nearest((_distance(entry, task.info), task) for task in tasks)
+def task_for(entry: Entry, tasks: Sequence[Task], target: Target) -> Task | None:
+    """It may be a link of one of them."""
+    links = [link for task in tasks for link in link_tasks(task, target)]
+    return _nearest((_distance(entry, task.info), task) for task in (*tasks, *links))
+
+
+def _found(task: Task, target: Target, recall: Recall) -> Entry | None:
+    """The task's entry. A chain that has none gets one that runs its links apart, if each of those has one."""
+    if entry := entry_for(task.info, recall(task.info)):
+        return entry
+    links = link_tasks(task, target)
+    entries = [entry for link in links if (entry := entry_for(link.info, recall(link.info)))]
+    if not links or len(entries) < len(links):
+        return None
+    own = [schedules.applied(link.kernel, entry.schedule, target) for link, entry in zip(links, entries)]
+    schedule = replace(separate.joined(task.kernel, target, own), version=max(one.schedule.version for one in entries))
+    return Entry(
+        schedule=schedule,
+        time_ms=total_ms((1, one.time_ms) for one in entries),
+        pinned=any(one.pinned for one in entries),
+        excluded=tuple({family for one in entries for family in one.excluded} - schedule.families),
+    )
 
 
 def recalled(task: Task, target: Target, recall: Recall) -> TaskState:
-    entry = entry_for(task.info, recall(task.info))
+    entry = _found(task, target, recall)
     if entry is None and target.precision == "fp16" and isinstance(task.kernel, Kernel):
         former = replace(task.info, key=_saturating(task.kernel).hash)
         entry = entry_for(former, recall(former))
@@ -89,9 +120,8 @@ def given(tasks: Sequence[Task], target: Target, file: SchedulesFile) -> tuple[d
         hint = "They may be slower here than they were there. Tune again to be sure."
         findings.append(finding(Code.SCHEDULE_MISMATCH, message, hint, severity="warning"))
     for task in tasks:
-        entry = entry_for(task.info, file.tasks)
-        excluded = tuple(family for family in task.info.families if entry and family in entry.excluded)
-        excluded = () if excluded == task.info.families else excluded
+        entry = _found(task, target, lambda _: file.tasks)
+        excluded = task.info.exclusions(entry.excluded if entry else ())
         reason = _problem(task, entry, target) if entry else _absence(task.info, file.tasks)
         if entry and not reason:
             schedule = schedules.applied(task.kernel, entry.schedule, target)
@@ -113,16 +143,24 @@ def continued(
         if earlier and earlier.info.compiler == task.info.compiler:
             progress.append(earlier)
             continue
-        entry = entry_for(task.info, entries)
+        entry = _found(task, target, lambda _: entries)
         reason = _problem(task, entry, target) if entry else "the run was tuned when the workload was split otherwise."
-        if entry and not reason:
-            earlier = by_key[entry.schedule.workload]
+        if not entry or reason:
+            progress.append(Progress(task.info, TaskState(origin="fallback")))
+            findings += _falls_back(task, reason, "Submit the workload again to tune it.")
+        elif earlier := by_key.get(entry.schedule.workload):
             # The earlier default stays, since that is the one that was timed.
             progress.append(replace(earlier, info=replace(task.info, default=earlier.info.default)))
         else:
-            progress.append(Progress(task.info, TaskState(origin="fallback")))
-            findings += _falls_back(task, reason, "Submit the workload again to tune it.")
+            progress.append(_of_links(task.info, entry))
     return progress, findings
+
+
+def _of_links(chain: TaskInfo, entry: Entry) -> Progress:
+    """The sum of the links' times stands for a trial."""
+    schedule = entry.schedule
+    state = TaskState(schedule, "tuned" if entry.time_ms else "given", schedule if entry.pinned else None)
+    return Progress(chain, state, [Trial(schedule, "ok", "time", entry.time_ms, "retime")] if entry.time_ms else [])
 
 
 def original_target(file: SchedulesFile, local: Target) -> Target:

@@ -130,12 +130,12 @@ class Search:
         ]
         batch: list[tuple[Point, Purpose]] = []
         for schedule, purpose in firsts:
-            allowed = schedule and (schedule is state.pinned or schedule.family not in state.excluded)
+            allowed = schedule and (schedule is state.pinned or not schedule.uses(state.excluded))
             if schedule and allowed and (point := self._point(schedule)).id not in skip:
                 batch.append((point, purpose))
                 skip.add(point.id)
         if len(batch) < size and not state.pinned:
-            skip.update(point.id for point in self._ranker.points if point.schedule.family in state.excluded)
+            skip.update(point.id for point in self._ranker.points if point.schedule.uses(state.excluded))
             with locks.computing():
                 points = self._ranker.propose(size - len(batch), self.trials, skip, self._prior)
             batch += [(point, "search") for point in points]

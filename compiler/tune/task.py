@@ -6,7 +6,7 @@ import math
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -17,12 +17,13 @@ from compiler.findings import Finding
 from compiler.frontend.reading import ModelNode
 from compiler.graph import Graph
 from compiler.ir.buffer import Buffer
+from compiler.ir.chain import Chain
 from compiler.ir.kernel import Kernel
 from compiler.ir.unfused import Computation, parts_of
 from compiler.measure import ceilings
 from compiler.records import Record
 from compiler.report import Calls
-from compiler.schedule import Schedule
+from compiler.schedule import Schedule, choices, separate
 from compiler.targets import Target
 from compiler.tune.labels import Labeller, sized, told_apart
 
@@ -55,6 +56,16 @@ class TaskInfo(Record):
     label: str = ""  # for people: "Conv 3x3 + Relu, 1x64x56x56"
     operands: str = ""  # for people: "x float32[24, 40], w float32[40, 32] -> y float32[24, 32]"
     calls: tuple[Calls, ...] = ()  # at each combination of sizes
+    link_families: tuple[str, ...] = ()  # those that take a link of a chain
+
+    @property
+    def excludable(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.families, *self.link_families)))
+
+    def exclusions(self, families: Collection[str]) -> tuple[str, ...]:
+        """Those of them that concern this task; none if they would leave it no family."""
+        leaves_one = any(family not in families for family in self.families)
+        return tuple(family for family in self.excludable if family in families and leaves_one)
 
     def named(self, findings: Iterable[Finding]) -> list[Finding]:
         return [replace(found, task=self.name) for found in findings]
@@ -76,10 +87,31 @@ class Task:
         return content and Task(TaskInfo.from_json(content[0]), content[1])
 
 
-def kernel_in_blob(blob: bytes) -> Kernel | None:
+def link_tasks(task: Task, target: Target) -> list[Task]:
+    """A chain's links as the tasks that they were to a compiler that did not chain them."""
+    apart = next((one for one in task.info.defaults if one.family == separate.NAME), task.info.default)
+    return [
+        Task(
+            replace(
+                task.info,
+                key=kernel.hash,
+                name=kernel.name[:NAME_LENGTH],
+                signature=signature(kernel),
+                families=task.info.link_families,
+                default=default,
+                defaults=(default,),
+                link_families=(),
+            ),
+            kernel,
+        )
+        for kernel, default in separate.links_of(task.kernel, apart, target)
+    ]
+
+
+def kernel_in_blob(blob: bytes) -> Kernel | Chain | None:
     """The kernel that any compiler cached, if it loads under today's classes. Only for showing it."""
     content = _unpickled(blob)
-    return content[1] if content and isinstance(content[1], Kernel) else None
+    return content[1] if content and isinstance(content[1], Kernel | Chain) else None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -148,6 +180,7 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
 
 def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
     kernel = use.kernel
+    links = [link.kernel for link in kernel.links] if isinstance(kernel, Chain) else []
     floor = ceilings.stated(kernel, target).ms
     info = TaskInfo(
         key=kernel.hash,
@@ -168,6 +201,7 @@ def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
         label=use.label,
         operands=use.operands,
         calls=use.calls,
+        link_families=tuple(dict.fromkeys(name for link in links for name in choices(link, target))),
     )
     return Task(info, kernel)
 
@@ -182,8 +216,12 @@ def signature(kernel: Computation) -> str:
     def show(buffers: Sequence[Buffer]) -> str:
         return ", ".join(f"{'const ' * buffer.constant}{buffer.dtype}[{buffer.size}]" for buffer in buffers)
 
-    reductions = [reduction.axes for part in parts_of(kernel) for reduction in part.reductions]
-    loops = [kernel.axes if isinstance(kernel, Kernel) else (), *reductions[:1]]
-    extents = " over ".join("x".join(str(axis.extent) for axis in axes) or "1" for axes in loops)
+    extents = ", then ".join(map(_extents, kernel.parts if isinstance(kernel, Chain) else [kernel]))
     buffers = f"{show(kernel.inputs)} -> {show(kernel.outputs)}".strip()
     return buffers if extents == "1" else f"{extents}: {buffers}"
+
+
+def _extents(kernel: Computation) -> str:
+    reductions = [reduction.axes for part in parts_of(kernel) for reduction in part.reductions]
+    loops = [kernel.axes if isinstance(kernel, Kernel) else (), *reductions[:1]]
+    return " over ".join("x".join(str(axis.extent) for axis in axes) or "1" for axes in loops)

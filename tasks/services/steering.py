@@ -124,7 +124,7 @@ def exclude(task: Task, user: User, family: str, excluded: bool = True) -> None:
         chosen = {*task.state.excluded} ^ {family}
         if chosen >= set(families):
             raise Refused(f"{family} is the last family left for {task.name}.")
-        if excluded and task.state.pinned and task.state.pinned.family == family:
+        if excluded and task.state.pinned and family in task.state.pinned.families:
             raise Refused(f"A {family} schedule is pinned. Unpin it first.")
         task.state = replace(task.state, excluded=tuple(sorted(chosen)), exhausted=False)
         _override(run, task, user, f"{'excluded' if excluded else 'allowed'} the {family} family for {task.name}")

@@ -10,7 +10,7 @@ from django.http import QueryDict
 
 from compiler import schedule as schedules
 from compiler.ir.unfused import Computation
-from compiler.schedule import Schedule
+from compiler.schedule import Schedule, separate
 from compiler.targets import Target
 from tasks.storable import storable
 
@@ -53,6 +53,12 @@ def fitted(edit: Schedule, changed: str, kernel: Computation, target: Target) ->
 
     A combination that exists but is over a limit stays: its report is what the user wants to see.
     """
+    if links := separate.links_of(kernel, edit, target):
+        number, _, name = changed.removeprefix(PREFIX).partition(".")
+        own = [
+            _link_fitted(one, name, link, target) if str(n) == number else one for n, (link, one) in enumerate(links)
+        ]
+        return separate.joined(kernel, target, own) if edit.knobs else edit
     record = schedules.applied(kernel, edit, target)
     exists = any(candidate.schedule == record for candidate in schedules.candidates(kernel, target))
     if exists or not edit.knobs or edit.family == "manual":
@@ -60,6 +66,11 @@ def fitted(edit: Schedule, changed: str, kernel: Computation, target: Target) ->
     name = changed.removeprefix(PREFIX)
     close = (one for one in schedules.nearest(kernel, record, target) if one.knobs.get(name) == edit.knobs.get(name))
     return next(close, edit)
+
+
+def _link_fitted(edit: Schedule, changed: str, kernel: Computation, target: Target) -> Schedule:
+    """Under another family, the link's knobs mean nothing."""
+    return replace(edit, knobs={}) if changed == "family" else fitted(edit, changed, kernel, target)
 
 
 def _editable(schedule: Schedule) -> dict[str, Any]:
