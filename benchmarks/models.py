@@ -148,6 +148,8 @@ def ready(file: str, cores: list[int], args: argparse.Namespace) -> Callable[[],
         return lambda: None
     answers = threads.submit(reference, path, args, len(cores))
     timers, profiles = torch_peers(path.stem, args) if on_gpu and args.torch else ({}, {})
+    if timers:
+        print(f"{path.stem}: {', '.join(timers)} is ready", flush=True)
     inputs, expected = answers.result()
     if tuning:
         tuning.result()

@@ -91,9 +91,28 @@ def forms(name: model_zoo.Name, quiet: Quiet = nullcontext, device: str = "cuda"
         return
     transformers.AttentionInterface.register("unmasked", unmasked)
     model.config._attn_implementation = "unmasked"
+    label = _fastest_attention(lambda: model(**given), dtype, quiet)
+    with _attending(ATTENTIONS[dtype][label]):
+        yield compiled(label, given)
+
+
+def _attending(kernel: SDPBackend) -> AbstractContextManager[object]:
+    return sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True)
+
+
+def _fastest_attention(run: Run, dtype: torch.dtype, quiet: Quiet) -> str:
+    """Found on the model before it is compiled, which takes a minute for each."""
+    if len(ATTENTIONS[dtype]) == 1:
+        return next(iter(ATTENTIONS[dtype]))
+    timers = {}
     for label, kernel in ATTENTIONS[dtype].items():
-        with sdpa_kernel([kernel, SDPBackend.MATH], set_priority=True):
-            yield compiled(label, given)
+        with _attending(kernel):
+            run()
+            with quiet():
+                timers[label] = harness.graph_timer(run, torch.cuda.Stream(), 1)
+    with quiet():
+        times = harness.interleaved(timers, 5)
+    return min(times, key=times.__getitem__)
 
 
 def _keep_tables(rotary: Any, _: Any, tables: tuple[Any, Any]) -> None:
