@@ -38,7 +38,7 @@ class Sync(Enum):
     WAIT_PHASE = auto()  # until the mbarrier's phase of this `parity` has ended
     FENCE = auto()  # `queue`, or the copy engine and wgmma if there is none, will see the thread's earlier accesses
     BARRIER = auto()  # the `threads` that run it meet, and see each other's writes
-    WAIT_LAUNCH = auto()  # until the launch before this one has ended; until then, read only what no launch writes
+    WAIT_LAUNCH = auto()  # until the launch before this one has ended; until then, touch only what no other does
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import pytest
 from compiler import codegen, graph, link, reference, runtime, schedule
 from compiler.ir import tensor
 from compiler.ir.dtype import FLOAT16, FLOAT32
-from compiler.ir.loop import Intrinsic, expressions, walk
+from compiler.ir.loop import Intrinsic, Store, expressions, walk
 from compiler.ir.rewrite import loads
 from compiler.ops import shape
 from compiler.targets.profiles import PROFILES
@@ -42,6 +42,7 @@ def test_they_are_the_default_and_touch_only_constants_and_the_workloads_inputs_
         early = statements[: [isinstance(s, Intrinsic) and s.name == "await_inputs" for s in statements].index(True)]
         touched = {load.buffer for s in early for load in loads(*expressions(s))}
         touched |= {region.buffer for s in early if isinstance(s, Intrinsic) for region in s.regions}
+        assert {s.buffer for s in early if isinstance(s, Store) and s.buffer.scope == "global"} <= {*chain.outputs[1:]}
         assert all(buffer.constant or buffer in chain.given for buffer in touched if buffer.scope == "global")
 
 

@@ -33,6 +33,7 @@ from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost, map
 from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.accumulation import Team, share_totals, start_totals
+from compiler.schedule.rough import with_rough_maths
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
@@ -84,8 +85,8 @@ class _Problem:
 
 
 @lru_cache(maxsize=64)
-def _analyse(chain: Chain) -> _Problem | None:
-    makers = {part.outputs[0]: part for part in takewhile(is_elementwise, chain.parts[:-1])}
+def _analyse(chain: Chain, target: Target) -> _Problem | None:
+    makers = {part.outputs[0]: with_rough_maths(part, target) for part in takewhile(is_elementwise, chain.parts[:-1])}
     core = attention.describe(chain.after(len(makers)))
     if core is None or core.sizes[1] > FEW_ROWS or core.chain.outputs != chain.links[-1].outputs:
         return None
@@ -169,7 +170,7 @@ class _Plan:
 
 
 def space(chain: Chain, target: Target) -> Iterator[Knobs]:
-    if (problem := _analyse(chain)) is None:
+    if (problem := _analyse(chain, target)) is None:
         return
     queries, keys = problem.core.sizes[1:3]
     heights = sorted({ceil_div(queries, groups) for groups in (1, 2, 4, queries)}, reverse=True)
@@ -191,14 +192,14 @@ def _fits(plan: _Plan, target: Target) -> bool:
     return fits_block and plan.held_bytes // 4 + 48 <= registers
 
 
-def _plan(chain: Chain, knobs: Knobs) -> _Plan:
-    problem = _analyse(chain)
+def _plan(chain: Chain, target: Target, knobs: Knobs) -> _Plan:
+    problem = _analyse(chain, target)
     assert problem is not None, "the space of any other chain is empty"
     return _Plan(problem, **knobs)
 
 
 def estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
-    plan = _plan(chain, knobs)
+    plan = _plan(chain, target, knobs)
     batch, queries, _, depth, columns = plan.problem.core.sizes
     if math.prod(plan.grid) > target.max_grid[0]:
         return cost.IMPOSSIBLE
@@ -219,7 +220,7 @@ def estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
 
 
 def lower(chain: Chain, target: Target, knobs: Knobs) -> Program:
-    plan, builder = _plan(chain, knobs), Builder()
+    plan, builder = _plan(chain, target, knobs), Builder()
     batch, queries, _, _, columns = plan.problem.core.sizes
     count = batch * queries * plan.parts
     sizes = {"tops": count, "totals": count, "weighted": count * columns}
@@ -279,32 +280,37 @@ class _Block:
         overlaps = intrinsics.AWAIT_INPUTS.runs_on(self.target)
         if overlaps:
             builder.intrinsic(intrinsics.START_NEXT)
-        with builder.when(first < self.cached_tiles):
-            self._fetch(first, cached=True)
+        with builder.when(first < self.cached_tiles):  # no other launch touches the copies, which leave the workload
+            self._fetch(self._known(first, cached=True))
+            self._share_tile(self._known(first, cached=True))
         if overlaps:
             builder.intrinsic(intrinsics.AWAIT_INPUTS)
         self._fetch_biases(first)
         with builder.either(first < self.cached_tiles) as sides:
             for cached in sides:  # the query is in both, so that all their loads set out together
                 if not cached:
-                    self._fetch(first, cached=False)
+                    self._fetch(self._known(first, cached))
                 self._share_query()
+                if not cached:
+                    self._share_tile(self._known(first, cached))
         (top,), (total,) = start_totals(builder, _MAX), start_totals(builder, _SUM)
         (sums,) = start_totals(builder, _SUM, self.spans * self.span)
         with builder.loop("step", plan.steps, stop=plan.tiles - first if plan.steps > 1 else None) as step:
-            self._share_tile(first + step)
             builder.barrier()
-            score = builder.let("score", self._score(first + step))
-            with builder.when((step + 1 < plan.steps) & (first + step + 1 < plan.tiles)):
-                self._fetch_biases(first + step + 1)
-                with builder.either(first + step + 1 < self.cached_tiles) as sides:
+            score, following = builder.let("score", self._score(first + step)), first + step + 1
+            goes_on = (step + 1 < plan.steps) & (following < plan.tiles)
+            with builder.when(goes_on):
+                self._fetch_biases(following)
+                with builder.either(following < self.cached_tiles) as sides:
                     for cached in sides:
-                        self._fetch(first + step + 1, cached)
+                        self._fetch(self._known(following, cached))
             self._weigh(score, top, total, sums)
             builder.barrier()
             self._add_values(sums)
-            if plan.steps > 1:
+            if plan.steps > 1:  # outside the condition, where PoCL miscompiles it
                 builder.barrier()
+            with builder.when(goes_on):
+                self._share_tile(following)
         share_totals(builder, self.target, self.team, _SUM, [total])
         with builder.when(self.row < self.queries):
             self._store(partials, top[0], total[0], sums)
@@ -324,9 +330,13 @@ class _Block:
     def _at(self, value: Expr, side: _Side, key: Expr, offset: Expr) -> Expr:
         return substitute(value, {**self.point, **self.core.at(keys=key), **bind(side.axes, offset)})
 
-    def _fetch(self, tile: Expr, cached: bool) -> None:
-        """With the tile's number clamped to what is known of it, the choice between the cache and new keys folds."""
-        tile = arith.minimum(tile, max(self.cached_tiles - 1, 0)) if cached else arith.maximum(tile, self.cached_tiles)
+    def _known(self, tile: Expr, cached: bool) -> Expr:
+        """With a tile's number clamped to what is known of it, the choice between the cache and new keys folds."""
+        if cached:
+            return arith.minimum(tile, max(self.cached_tiles - 1, 0))
+        return arith.maximum(tile, self.cached_tiles)
+
+    def _fetch(self, tile: Expr) -> None:
         for (side, value), held in self.held.items():
             for register, key, _, offset in self._runs(side, tile):
                 with self.builder.loop("lane", side.width, Loop.VECTOR) as lane:
