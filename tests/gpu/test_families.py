@@ -6,13 +6,13 @@ import pytest
 
 from compiler import runtime
 from compiler.targets.profiles import PROFILES
-from tests.families_gpu import chains
+from tests.families_gpu import chains, decoding
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
 from tests.families_gpu.operations import DTYPES, check_operations
 from tests.families_gpu.windows import DRAWS, check_drawn
 
 pytestmark = pytest.mark.gpu
-ALL = CASES | CUDA_CASES
+ALL = CASES | CUDA_CASES | decoding.CASES
 
 
 @pytest.fixture(scope="module")
