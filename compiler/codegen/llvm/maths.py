@@ -52,22 +52,21 @@ def exp(f: Function, x: Value) -> Value:
     shifted = f.intrinsic("fmuladd", x, math.log2(math.e), _ROUNDER + 2 * 127)
     n = f.binary("fsub", shifted, _ROUNDER + 2 * 127)
     r = f.intrinsic("fmuladd", n, -_LN2_LOW, f.intrinsic("fmuladd", n, -_LN2_HIGH, x))
-    return _scaled_exp(f, r, shifted)
+    return _scaled(f, _polynomial(f, r, _EXP), shifted)
 
 
 def exp2(f: Function, x: Value) -> Value:
     x = _clamp(f, x, -254.0, 129.0)
     shifted = f.binary("fadd", x, _ROUNDER + 2 * 127)
     fraction = f.binary("fsub", x, f.binary("fsub", shifted, _ROUNDER + 2 * 127))
-    return _scaled_exp(f, f.binary("fmul", fraction, math.log(2)), shifted)
+    return _scaled(f, _polynomial(f, fraction, [c * math.log(2) ** n for n, c in enumerate(_EXP)]), shifted)
 
 
-def _scaled_exp(f: Function, r: Value, shifted: Value) -> Value:
-    """exp(r) * 2 ** n, where the low bits of `shifted` hold n + 2 * 127."""
+def _scaled(f: Function, result: Value, shifted: Value) -> Value:
+    """result * 2 ** n, where the low bits of `shifted` hold n + 2 * 127."""
     # 2 ** n as two factors, so that results overflow and become subnormal where they should.
     both = f.convert("bitcast", shifted, "i32")
     first = f.binary("lshr", both, 1)
-    result = _polynomial(f, r, _EXP)
     for exponent in (first, f.binary("sub", both, first)):
         result = f.binary("fmul", result, f.convert("bitcast", f.binary("shl", exponent, 23), "float"))
     return result

@@ -227,13 +227,14 @@ class _Unit:
             emit_write(self.b, write, point)
 
     def _finish(self, tile: Tile, acc: Buffer, corner: tuple[Expr, Expr]) -> None:
-        b, kind = self.b, Loop.UNROLL
+        b, cells = self.b, tile.cells(self.b)
         if self.product.epilogue_cycles > _LIGHT_EPILOGUE:
             spilled = b.allocate("finished", self.dtype, tile.size)
             for row, column in tile.cells(b):
                 b.store(spilled, tile.slot(row, column), acc[tile.slot(row, column)])
-            acc, kind = spilled, Loop.SERIAL
-        for row, column in tile.cells(b, kind):
+            is_plain = self.product.has_plain_epilogue and tile.width % tile.lanes == 0
+            acc, cells = spilled, tile.cells_abreast(b) if is_plain else tile.cells(b, Loop.SERIAL)
+        for row, column in cells:
             self._write(corner[0] + row, corner[1] + column, acc[tile.slot(row, column)])
 
     def _finish_transposed(self) -> None:

@@ -182,7 +182,9 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     near += rows * size / (tiling.block_n if panel_bytes <= 0.5 * target.l1_bytes else 1)
     far = batches * _far_bytes(tiling, target, a_bytes / batches, b_bytes / batches)
     feeding = 0.03 * near / costs.L2_RATE + 0.5 * max(near / costs.L2_RATE - 0.8 * tile.step_cycles(rows, vectors), 0)
-    stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + 0.02 * tiling.prefetch * rows / tiling.block_n)
+    # The rows of a convolution's windows take divisions to find, and registers to hold.
+    fetching = tiling.prefetch * (0.02 if len(product.k) == 1 else 0.1) * rows / tiling.block_n
+    stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + fetching)
     stalls += (0.25 if tiling.prefetch else 0.4) * far / costs.L3_RATE
     # No block before a thread's first has prefetched its weights.
     stalls += (

@@ -51,6 +51,15 @@ class Product:
         cycles = costs.vector_cycles([w.value for w in writes], [w.index for w in writes], along, self.lanes)
         return cycles + 3 * self.transposed
 
+    @cached_property
+    def has_plain_epilogue(self) -> bool:
+        """Whether all that it reads and writes is a scalar, a row, or rows that lie equally far apart."""
+        c, row, column = self.sum, Var("row", self.sizes[1]), Var("column", self.sizes[2])
+        accesses = rewrite.loads(*[value for w in c.kernel.writes for value in (w.value, w.buffer[w.index])])
+        indices = [rewrite.substitute(access.index, c.at(m=row, n=column)) for access in accesses]
+        steps = {(stride(index, row), stride(index, column)) for index in indices}
+        return all((down is not None and along == 1) or down == along == 0 for down, along in steps)
+
     def staged(self, side: str) -> tuple[Kernel, Expr]:
         c = self.sum
         if side == "a":

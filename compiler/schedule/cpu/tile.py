@@ -13,6 +13,8 @@ from compiler.schedule.cpu import costs, loops
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
+_ABREAST = 6  # vectors; any more would leave too few of 16 registers for each
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -38,6 +40,12 @@ class Tile:
             for start, count, lanes in loops.spans(self.width, self.lanes):
                 with loops.vectors(b, count, lanes) as column:
                     yield row, start + column
+
+    def cells_abreast(self, b: Builder) -> Iterator[tuple[Expr, Expr]]:
+        """The same with a few rows as one wide vector: their instructions then alternate, which hides long latencies."""
+        height = unroll_factor(self.rows, max(_ABREAST // self.vectors, 1))
+        with b.loop("row", self.rows // height) as rows, b.loop("lane", height * self.width, Loop.VECTOR) as lane:
+            yield rows * height + lane // self.width, lane % self.width
 
     def step(self, b: Builder, sums: Buffer, left: Callable[[Expr], Expr], right: Callable[[Expr], Expr]) -> None:
         """Adds `left(row) * right(column)` to every sum. The shorter side is innermost, and stays in registers."""
