@@ -20,6 +20,11 @@ class Operand:
     mask: Expr
 
     @property
+    def narrow(self) -> Expr:
+        """`value` in the stored type."""
+        return arith.select(self.mask, self.stored, 0)
+
+    @property
     def load(self) -> Load | None:
         """The access, if there is no prologue, so that the operand can be copied or read in place."""
         return self.stored if isinstance(self.stored, Load) else None

@@ -42,7 +42,7 @@ class Tile:
                     yield row, start + column
 
     def cells_abreast(self, b: Builder) -> Iterator[tuple[Expr, Expr]]:
-        """The same with a few rows as one wide vector: their instructions then alternate, which hides long latencies."""
+        """The same with a few rows as one wide vector, whose instructions alternate and so hide long latencies."""
         height = unroll_factor(self.rows, max(_ABREAST // self.vectors, 1))
         with b.loop("row", self.rows // height) as rows, b.loop("lane", height * self.width, Loop.VECTOR) as lane:
             yield rows * height + lane // self.width, lane % self.width

@@ -59,7 +59,7 @@ def analyse(attention: Attention, along_one_axis: bool) -> Problem:
 
 def _matrix(operand: Operand, batch: tuple[Var, ...], rows: tuple[Var, ...], k: tuple[Var, ...]) -> Matrix:
     if loads(operand.mask):
-        return Matrix(batch, rows or _UNIT, k, arith.select(operand.mask, operand.stored, 0))
+        return Matrix(batch, rows or _UNIT, k, operand.narrow)
     return Matrix(batch, rows or _UNIT, k, operand.stored, operand.mask)
 
 

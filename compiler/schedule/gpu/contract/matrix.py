@@ -154,7 +154,7 @@ def analyse_pair(kernel: Kernel) -> Problem | None:
 
 def _matrix(found: Contraction, rows: tuple[Var, ...], operand: Operand) -> Matrix:
     if loads(operand.mask):  # it could not be tested ahead of the tile's own bounds
-        return Matrix(found.batch, rows, found.k, arith.select(operand.mask, operand.stored, 0))
+        return Matrix(found.batch, rows, found.k, operand.narrow)
     return Matrix(found.batch, rows, found.k, operand.stored, operand.mask)
 
 

@@ -1,239 +1,27 @@
-"""The `split_attention` family: attention for few queries, as in decoding, with the keys divided among blocks.
-
-A block brings tiles of keys and values into shared memory for all the queries that share them, and has a team of
-threads for each query. A second launch weighs the blocks' sums against each other. The elementwise links that a chain
-may begin with, such as a rotary embedding or the appending to a cache, are computed as the operands are fetched.
-"""
+"""The launch in which each block attends to its share of the keys, and the one that combines the shares."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import product, takewhile
 
-from compiler.graph.few_rows import is_elementwise
-from compiler.graph.traits import FEW_ROWS
 from compiler.ir import arith, intrinsics, rewrite
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
-from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT32
-from compiler.ir.expr import Expr, Load, Var
-from compiler.ir.index import bind, stride, unflatten, volume
-from compiler.ir.kernel import Kernel
-from compiler.ir.loop import Launch, Loop, Program
+from compiler.ir.expr import Expr, Var
+from compiler.ir.index import bind, unflatten
+from compiler.ir.loop import Launch, Loop
 from compiler.ir.rewrite import loads, substitute
 from compiler.ir.tensor import reducer
 from compiler.ir.tensor_cores import WARP
-from compiler.schedule import attention
 from compiler.schedule.attention import DOT, WEIGHTED, Attention
-from compiler.schedule.contraction import Operand
-from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import cost, map
+from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.accumulation import Team, share_totals, start_totals
-from compiler.schedule.rough import with_rough_maths
+from compiler.schedule.gpu.split_attention.plan import Plan, Side
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
-_MOST_PARTS = 256
 _MAX, _SUM = reducer("max", FLOAT32), reducer("sum", FLOAT32)
-
-
-@dataclass(frozen=True)
-class _Side:
-    """The keys or the values. `width` neighbours along `axes` are fetched together."""
-
-    name: str
-    value: Expr
-    axes: tuple[Var, ...]
-    width: int
-    copies: tuple[tuple[Load, Expr], ...]  # where an output of the chain keeps an element, and that element
-
-    @property
-    def runs(self) -> int:
-        return volume(self.axes) // self.width
-
-    @property
-    def pitch(self) -> int:
-        """Odd in runs, so that threads that each read a key of their own meet no bank twice."""
-        return (self.runs | 1) * self.width
-
-
-@dataclass(frozen=True, eq=False)
-class _Problem:
-    """`core` has the elementwise links substituted into its score and its writes, as have `q` and `sides`."""
-
-    chain: Chain
-    core: Attention
-    q: Expr
-    sides: tuple[_Side, _Side]
-    others: tuple[Kernel, ...]  # for the outputs that no side copies
-
-    @cached_property
-    def cached_keys(self) -> int:
-        """How many of the first keys and values come from the workload's inputs and constants alone."""
-        (key,) = self.core.keys
-        values = [value for side in self.sides for value in (side.value, *dict(side.copies).values())]
-
-        def waits(count: int) -> bool:
-            read = loads(*[substitute(value, {key: arith.minimum(key, count)}) for value in values])
-            return not all(load.buffer.constant or load.buffer in self.chain.given for load in read)
-
-        return bisect_left(range(key.extent), True, key=waits)
-
-
-@lru_cache(maxsize=64)
-def _analyse(chain: Chain, target: Target) -> _Problem | None:
-    makers = {part.outputs[0]: with_rough_maths(part, target) for part in takewhile(is_elementwise, chain.parts[:-1])}
-    core = attention.describe(chain.after(len(makers)))
-    if core is None or core.sizes[1] > FEW_ROWS or core.chain.outputs != chain.links[-1].outputs:
-        return None
-
-    def inlined(value: Expr) -> Expr:
-        def element(node: Expr) -> Expr:
-            if not isinstance(node, Load) or (maker := makers.get(node.buffer)) is None:
-                return node
-            return substitute(inlined(maker.writes[0].value), bind(maker.axes + maker.writes[0].axes, node.index))
-
-        return rewrite.transform(value, element)
-
-    leaving, sides = [buffer for buffer in makers if buffer in chain.outputs], []
-    for name, operand, axes in (("key", core.k, core.depth), ("value", core.v, core.columns)):
-        whole = {load.buffer: load for load in loads(operand.value) if _covers(load, core.batch + core.keys + axes)}
-        copies = tuple((whole[buffer], inlined(whole[buffer])) for buffer in leaving if buffer in whole)
-        leaving = [buffer for buffer in leaving if buffer not in whole]
-        value = inlined(_narrow(operand))
-        width = math.gcd(axes[-1].extent if axes else 1, 16 // max(value.dtype.bytes, 2))
-        sides.append(_Side(name, value, axes, width, copies))
-    others = tuple(_reading(makers[buffer].changed(inlined)) for buffer in leaving)
-    writes = tuple(replace(write, value=inlined(write.value)) for write in core.writes)
-    core = replace(core, score=inlined(core.score), writes=writes)
-    return _Problem(chain, core, inlined(core.q.value), (sides[0], sides[1]), others)
-
-
-def _narrow(operand: Operand) -> Expr:
-    return arith.select(operand.mask, operand.stored, 0)
-
-
-def _covers(load: Load, axes: Sequence[Var]) -> bool:
-    """Whether it meets each element of its buffer at one point of `axes`."""
-    size = 1
-    for step, extent in sorted((stride(load.index, axis) or 0, axis.extent) for axis in axes):
-        size = size * extent if step == size else -1
-    return size == load.buffer.size and load.index.lo == 0 and load.index.hi == size - 1
-
-
-def _reading(kernel: Kernel) -> Kernel:
-    return replace(kernel, inputs=tuple(dict.fromkeys(load.buffer for load in loads(*kernel.expressions))))
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """A block takes `rows` queries through `steps` tiles of keys, with a thread for each query and key of a tile."""
-
-    problem: _Problem
-    rows: int
-    tile: int
-    steps: int
-
-    @property
-    def threads(self) -> int:
-        return self.rows * self.tile
-
-    @property
-    def tiles(self) -> int:
-        return ceil_div(self.problem.core.sizes[2], self.tile)
-
-    @property
-    def parts(self) -> int:
-        return ceil_div(self.tiles, self.steps)
-
-    @property
-    def grid(self) -> list[int]:
-        batch, queries, *_ = self.problem.core.sizes
-        return [batch, self.parts, ceil_div(queries, self.rows)]
-
-    def items(self, side: _Side) -> int:
-        """The runs of a tile that one thread fetches."""
-        return ceil_div(self.tile * side.runs, self.threads)
-
-    @property
-    def held_bytes(self) -> int:
-        return sum(self.items(side) * side.width * side.value.dtype.bytes for side in self.problem.sides)
-
-    @property
-    def shared_bytes(self) -> int:
-        tiles = sum(self.tile * side.pitch * side.value.dtype.bytes for side in self.problem.sides)
-        return tiles + 4 * self.rows * self.problem.core.sizes[3] + 20 * self.threads + 1024
-
-
-def space(chain: Chain, target: Target) -> Iterator[Knobs]:
-    if (problem := _analyse(chain, target)) is None:
-        return
-    queries, keys = problem.core.sizes[1:3]
-    heights = sorted({ceil_div(queries, groups) for groups in (1, 2, 4, queries)}, reverse=True)
-    for rows, tile in product(heights, (8, 16, WARP, 2 * WARP)):
-        tiles = ceil_div(keys, tile)
-        plan = _Plan(problem, rows, tile, 1)
-        wide = _Plan(problem, rows, 2 * tile, 1)
-        # A team narrower than a warp is only for a device that cannot hold the next size.
-        if not _fits(plan, target) or (tile < WARP and _fits(wide, target)) or (tile > WARP and keys <= WARP):
-            continue
-        counts = [parts for parts in (1, 2, 4, 6, 9, 12, 17, 24, 33, 48, 66, 132, _MOST_PARTS) if parts <= tiles]
-        for steps in sorted({ceil_div(tiles, parts) for parts in (*counts, min(tiles, _MOST_PARTS))}):
-            yield {"rows": rows, "tile": tile, "steps": steps}
-
-
-def _fits(plan: _Plan, target: Target) -> bool:
-    registers = min(target.registers_per_core // plan.threads, 255)
-    fits_block = plan.threads <= cost.most_threads(target) and plan.shared_bytes <= target.shared_bytes
-    return fits_block and plan.held_bytes // 4 + 48 <= registers
-
-
-def _plan(chain: Chain, target: Target, knobs: Knobs) -> _Plan:
-    problem = _analyse(chain, target)
-    assert problem is not None, "the space of any other chain is empty"
-    return _Plan(problem, **knobs)
-
-
-def estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
-    plan = _plan(chain, target, knobs)
-    batch, queries, _, depth, columns = plan.problem.core.sizes
-    if math.prod(plan.grid) > target.max_grid[0]:
-        return cost.IMPOSSIBLE
-    sums = 0 if plan.parts == 1 else 4 * batch * queries * plan.parts * (columns + 2)
-    main = cost.streaming(
-        target,
-        chain.traffic + sums,
-        blocks=math.prod(plan.grid),
-        threads=plan.threads,
-        issued=60 + plan.steps * (60 + 2.5 * (depth + max(columns, plan.tile)) + plan.held_bytes / 2),
-        moved=plan.steps * plan.held_bytes,
-        chain=cost.LATENCY * (1 + plan.steps) + plan.steps * cost.BARRIER * (4 + (plan.tile > WARP)),
-        registers=plan.held_bytes // 4 + 48,
-    )
-    finishing = cost.LAUNCH + 2 * cost.LATENCY + cost.memory_seconds(target, 2 * sums) if sums else 0.0
-    others = sum(map.estimate(one, target, map.best_knobs(one, target)).seconds for one in plan.problem.others)
-    return Estimate(main.seconds + finishing + others, {**main.features, "parts": plan.parts})
-
-
-def lower(chain: Chain, target: Target, knobs: Knobs) -> Program:
-    plan, builder = _plan(chain, target, knobs), Builder()
-    batch, queries, _, _, columns = plan.problem.core.sizes
-    count = batch * queries * plan.parts
-    sizes = {"tops": count, "totals": count, "weighted": count * columns}
-    partials = tuple(Buffer(f"partial_{name}", FLOAT32, size) for name, size in sizes.items() if plan.parts > 1)
-    with (
-        builder.loop("block", math.prod(plan.grid), Loop.BLOCK_X) as block,
-        builder.loop("thread", plan.threads, Loop.THREAD_X) as thread,
-    ):
-        _Block(builder, target, plan, block, thread).run(partials)
-    launches = [builder.finish("attend"), *([_finish(plan, target, partials)] if partials else [])]
-    for number, other in enumerate(plan.problem.others):
-        launches.append(map.launch(f"copy{number}", [other], target, map.best_knobs(other, target)))
-    return Program(chain, tuple(launches), partials)
 
 
 def _finite(top: Expr) -> Expr:
@@ -246,10 +34,10 @@ def _write(builder: Builder, core: Attention, point: Mapping[Var, Expr], weighte
         emit_write(builder, write, {**point, WEIGHTED: core.normalised(weighted, total, 1.0 / total)})
 
 
-class _Block:
+class Block:
     """Writes the work of one block. Past the last query or key it repeats that one, and stores nothing of it."""
 
-    def __init__(self, builder: Builder, target: Target, plan: _Plan, block: Expr, thread: Expr) -> None:
+    def __init__(self, builder: Builder, target: Target, plan: Plan, block: Expr, thread: Expr) -> None:
         self.builder, self.target, self.plan, self.thread = builder, target, plan, thread
         self.problem, self.core, self.team = plan.problem, plan.problem.core, Team(thread, plan.rows, plan.tile)
         _, self.queries, self.keys, self.depth, self.columns = self.core.sizes
@@ -315,7 +103,7 @@ class _Block:
         with builder.when(self.row < self.queries):
             self._store(partials, top[0], total[0], sums)
 
-    def _runs(self, side: _Side, tile: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+    def _runs(self, side: Side, tile: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Opens the loop over the thread's runs of a tile: each one's register, key, place in the tile and offset."""
         items = self.plan.items(side)
         with self.builder.loop("item", items, self._inner if items > 2 else Loop.UNROLL) as item:
@@ -327,7 +115,7 @@ class _Block:
                 run * side.width,
             )
 
-    def _at(self, value: Expr, side: _Side, key: Expr, offset: Expr) -> Expr:
+    def _at(self, value: Expr, side: Side, key: Expr, offset: Expr) -> Expr:
         return substitute(value, {**self.point, **self.core.at(keys=key), **bind(side.axes, offset)})
 
     def _known(self, tile: Expr, cached: bool) -> Expr:
@@ -447,7 +235,7 @@ def _added(terms: Sequence[Expr]) -> Expr:
     return terms[0] if len(terms) == 1 else _added(terms[::2]) + _added(terms[1::2])
 
 
-def _finish(plan: _Plan, target: Target, partials: Sequence[Buffer]) -> Launch:
+def finish(plan: Plan, target: Target, partials: Sequence[Buffer]) -> Launch:
     """A team for each element of the result, whose threads each take a few of the parts."""
     core, builder, threads = plan.problem.core, Builder(), cost.block_sizes(target, (128,))[0]
     batch, queries, _, _, columns = core.sizes
@@ -485,6 +273,3 @@ def _finish(plan: _Plan, target: Target, partials: Sequence[Buffer]) -> Launch:
             at = unflatten(output, [batch, queries, columns])
             _write(builder, core, core.at(batch=at[0], queries=at[1], columns=at[2]), weighted[0], total[0])
     return builder.finish("finish")
-
-
-FAMILY = Family("split_attention", space, estimate, lower, takes=Chain)

@@ -1,0 +1,104 @@
+"""The `stream` family: a product of few rows with constant weights, which it reads once, at the memory's rate.
+
+The weights are packed in the order of the threads that use them, and go straight to registers. A block asks for them
+before it waits for its inputs, so that they arrive while the kernels ahead of it run. A chain may put a norm of the
+rows first, which each block computes for itself, and may have several products of the same rows, as a gated pair does.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from compiler.ir import arith
+from compiler.ir.builder import Builder
+from compiler.ir.chain import Chain
+from compiler.ir.expr import Expr, Var
+from compiler.ir.kernel import Kernel
+from compiler.ir.loop import Loop, Program
+from compiler.ir.rewrite import substitute
+from compiler.ir.tensor_cores import WARP
+from compiler.schedule.family import Estimate, Family, Knobs
+from compiler.schedule.gpu import cost
+from compiler.schedule.gpu.stream.block import Block
+from compiler.schedule.gpu.stream.plan import BYTES, COLUMNS, QUAD, Plan, Problem, analyse
+from compiler.schedule.stages import ceil_div, packing
+from compiler.targets import Target
+
+_MOST_HELD = 40  # loads in a thread's registers
+
+
+def space(whole: Kernel | Chain, target: Target) -> Iterator[Knobs]:
+    if (problem := analyse(whole, target)) is None:
+        return
+    count = ceil_div(problem.n.extent, COLUMNS)
+    spans = {1, 2, 4} | {ceil_div(count, target.cores * waves) for waves in (1, 2)}
+    shapes = {(ceil_div(span, groups), groups) for span in spans for groups in (1, 2, 4) if groups <= span <= count}
+    for (tiles, groups), slices in product(sorted(shapes), (1, 2, 4, 8, 16)):
+        threads, turns = groups * slices * WARP, ceil_div(problem.steps, slices)
+        if threads > min(cost.most_threads(target), 512) or slices > problem.steps or (threads < 128 and turns > 4):
+            continue
+        most = [
+            held // (tiles * len(problem.weights)) for held in (8, 16, _MOST_HELD)[: 1 + 2 * (target.kind == "cuda")]
+        ]
+        depths = {ceil_div(turns, ceil_div(turns, depth)) for depth in most if depth}
+        for depth, staged in product(sorted(depths), (True,) if problem.norm else (False, True)):
+            plan = Plan(problem, tiles, groups, slices, depth, staged)
+            registers = min(target.registers_per_core // threads, 255)
+            is_short = plan.norm_elements <= (128 if target.kind == "cuda" else 32)
+            if is_short and plan.registers(target) <= registers and plan.shared_bytes(target) <= target.shared_bytes:
+                yield {"tiles": tiles, "groups": groups, "slices": slices, "depth": depth, "staged": staged}
+
+
+def _plan(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Plan:
+    problem = analyse(whole, target)
+    assert problem is not None, "the space of any other kernel is empty"
+    return Plan(problem, **knobs)
+
+
+def estimate(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate:
+    plan = _plan(whole, target, knobs)
+    problem, rows = plan.problem, plan.problem.m.extent
+    if plan.blocks > target.max_grid[0]:
+        return cost.IMPOSSIBLE
+    turns = plan.rounds * plan.depth
+    each = 3.0 if problem.instruction(target) else problem.vector * (rows + (problem.vector > 4)) + 1
+    reads = ceil_div(rows, 8) if problem.instruction(target) else rows
+    issued = 40 + turns * (plan.width * each + 2 * reads) + plan.posts(target) * len(problem.weights)
+    chain = cost.LATENCY * (1 + plan.rounds + (0 if plan.staged else turns / 16)) + cost.BARRIER * (1 + plan.staged)
+    if problem.norm:
+        issued += plan.norm_elements * 12
+        chain += plan.norm_passes * len(problem.norm.reductions) * 3 * cost.BARRIER
+    moved = turns * plan.width * BYTES + rows * problem.k.extent * problem.a.dtype.bytes / plan.threads
+    return cost.streaming(
+        target,
+        whole.traffic,
+        blocks=plan.blocks,
+        threads=plan.threads,
+        issued=issued,
+        moved=moved,
+        chain=chain,
+        registers=plan.registers(target),
+    )
+
+
+def lower(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
+    plan, builder = _plan(whole, target, knobs), Builder()
+    packings = tuple(_packing(plan.problem, f"packed{number}", one) for number, one in enumerate(plan.problem.weights))
+    with (
+        builder.loop("block", plan.blocks, Loop.BLOCK_X) as block,
+        builder.loop("thread", plan.threads, Loop.THREAD_X) as thread,
+    ):
+        Block(builder, target, plan, [one.outputs[0] for one in packings], block, thread).run()
+    return Program(whole, (builder.finish("stream"),), (), packings)
+
+
+def _packing(problem: Problem, name: str, weights: Expr) -> Kernel:
+    """By tile, step and thread, with zeros past the edges. It is the same for all knobs."""
+    extents = [ceil_div(problem.n.extent, COLUMNS), problem.steps, COLUMNS, QUAD * problem.vector]
+    tile, step, column, offset = axes = [Var(f"i{number}", extent) for number, extent in enumerate(extents)]
+    n, k = tile * COLUMNS + column, step * offset.extent + offset
+    element = substitute(weights, {problem.n: n, problem.k: k})
+    return packing(name, axes, arith.select((n < problem.n.extent) & (k < problem.k.extent), element, 0))
+
+
+FAMILY = Family[Any]("stream", space, estimate, lower, takes=(Kernel, Chain))

@@ -1,0 +1,229 @@
+"""The work of one block: its weights, the norm of the rows, the products, and the sums across its warps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from compiler.ir import arith, intrinsics, rewrite
+from compiler.ir.buffer import Buffer, Scope
+from compiler.ir.builder import Builder
+from compiler.ir.dtype import FLOAT16, FLOAT32, DType
+from compiler.ir.expr import ZERO, Expr
+from compiler.ir.index import bind, flatten, unflatten
+from compiler.ir.kernel import Kernel
+from compiler.ir.loop import Loop, Region
+from compiler.ir.rewrite import loads, substitute
+from compiler.ir.tensor import reducer
+from compiler.ir.tensor_cores import WARP
+from compiler.schedule.gpu import cost, row
+from compiler.schedule.gpu.access import always_safe
+from compiler.schedule.gpu.accumulation import Team, start_totals
+from compiler.schedule.gpu.fetch import fetch
+from compiler.schedule.gpu.reduce import vector_widths
+from compiler.schedule.gpu.stream.plan import BYTES, COLUMNS, QUAD, Plan
+from compiler.schedule.stages import ceil_div, emit_write
+from compiler.targets import Target
+
+_MOST_NORM_WORDS = 32  # registers for a norm's scale and bias
+
+
+class Block:
+    """Writes the work of one block. Past the last tile or row it repeats that one, and stores nothing of it."""
+
+    def __init__(
+        self, builder: Builder, target: Target, plan: Plan, packed: Sequence[Buffer], block: Expr, thread: Expr
+    ) -> None:
+        self.builder, self.target, self.plan, self.problem = builder, target, plan, plan.problem
+        self.packed, self.block, self.thread = packed, block, thread
+        self.group, self.slice, self.lane = unflatten(thread, [plan.groups, plan.slices, WARP])
+        self.rows, self.vector = plan.problem.m.extent, plan.problem.vector
+        self.instruction = plan.problem.instruction(target)
+        self.chains = ceil_div(4, plan.width)  # of sums for one tile, so that an instruction need not wait for the last
+        size = plan.depth * plan.tiles * self.vector
+        self.held = [self._registers("weights", buffer.dtype, size) for buffer in packed]
+        self.staged = builder.allocate("rows", self.problem.a.dtype, self.rows * self.problem.pitch, Scope.SHARED)
+        self.items = ceil_div(self.rows * plan.columns, plan.threads)  # the elements that a thread finishes
+        self.fetched: dict[Expr, Buffer] = {}
+
+    def _registers(self, name: str, dtype: DType, size: int) -> Buffer:
+        """A matrix instruction takes pairs of halves."""
+        if self.instruction:
+            return self.builder.allocate(name, DType.UINT32, size // 2)
+        return self.builder.allocate(name, dtype, size)
+
+    def run(self) -> None:
+        builder, plan, overlaps = self.builder, self.plan, intrinsics.AWAIT_INPUTS.runs_on(self.target)
+        if overlaps:
+            builder.intrinsic(intrinsics.START_NEXT)
+        self._fetch_for_writes(constant=True)
+        norm = self._start_norm(self.problem.norm) if self.problem.norm else None
+        with builder.loop("slot", plan.depth, Loop.UNROLL) as slot:
+            self._fetch_weights(ZERO, slot)
+        if overlaps:
+            builder.intrinsic(intrinsics.AWAIT_INPUTS)
+        self._fetch_for_writes(constant=False)
+        if plan.staged:
+            self._stage(norm)
+            builder.barrier()
+        each = self.instruction.sums(COLUMNS) * self.chains if self.instruction else self.rows
+        sums = [start_totals(builder, reducer("sum", FLOAT32), plan.tiles * each)[0] for _ in self.packed]
+        with builder.loop("round", plan.rounds) as turn, builder.loop("slot", plan.depth, Loop.UNROLL) as slot:
+            with builder.when(self._step(turn, slot) < self.problem.steps):
+                (self._multiply_on_cores if self.instruction else self._multiply)(sums, self._step(turn, slot), slot)
+            self._fetch_weights(turn + 1, slot)
+        boards = [self._post(own) for own in sums]
+        builder.barrier()
+        self._finish(boards)
+
+    def _step(self, turn: Expr, slot: Expr) -> Expr:
+        return (turn * self.plan.depth + slot) * self.plan.slices + self.slice
+
+    def _fetch_weights(self, turn: Expr, slot: Expr) -> None:
+        builder, plan, step = self.builder, self.plan, self._step(turn, slot)
+        last = ceil_div(self.problem.n.extent, COLUMNS) - 1
+        with builder.when(step < self.problem.steps), builder.loop("tile", plan.tiles, Loop.UNROLL) as tile:
+            number = arith.minimum((self.block * plan.groups + self.group) * plan.tiles + tile, last)
+            index = flatten([number, step, self.lane], [last + 1, self.problem.steps, WARP]) * self.vector
+            for held, packed in zip(self.held, self.packed):
+                count = BYTES // held.dtype.bytes
+                regions = [Region(held, (slot * plan.tiles + tile) * count, count), Region(packed, index, self.vector)]
+                once = intrinsics.LOAD_ONCE
+                builder.intrinsic(once if once.runs_on(self.target) else intrinsics.COPY, regions)
+
+    def _start_norm(self, norm: Kernel) -> row.Emitter:
+        """It will write to shared memory."""
+        (write,), lanes = norm.writes, self.plan.norm_lanes
+        number, k = (flatten(axes, [axis.extent for axis in axes]) for axes in (norm.axes, write.axes))
+        shared = replace(norm, writes=(replace(write, buffer=self.staged, index=number * self.problem.pitch + k),))
+        team = Team(self.thread, self.plan.threads // lanes, lanes)
+        emitter = row.Emitter(self.builder, self.target, shared, team, vector_widths(cost.loop_nests(norm))[-1])
+        if emitter.constant_words <= _MOST_NORM_WORDS:
+            emitter.fetch_constants()
+        else:
+            emitter.warm_constants(self.block)
+        return emitter
+
+    def _stage(self, norm: row.Emitter | None) -> None:
+        builder, problem, threads = self.builder, self.problem, self.plan.threads
+        if norm:
+            for number in (first + norm.team.group for first in range(0, self.rows, norm.team.groups)):
+                norm.run(bind(norm.kernel.axes, arith.minimum(number, self.rows - 1)), number < self.rows)
+        # A norm leaves only the zeros after its rows.
+        start, width = (problem.k.extent, 1) if norm else (0, self.vector)
+        runs = (problem.steps * QUAD * self.vector - start) // width
+        with builder.loop("item", ceil_div(self.rows * runs, threads), Loop.UNROLL) as item:
+            number, run = unflatten(item * threads + self.thread, [self.rows, runs])
+            with builder.when(number < self.rows), builder.loop("lane", width, Loop.VECTOR) as lane:
+                k = start + run * width + lane
+                builder.store(self.staged, number * problem.pitch + k, self._element(number, k))
+
+    def _element(self, number: Expr, k: Expr) -> Expr:
+        problem = self.problem
+        return arith.select(k < problem.k.extent, substitute(problem.a, {problem.m: number, problem.k: k}), 0)
+
+    def _fetch_row(self, number: Expr, step: Expr) -> Buffer:
+        """The elements of a row that go with the thread's weights."""
+        builder, run = self.builder, self.builder.allocate("run", self.problem.a.dtype, self.vector)
+        step = arith.minimum(step, self.problem.steps - 1)
+        with builder.loop("lane", self.vector, Loop.VECTOR) as lane:
+            k = (step * QUAD + self.lane % QUAD) * self.vector + lane
+            element = self.staged[number * self.problem.pitch + k] if self.plan.staged else self._element(number, k)
+            builder.store(run, lane, element)
+        return run
+
+    def _multiply(self, sums: Sequence[Buffer], step: Expr, slot: Expr) -> None:
+        builder, tiles = self.builder, self.plan.tiles
+        with builder.loop("row", self.rows, Loop.UNROLL) as number:
+            run = self._fetch_row(number, step)
+            with (
+                builder.loop("lane", self.vector, Loop.UNROLL) as lane,
+                builder.loop("tile", tiles, Loop.UNROLL) as tile,
+            ):
+                for own, held in zip(sums, self.held):
+                    a, b = (
+                        arith.cast(x, FLOAT32) for x in (run[lane], held[(slot * tiles + tile) * self.vector + lane])
+                    )
+                    builder.store(own, tile * self.rows + number, own[tile * self.rows + number] + a * b)
+
+    def _multiply_on_cores(self, sums: Sequence[Buffer], step: Expr, slot: Expr) -> None:
+        """The order of k within a step is free, so both operands' fragments are simply a thread's 16 bytes."""
+        builder, tiles, instruction = self.builder, self.plan.tiles, self.instruction
+        assert instruction is not None
+        words, each = BYTES // 4, instruction.sums(COLUMNS)
+        halves = [self._registers("pairs", FLOAT16, self.vector) for _ in range(ceil_div(self.rows, 8))]
+        for half, pairs in enumerate(halves):
+            run = self._fetch_row(arith.minimum(half * 8 + self.lane // QUAD, self.rows - 1), step)
+            builder.intrinsic(intrinsics.COPY, [Region(pairs, ZERO, words), Region(run, ZERO, self.vector)])
+        fragments = builder.allocate("fragments", DType.UINT32, 2 * words)
+        with builder.loop("word", words, Loop.UNROLL) as word:
+            for half in (0, 1):
+                builder.store(fragments, word * 2 + half, halves[half][word] if half < len(halves) else 0)
+        a, b = instruction.a_registers, instruction.b_registers
+        with builder.loop("piece", words // b, Loop.UNROLL) as piece, builder.loop("tile", tiles, Loop.UNROLL) as tile:
+            for own, held in zip(sums, self.held):
+                weights = Region(held, (slot * tiles + tile) * words + piece * b, b)
+                chain = (slot * (words // b) + piece) % self.chains
+                regions = [
+                    Region(own, (tile * self.chains + chain) * each, each),
+                    Region(fragments, piece * a, a),
+                    weights,
+                ]
+                builder.intrinsic(intrinsics.multiply(instruction), regions)
+
+    def _post(self, sums: Buffer) -> Buffer:
+        """To shared memory, by post, row and column."""
+        builder, plan = self.builder, self.plan
+        shape = [plan.posts(self.target), self.rows, plan.columns]
+        board = builder.allocate("posted", FLOAT32, math.prod(shape), Scope.SHARED)
+        quad, member = unflatten(self.lane, [COLUMNS, QUAD])
+        with builder.loop("tile", plan.tiles, Loop.UNROLL) as tile:
+            first = (self.group * plan.tiles + tile) * COLUMNS
+            if self.instruction:
+                with (
+                    builder.loop("half", ceil_div(self.rows, 8), Loop.UNROLL) as half,
+                    builder.when(half * 8 + quad < self.rows),
+                    builder.loop("lane", 2, Loop.VECTOR) as lane,
+                ):
+                    index = flatten([self.slice, half * 8 + quad, first + member * 2 + lane], shape)
+                    terms: list[Expr] = [
+                        sums[(tile * self.chains + n) * 4 + half * 2 + lane] for n in range(self.chains)
+                    ]
+                    builder.store(board, index, reduce(arith.add, terms))
+            else:
+                with builder.loop("row", self.rows, Loop.UNROLL) as number:
+                    index = flatten([self.slice * QUAD + member, number, first + quad], shape)
+                    builder.store(board, index, sums[tile * self.rows + number])
+        return board
+
+    def _output(self, item: Expr) -> tuple[Expr, Expr]:
+        number, column = unflatten(item * self.plan.threads + self.thread, [self.rows, self.plan.columns])
+        return number, self.block * self.plan.columns + column
+
+    def _fetch_for_writes(self, constant: bool) -> None:
+        """A bias or a residual sets out with the operands, so that nothing is waited for after the product."""
+        builder, m, n = self.builder, self.problem.m, self.problem.n
+        for load in loads(*[write.value for write in self.problem.writes]):
+            if load.buffer.constant == constant and always_safe(load) and self.items * len(self.fetched) < 16:
+                self.fetched[load] = builder.allocate("fetched", load.dtype, self.items)
+                with builder.loop("item", self.items, Loop.UNROLL) as item:
+                    point = {axis: arith.minimum(at, axis.hi) for axis, at in zip((m, n), self._output(item))}
+                    self._fetch_one(Region(self.fetched[load], item, 1), substitute(load, point))
+
+    def _fetch_one(self, to: Region, value: Expr) -> None:
+        fetch(self.builder, self.target, to, lambda _: value)
+
+    def _finish(self, boards: Sequence[Buffer]) -> None:
+        builder, problem, size = self.builder, self.problem, self.rows * self.plan.columns
+        with builder.loop("item", self.items, Loop.UNROLL) as item:
+            number, column = self._output(item)
+            with builder.when((number < self.rows) & (column < problem.n.extent)):
+                point = {problem.m: number, problem.n: column}
+                for board, result in zip(boards, problem.results):
+                    (total,) = start_totals(builder, reducer("sum", FLOAT32))
+                    with builder.loop("post", board.size // size, Loop.UNROLL) as post:
+                        builder.store(total, 0, total[0] + board[post * size + item * self.plan.threads + self.thread])
+                    point[result] = total[0]
+                ready = {load: held[item] for load, held in self.fetched.items()}
+                for write in problem.writes:
+                    emit_write(builder, replace(write, value=rewrite.replace(write.value, ready)), point)

@@ -1,0 +1,163 @@
+"""A product of few rows with constant weights, and how its columns and its depth are divided among warps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from compiler.graph import gated
+from compiler.graph.traits import FEW_ROWS
+from compiler.ir.chain import Chain
+from compiler.ir.dtype import FLOAT16, FLOAT32
+from compiler.ir.expr import Expr, Var
+from compiler.ir.index import bind, volume
+from compiler.ir.kernel import Kernel, Write
+from compiler.ir.rewrite import loads, substitute
+from compiler.ir.tensor_cores import WARP, MatrixInstruction, find_instruction
+from compiler.ir.unfused import parts_of
+from compiler.schedule.contraction import Contraction, recognise
+from compiler.schedule.gpu import accumulation, row
+from compiler.schedule.rough import with_rough_maths
+from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
+
+# In one step a warp takes a tile of 8 columns, each with 4 threads that hold 16 bytes of it: a tensor core's fragment.
+COLUMNS, QUAD, BYTES = 8, 4, 16
+_LEAST_WEIGHTS = 1 << 12
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """The products' operands and writes are in terms of three flat axes: `m`, `n` and `k`."""
+
+    norm: Kernel | None  # it makes `a`
+    m: Var
+    n: Var
+    k: Var
+    a: Expr
+    weights: tuple[Expr, ...]
+    results: tuple[Var, ...]
+    writes: tuple[Write, ...]
+
+    @property
+    def vector(self) -> int:
+        return BYTES // self.weights[0].dtype.bytes
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.k.extent, QUAD * self.vector)
+
+    @property
+    def pitch(self) -> int:
+        """Of the rows in shared memory. Odd in steps, so that two rows' quads meet no bank twice."""
+        return (self.steps | 1) * QUAD * self.vector
+
+    def instruction(self, target: Target) -> MatrixInstruction | None:
+        halves = self.a.dtype is self.weights[0].dtype is FLOAT16
+        return find_instruction("mma", FLOAT16, FLOAT32, target) if halves else None
+
+
+@lru_cache(maxsize=256)
+def analyse(whole: Kernel | Chain, target: Target) -> Problem | None:
+    parts = parts_of(whole)
+    norm = with_rough_maths(parts[0], target) if parts[1:] and row.analyse(parts[0]) else None
+    first = int(norm is not None)
+    kernel = gated.merged(whole.after(first)) if isinstance(whole, Chain) and parts[first + 1 :] else parts[first]
+    if kernel is None or kernel.outputs != whole.outputs or any(write.axes for write in kernel.writes):
+        return None
+    results = tuple(result for reduction in kernel.reductions for result in reduction.results)
+    products = [found for one in kernel.reductions if (found := _of_few_rows(replace(kernel, reductions=(one,))))]
+    kinds = {(one.m, one.n, one.k, one.a.value, one.b.stored.dtype) for one in products}
+    if len(products) != len(results) or len(kinds) != 1 or any(one.b.value.vars & {*results} for one in products):
+        return None
+    m, n, k = (Var(name, extent, uid=1) for name, extent in zip("mnk", products[0].sizes[1:]))
+    point = products[0].at(m=m, n=n, k=k)
+    a, *weights = (substitute(one.narrow, point) for one in (products[0].a, *(one.b for one in products)))
+    writes = with_rough_maths(kernel, target).changed(lambda value: substitute(value, point)).writes
+    if norm and not _makes(norm, a, m, k, writes):
+        return None
+    return Problem(norm, m, n, k, a, tuple(weights), results, writes)
+
+
+def _of_few_rows(kernel: Kernel) -> Contraction | None:
+    if (found := recognise(kernel)) is None or found.batch or found.dtype is not FLOAT32:
+        return None
+    found = found.swapped() if found.a.constant else found
+    _, m, n, k = found.sizes
+    is_float = found.a.stored.dtype.is_float and found.b.stored.dtype.is_float
+    return found if found.b.constant and is_float and 0 < m <= FEW_ROWS and n * k >= _LEAST_WEIGHTS else None
+
+
+def _makes(norm: Kernel, a: Expr, m: Var, k: Var, writes: Sequence[Write]) -> bool:
+    """Whether the rows that the norm writes are those of the operand, and are needed for nothing else."""
+    write, *others = norm.writes
+    is_needed = any(load.buffer == write.buffer for load in loads(*[later.value for later in writes]))
+    if others or is_needed or (volume(norm.axes), volume(write.axes)) != (m.extent, k.extent):
+        return False
+    return a is write.buffer[substitute(write.index, {**bind(norm.axes, m), **bind(write.axes, k)})]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A block has `groups` by `slices` warps. A group has `tiles` tiles of each product, and its warps take turns at
+    the steps along k, each with `depth` steps of weights on their way. `staged` rows go through shared memory."""
+
+    problem: Problem
+    tiles: int
+    groups: int
+    slices: int
+    depth: int
+    staged: bool
+
+    @property
+    def threads(self) -> int:
+        return self.groups * self.slices * WARP
+
+    @property
+    def columns(self) -> int:
+        return self.groups * self.tiles * COLUMNS
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.problem.n.extent, self.columns)
+
+    @property
+    def width(self) -> int:
+        """The loads of one thread in one step."""
+        return self.tiles * len(self.problem.weights)
+
+    @property
+    def rounds(self) -> int:
+        return ceil_div(self.problem.steps, self.slices * self.depth)
+
+    @property
+    def norm_lanes(self) -> int:
+        most = max(self.threads >> (self.problem.m.extent - 1).bit_length(), min(WARP, self.threads))
+        return min(most, 1 << (ceil_div(self.problem.k.extent, self.problem.vector) - 1).bit_length())
+
+    @property
+    def norm_passes(self) -> int:
+        """Each takes as many rows as there are teams."""
+        return ceil_div(self.problem.m.extent * self.norm_lanes, self.threads) if self.problem.norm else 0
+
+    @property
+    def norm_elements(self) -> int:
+        """Of one thread."""
+        return self.norm_passes * ceil_div(self.problem.k.extent, self.norm_lanes)
+
+    def posts(self, target: Target) -> int:
+        """The partial sums of one element."""
+        return self.slices * (1 if self.problem.instruction(target) else QUAD)
+
+    def shared_bytes(self, target: Target) -> int:
+        problem, rows = self.problem, self.problem.m.extent
+        sums = 4 * self.posts(target) * rows * self.columns * len(problem.weights)
+        norm = self.norm_passes * accumulation.shared_bytes(problem.norm, self.threads) if problem.norm else 0
+        return sums + norm + self.staged * rows * problem.pitch * problem.a.dtype.bytes + 128
+
+    def registers(self, target: Target) -> int:
+        problem, rows = self.problem, self.problem.m.extent
+        on_cores = problem.instruction(target) is not None
+        sums, operand = (4, 4 * ceil_div(rows, 8)) if on_cores else (rows, min(rows, 4) * problem.vector)
+        norm = 2 * ceil_div(problem.k.extent, self.norm_lanes) if problem.norm else 0
+        main = max(self.width, 4) * sums + operand * (2 if self.staged else min(self.depth, 8))
+        return 24 + 4 * self.width * self.depth + max(main, norm)
