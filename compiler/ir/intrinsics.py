@@ -1,6 +1,6 @@
 """The intrinsics, one row each: what a call reads, writes, starts and waits for, and which targets have it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 
@@ -79,7 +79,6 @@ class Signature:
     queue: Queue | None = None  # the one that `sync` acts on; with no `sync`, the one that the call's own work joins
     sync: Sync | None = None
     matrix: MatrixInstruction | None = None
-    blocks: int = 1  # of a cluster, which all make the same call, and on each of whose shared memory it acts
 
     def runs_on(self, target: Target) -> bool:
         return target.kind in self.kinds and target.sm in self.architectures
@@ -201,14 +200,6 @@ TENSOR_STORE_WAIT = Signature(
     "tensor_store_wait", (), (_PENDING,), architectures=_HOPPER, queue=Queue.TENSOR_STORES, sync=Sync.WAIT_READS
 )
 ASYNC_FENCE = Signature("async_fence", architectures=_HOPPER, sync=Sync.FENCE)
-
-# Clusters of two blocks
-
-# Each fetches the half of the tile that its coordinates name, the even block the first, and both get all of it.
-TENSOR_LOAD_PAIR = replace(TENSOR_LOAD, name="tensor_load_pair", blocks=2)
-MBARRIER_ARRIVE_PAIR = replace(MBARRIER_ARRIVE, name="mbarrier_arrive_pair", architectures=_HOPPER, blocks=2)
-# All threads of both meet, and see each other's mbarriers initialised.
-PAIR_BARRIER = Signature("pair_barrier", architectures=_HOPPER, blocks=2)
 
 # Tensor cores
 

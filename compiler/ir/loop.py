@@ -178,7 +178,6 @@ class Launch:
     allocations: tuple[Buffer, ...] = ()  # shared and local buffers, uninitialised at the start of a task or block
     tensor_maps: tuple[TensorMap, ...] = ()
     min_blocks: int = 1  # how many blocks should fit on a multiprocessor; the assembler caps registers to suit
-    cluster: int = 1  # neighbouring blocks that run together and reach each other's shared memory
 
     @cached_property
     def _extents(self) -> dict[Loop, int]:

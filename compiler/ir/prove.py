@@ -104,6 +104,12 @@ def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Ex
     weights = dict(parts(index)[0])
     for node in nodes(*facts):
         match node:
+            case Op("floormod", (Op("floordiv", (whole, Const(unit))), Const(radix))) if (
+                node.dtype is INDEX and min(unit, radix) > 0 and (joined := whole % (unit * radix)) in weights
+            ):
+                digit = Var(f"digit{node.digest}", int(radix), uid=1)
+                index += (digit * unit + whole % unit - joined) * weights[joined]
+                return _digits_apart(index, [replace(fact, {node: digit}) for fact in facts])
             case Op("floormod", (whole, Const(radix))) if node.dtype is INDEX and radix > 0 and node not in weights:
                 atom, weight = parts(whole)[0][0]
                 if scale := int(weights.get(atom, 0) / weight):

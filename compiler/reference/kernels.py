@@ -8,7 +8,7 @@ import numpy as np
 from compiler.ir.buffer import Buffer
 from compiler.ir.chain import Chain
 from compiler.ir.expr import Load, Var
-from compiler.ir.index import stride
+from compiler.ir.index import stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.prove import is_static, tabulate
 from compiler.ir.rewrite import loads, ordered
@@ -70,12 +70,16 @@ def sample_kernel(
     if isinstance(kernel, Chain):
         return _sample_chain(kernel, inputs, count, rng)
     extents = [axis.extent for axis in kernel.axes]
-    rows = max(count // max(prod(axis.extent for axis in write.axes) for write in kernel.writes), 16)
+    rows = max(count // _row_length(kernel), 16)
     if prod(extents) <= rows:
         points = spread({}, kernel.axes)
     else:
         points = {axis: _draw(axis.extent, rows, rng) for axis in kernel.axes}
     return _samples(kernel, inputs, points)
+
+
+def _row_length(kernel: Kernel) -> int:
+    return max(volume(write.axes) for write in kernel.writes)
 
 
 def _samples(kernel: Kernel, inputs: Sequence[np.ndarray], points: Points) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -89,11 +93,11 @@ def _sample_chain(
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Draws points of the last link, and computes only what those need of the others."""
     last, arrays = chain.parts[-1], dict(zip(chain.inputs, inputs, strict=True))
-    inner = [load for load in loads(*last.expressions) if load.buffer in chain.inner]
+    inner = [load for load in loads(*last.expressions) if load.buffer not in chain.inputs]
     # Along the other axes, more samples need nothing more.
     costly = [axis for axis in last.axes if any(axis in load.vars for load in inner)]
     free = [axis for axis in last.axes if axis not in costly]
-    rows = max(count // prod(axis.extent for axis in free), _FEWEST_ROWS)
+    rows = max(count // (volume(free) * _row_length(last)), _FEWEST_ROWS)
     drawn = {axis: _draw(axis.extent, rows, rng) for axis in costly}
     points = {last: spread(spread({}, costly) if prod(axis.extent for axis in costly) <= rows else drawn, free)}
     for part in reversed(chain.parts[:-1]):

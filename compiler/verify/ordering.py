@@ -214,8 +214,7 @@ class Block:
         elif mbarrier and sync is Sync.INITIALISE:
             mbarrier.expected = event.argument
         elif mbarrier and sync is Sync.ARRIVE:
-            assert isinstance(event.statement, Intrinsic)  # another block of its cluster is taken to keep step
-            mbarrier.add(team, team.signal(), count * event.statement.signature.blocks, event.argument * count)
+            mbarrier.add(team, team.signal(), count, event.argument * count)
         elif mbarrier and queue and sync is Sync.ARRIVE_AFTER:
             end = mbarrier.add(team, team.clock, count, 0)
             for use in team.open[queue]:

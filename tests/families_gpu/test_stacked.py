@@ -1,11 +1,12 @@
 """Two stacked products: which pairs become a chain, and that its one launch is verified."""
 
+import numpy as np
 import pytest
 
-from compiler import codegen, link, schedule
+from compiler import codegen, link, reference, schedule
 from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
-from tests.families_gpu.kernels import kernel_of, kernels_of, stacked
+from tests.families_gpu.kernels import kernel_of, kernels_of, random_inputs, stacked
 
 A100, H100 = PROFILES["a100"], PROFILES["h100"]
 
@@ -33,3 +34,9 @@ def test_the_launch_is_verified_and_its_products_overlap(rows, leaves, shortcut)
 )
 def test_products_that_no_block_could_hold_or_would_gain_by_stay_apart(sizes, target):
     assert len(kernels_of(stacked(*sizes), target)) == 2
+
+
+def test_samples_stay_few_when_the_first_result_also_leaves_the_chain():
+    chain = kernel_of(stacked(4500, 72, 200, 88, leaves=True), H100)
+    samples = reference.sample_kernel(chain, random_inputs(chain), 64, np.random.default_rng(0))
+    assert [0 < len(positions) <= 24 * 200 for positions, _ in samples] == [True, True]

@@ -103,6 +103,10 @@ def test_a_fact_about_a_digit_bounds_an_index_that_has_joined_it_up():
     above = (image * 50 + row - 1) * 8
     assert within(above, 0, 400 << 20, [row >= 1]).status == "proved"
     assert within(above, 0, 400 << 20, [row < 49]).status == "refuted"
+    step, thread = Var("step", 1 << 20), Var("thread", 256)
+    inside = step * 16 + thread // 8 % 16 < 700
+    assert within(step * 1024 + thread % 128 * 8, 0, 700 * 64 - 8, [inside]).status == "proved"
+    assert within(step * 1024 + thread % 128 * 8, 0, 700 * 64 - 9, [inside]).status != "proved"
 
 
 def test_an_index_from_data_is_undecided_until_it_is_clamped():

@@ -42,8 +42,7 @@ class _LaunchPrinter:
             self.dialect.definitions.setdefault("tensor_map", TENSOR_MAP)
             parameters.append(f"const __grid_constant__ ty_tensor_map {tensor_map_name(writer, number)}")
         if self.dialect.cuda:
-            cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" * (launch.cluster > 1)
-            writer.line(f'extern "C" __global__ void __launch_bounds__({launch.threads}, {launch.min_blocks}){cluster}')
+            writer.line(f'extern "C" __global__ void __launch_bounds__({launch.threads}, {launch.min_blocks})')
         else:
             writer.line(f"__kernel __attribute__((reqd_work_group_size{launch.block})) void")
         with writer.block(f"{symbol}({', '.join(parameters)})"):

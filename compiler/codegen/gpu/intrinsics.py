@@ -144,10 +144,6 @@ def _tensor_copy(writer: Writer, call: Intrinsic, loads: bool) -> None:
     if loads:
         route = f"shared::cluster.global.mbarrier::complete_tx::bytes [%0], {place}, [%{2 + rank}]"
         inputs.append(_shared(writer, "barrier"))
-        if call.signature.blocks > 1:
-            route = route.replace(" ", ".multicast::cluster ", 1) + f", %{3 + rank}"
-            inputs.append('"h"((unsigned short)3)')
-            passed[0] += f" + blockIdx.x % 2 * {call.regions[0].count // 2}"
     else:
         route = f"global.shared::cta.bulk_group {place}, [%0]"
     parameters = f"void *tile, {'void *barrier, ' * loads}const void *map{coordinates}"
@@ -285,17 +281,6 @@ _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     intrinsics.TENSOR_PREFETCH: _tensor_prefetch,
     intrinsics.TENSOR_LOAD: partial(_tensor_copy, loads=True),
     intrinsics.TENSOR_LOAD_PIXELS: _tensor_load_pixels,
-    intrinsics.TENSOR_LOAD_PAIR: partial(_tensor_copy, loads=True),
-    intrinsics.PAIR_BARRIER: partial(
-        _inline, "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
-    ),
-    intrinsics.MBARRIER_ARRIVE_PAIR: partial(
-        _on_mbarrier,
-        " ".join(
-            f"{{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, {rank}; mbarrier.arrive.shared::cluster.b64 _, [at]; }}"
-            for rank in (0, 1)
-        ),
-    ),
     intrinsics.TENSOR_STORE: partial(_tensor_copy, loads=False),
     intrinsics.TENSOR_STORE_COMMIT: partial(_inline, "cp.async.bulk.commit_group;"),
     intrinsics.TENSOR_STORE_WAIT: partial(_inline, "cp.async.bulk.wait_group.read {};"),

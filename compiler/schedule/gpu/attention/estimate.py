@@ -44,17 +44,17 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> tuple[float,
     issued = area * _softmax_cost(problem) + tiling.block_m * (columns + 24 * tiling.lanes) + fetching + 30 * threads
     if tiling.instruction == "fma":
         rows, keys, own = tiling.tile_m, tiling.block_n // tiling.lanes, columns // tiling.lanes
-        reading = 1.5 * threads * ((rows + keys) * depth + (rows + own) * tiling.block_n)
-        issued += max(area * (depth + columns) + reading / 6, reading)
+        reading = 2.2 * threads * ((rows + keys) * depth + (rows + own) * tiling.block_n)
+        issued += 1.5 * max(area * (depth + columns) + reading / 6, reading)
     else:
         reading = tiling.block_m / tiling.tile_m * tiling.block_n * (depth + columns) * 2
-        issued = 0.75 * issued + max(area * (depth + columns) / _mma_speedup(target), reading)
+        issued = 0.9 * issued + max(area * (depth + columns) / _mma_speedup(target), reading)
     needs = pipeline.registers(problem, target, tiling), pipeline.shared_bytes(problem, target, tiling)
     per_core = ceil_div(tiling.tiles(problem), target.cores)
     resident = min(cost.resident_blocks(target, threads, *needs), per_core)
     warps = resident * threads / 32
-    busy = min(warps / 4, 1) / (1 + 0.5 / max(warps / 4, 1))
-    waiting = (2 * cost.BARRIER + cost.LATENCY * 2 * (tiling.stages == 1)) / resident
+    busy = min(warps / 4, 1) / (1 + 0.9 / max(warps / 4, 1))
+    waiting = (1.5 * cost.BARRIER + cost.LATENCY * (tiling.stages == 1)) / resident
     mean, longest = _steps(problem, tiling)
     step = issued / rate / busy + waiting
     seconds = max(per_core * mean, longest * resident**0.5) * step + 4 * cost.LATENCY * per_core / resident
@@ -72,12 +72,12 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> tuple[float, dic
     groups, columns = tiling.block_m // tiling.tile_m * ceil_div(count, target.cores), shapes[2][1]
     # Cycles of one group's step: on the tensor cores, and in the softmax, where an exponential takes eight slots.
     multiplying = max(tiling.block_n, 32 + tiling.block_n * 0.75) * (rounded_up(problem.sizes[3], 16) + columns) / 32
-    weighing = tiling.block_n / 2 * max(_softmax_cost(problem) + 2, 8) + columns / 2 + 100
-    step = max(groups * (max(multiplying, weighing) + 0.3 * min(multiplying, weighing)), multiplying + weighing + 300)
+    weighing = 0.75 * tiling.block_n * max(_softmax_cost(problem) + 2, 8) + columns / 2 + 50
+    step = max(groups * (max(multiplying, weighing) + 0.7 * min(multiplying, weighing)), multiplying + weighing + 230)
     rounds = ceil_div(tiling.tiles(problem), count * (1 + paired)) * (1 + paired)
-    seconds = ((rounds * mean if rounds > 1 else longest) * step + rounds * (1000 + 3 * groups * columns)) * cycle
+    seconds = ((rounds * mean if rounds > 1 else longest) * step + rounds * (1100 + 4 * groups * columns)) * cycle
     seconds *= 1 + 0.02 * (tiling.stages == 2) + 0.03 * (rounds > 1 == hopper.query_slots(problem, target, tiling))
     copied = sum(element_count(matrix) for matrix, *sides in shapes if boxes(matrix, *sides) is None)
     extra = 2.2 * cost.LAUNCH + cost.memory_seconds(target, 8 * copied) if copied else 0.0
     features = {"warps": 4.0 * groups, "waves": rounds, "step_us": 1e6 * step * cycle, "extra_us": 1e6 * extra}
-    return seconds + extra + 5 * cost.LATENCY, features
+    return seconds + extra + 4 * cost.LATENCY, features

@@ -36,7 +36,7 @@ def _space(subject: Kernel | Chain, target: Target) -> Iterator[Knobs]:
         for tiling in tilings(problem, target):
             knobs = tiling._asdict()
             if tiling.instruction != "wgmma":
-                del knobs["gathered"], knobs["resident"], knobs["tensor_store"], knobs["teams"], knobs["paired"]
+                del knobs["gathered"], knobs["resident"], knobs["tensor_store"], knobs["teams"]
             if tiling.instruction != "fma" or not intrinsics.COPY_ASYNC.runs_on(target):
                 del knobs["asynchronous"]
             yield knobs
@@ -74,5 +74,5 @@ def _lower(subject: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
     return with_copies(Program(subject, tuple(launches), split.workspaces if split else ()), fillers, target)
 
 
-FAMILY: Family[Kernel] = Family("contract", _space, _estimate, _lower, {"teams": 1, "paired": False})
+FAMILY: Family[Kernel] = Family("contract", _space, _estimate, _lower, {"teams": 1})
 GATED: Family[Chain] = Family("gated", _space, _estimate, _lower, takes=Chain)

@@ -50,17 +50,6 @@ def boxes(matrix: Matrix, rows: int, depth: int) -> Boxes | None:
     return Boxes(matrix, axes, TensorMap(matrix.main.buffer, extents, tuple(strides), box, LINE, offset))
 
 
-class Halves(Boxes):
-    """Its box is half of a tile, which one block of a pair fetches for both."""
-
-    load = intrinsics.TENSOR_LOAD_PAIR
-
-
-def halves(matrix: Matrix, rows: int, depth: int) -> Halves | None:
-    found = boxes(matrix, rows // 2, depth)
-    return None if found is None else Halves(found.matrix, found.axes, found.tensor_map)
-
-
 @lru_cache(maxsize=256)
 def output_boxes(problem: Problem) -> Boxes | None:
     """The output in strips of one line, if the copy engine can write it."""

@@ -19,12 +19,11 @@ _MOST_REGISTERS, _PRODUCER_REGISTERS, _BESIDE_SUMS = 240, 32, 30
 class Slots:
     """The barriers of a ring, whose slots are used in turns.
 
-    `full` counts a slot's bytes as they arrive, and `empty` the groups that have finished reading it: in both blocks,
-    if they are `paired`.
+    `full` counts a slot's bytes as they arrive, and `empty` the groups that have finished reading it.
     """
 
-    def __init__(self, builder: Builder, prefix: str, count: int, paired: bool = False) -> None:
-        self.builder, self.count, self.paired = builder, count, paired
+    def __init__(self, builder: Builder, prefix: str, count: int) -> None:
+        self.builder, self.count = builder, count
         self.full, self.empty = (
             builder.allocate(prefix + name, DType.UINT64, count, Scope.SHARED, 8) for name in ("full", "empty")
         )
@@ -35,7 +34,7 @@ class Slots:
     def initialise(self, producers: int, readers: int) -> None:
         with self.builder.loop("slot", self.count, Loop.UNROLL) as slot:
             self.signal(intrinsics.MBARRIER_INIT, self.full, slot, producers)
-            self.signal(intrinsics.MBARRIER_INIT, self.empty, slot, readers * (1 + self.paired))
+            self.signal(intrinsics.MBARRIER_INIT, self.empty, slot, readers)
 
     def acquire(self, turn: Expr) -> None:
         self.signal(intrinsics.MBARRIER_WAIT, self.empty, turn, (turn // self.count + 1) % 2)
@@ -48,9 +47,7 @@ class Slots:
 
     def release(self, turn: Expr, thread: Expr) -> None:
         with self.builder.when(thread % WARP_GROUP < 1):
-            self.signal(
-                intrinsics.MBARRIER_ARRIVE_PAIR if self.paired else intrinsics.MBARRIER_ARRIVE, self.empty, turn
-            )
+            self.signal(intrinsics.MBARRIER_ARRIVE, self.empty, turn)
 
 
 class Tiles:

@@ -129,24 +129,21 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     rate, steps, groups = cost.instruction_rate(target), tiling.steps(problem), Groups(problem, tiling)
     area, per_core = tiling.block_m * tiling.block_n, ceil_div(tiling.tiles(problem), target.cores)
     instruction, kernel = tiling.matrix_instruction(problem, target), problem.contraction.kernel
-    # An instruction narrower than 128 columns spends more time reading a than multiplying, and one group alone
-    # leaves gaps between its own.
-    columns = max(groups.width, 32.0 + groups.width * 0.75) * (
-        1.15 if tiling.block_m * tiling.resident == instruction.m else 1
-    )
+    # An instruction reads all of a however narrow it is, and one group alone leaves gaps between its own.
+    columns = (14.0 + 0.97 * groups.width) * (1.15 if tiling.block_m * tiling.resident == instruction.m else 1)
     multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
-    fetching = (tiling.block_m + groups.width / (1 + tiling.paired)) * LINE / (1.4 * cost.cache_rate(target))
+    fetching = (tiling.block_m + groups.width) * LINE / (1.7 * cost.cache_rate(target))
     if tiling.gathered:
         fetching *= 1.2
-    waiting = 1.6 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)
+    waiting = 1.1 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)
     size = kernel.writes[0].buffer.dtype.bytes
-    scattered = 8.0 * problem.out_scatter * (2 if problem.out_vector == 1 else 1)
-    spread = size if tiling.tensor_store else 1.5 * size if groups.run > 2 else scattered
-    storing = area * (1.5 * _epilogue(kernel, target) / rate + spread / cost.cache_rate(target)) / tiling.resident**0.5
-    storing += cost.LATENCY * 4 * (1 - groups.fetched_ahead) ** 2
-    looping = steps * max(multiplying, fetching, waiting)
-    each = max(looping, storing) + 0.2 * min(looping, storing) if tiling.teams > 1 else looping + storing
-    seconds = (per_core - 1) * each + looping + storing + 3.0 * cost.LATENCY
+    scattered = 20.0 * problem.out_scatter * (2 if problem.out_vector == 1 else 1)
+    spread = 11.0 if tiling.split > 1 else size if tiling.tensor_store or groups.run > 2 else scattered
+    storing = area * (0.6 * _epilogue(kernel, target) / rate + spread / cost.cache_rate(target)) / tiling.resident**0.6
+    storing += cost.LATENCY * 6 * (1 - groups.fetched_ahead) ** 2
+    looping = steps * (max(multiplying, fetching, waiting) + 0.025 * min(multiplying, fetching))
+    each = max(looping, storing) + 0.1 * min(looping, storing) if tiling.teams > 1 else looping + storing
+    seconds = (per_core - 1) * each + looping + storing + (5.2 + (tiling.split > 1)) * cost.LATENCY
     memory = cost.memory_seconds(target, kernel.traffic)
     features = {
         "blocks": tiling.tiles(problem),
@@ -159,4 +156,4 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
         "waiting_us": 1e6 * waiting * steps * per_core,
         "storing_us": 1e6 * storing * per_core,
     }
-    return Estimate(cost.LAUNCH + max(seconds, memory) + 0.094 * min(seconds, memory), features)
+    return Estimate(cost.LAUNCH + max(seconds, memory) + 0.07 * min(seconds, memory), features)

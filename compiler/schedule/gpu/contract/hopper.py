@@ -16,7 +16,7 @@ from compiler.ir.loop import Launch, Loop, Region
 from compiler.ir.tensor_cores import WARP_GROUP
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.accumulation import Split
-from compiler.schedule.gpu.contract.boxes import LINE, Boxes, halves, output_boxes
+from compiler.schedule.gpu.contract.boxes import LINE, Boxes, output_boxes
 from compiler.schedule.gpu.contract.engine import Slots, Tiles, share_registers
 from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.im2col import addressed
@@ -31,7 +31,7 @@ from compiler.targets import Target
 
 def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matrix, split: Split | None) -> Launch:
     builder, groups = Builder(), Groups(problem, tiling)
-    blocks = min(tiling.tiles(problem), target.cores * tiling.resident) // (1 + tiling.paired) * (1 + tiling.paired)
+    blocks = min(tiling.tiles(problem), target.cores * tiling.resident)
     lacking = cost.spreading_bytes(target, blocks) - groups.shared_bytes
     spare = (lacking // 1024 + 1) * 1024 if lacking > 0 else 0
     consumers = groups.count * WARP_GROUP
@@ -50,8 +50,7 @@ def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matri
                 else:
                     with builder.when(TRUE if tiling.gathered else thread <= consumers):
                         roles.produce()
-    maps = [found.tensor_map for found in roles.maps.values()]
-    return replace(builder.finish("contract", maps, tiling.resident), cluster=1 + tiling.paired)
+    return builder.finish("contract", [found.tensor_map for found in roles.maps.values()], tiling.resident)
 
 
 class _Roles:
@@ -80,15 +79,10 @@ class _Roles:
             for name, matrix, rows, more in zip("ab", matrices, (tiling.block_m, groups.width), (0, spare))
         ]
         found = {side: addressed(matrices[side], self.tiles[side].rows, self.depth) for side in self.copied}
-        if tiling.paired:
-            found[1] = halves(matrices[1], groups.width, self.depth)
         found[2] = output_boxes(problem) if tiling.tensor_store else None
         self.maps: dict[int, Boxes] = {side: each for side, each in found.items() if each is not None}
         self.sums = Sums(builder, groups, thread)
-        self.slots, self.order = (
-            Slots(builder, "", tiling.stages, tiling.paired),
-            Slots(builder, "order_", tiling.teams),
-        )
+        self.slots, self.order = Slots(builder, "", tiling.stages), Slots(builder, "order_", tiling.teams)
         with builder.when(thread < 1):
             for number in range(len(self.maps)):
                 builder.intrinsic(intrinsics.TENSOR_PREFETCH, args=[number])
@@ -98,8 +92,6 @@ class _Roles:
                 self.order.signal(intrinsics.MBARRIER_INIT, self.order.full, team, readers)
             builder.intrinsic(intrinsics.ASYNC_FENCE)
         builder.barrier()
-        if tiling.paired:
-            builder.intrinsic(intrinsics.PAIR_BARRIER)
 
     @contextmanager
     def _tiles(self, team: Expr | None = None) -> Iterator[tuple[Tile, Expr]]:
@@ -145,11 +137,6 @@ class _Roles:
         if self.gathered:
             builder.intrinsic(intrinsics.COPY_COMMIT)
             builder.intrinsic(intrinsics.COPY_WAIT, args=[0])
-        if self.tiling.paired:  # the other block signals this one's barriers, which must still be there
-            turns = ceil_div(self.tiling.tiles(self.problem), self.block.hi + 1) * self.steps
-            idle = self.block >= (self.tiling.tiles(self.problem) - 1) % (self.block.hi + 1) + 1
-            with builder.loop("slot", stages) as slot:
-                self.slots.acquire(arith.select(idle, arith.lift(turns - self.steps), turns) + slot)
 
     def _loader(self, tile: Tile, side: int) -> Loader:
         tiles, depth = self.tiles[side], self.depth
@@ -162,8 +149,7 @@ class _Roles:
         if announce and self.copied:
             self.slots.expect(turn, sum(self.tiles[side].rows for side in self.copied) * LINE)
         for side in sides:
-            half = self.block % 2 * (self.groups.width // 2) if side and self.tiling.paired else 0
-            place = tile.batch, self._first_row(tile, side) + half, (tile.first_step + step) * self.depth
+            place = tile.batch, self._first_row(tile, side), (tile.first_step + step) * self.depth
             self.tiles[side].load(self.maps[side], self.copied.index(side), self.slots, turn, *place)
 
     def consume(self) -> None:

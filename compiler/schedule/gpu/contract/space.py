@@ -173,13 +173,12 @@ def _wgmma(problem: Problem, target: Target, instruction: MatrixInstruction) -> 
             if (resident > 1 and (blocks <= target.cores or teams > 1)) or (gathered and not is_plain):
                 continue
             by_engine = sink is not None and split == 1 and columns % sink.tensor_map.box[0] == 0
-            can_pair = problem.b.constant and not gathered and resident == split == 1 and m > 4 * rows and width >= 96
-            for tensor_store, paired in product((False, True)[: 1 + by_engine], (False, True)[: 1 + can_pair]):
+            for tensor_store in (False, True)[: 1 + by_engine]:
                 shape = (rows, columns, depth, height, columns, 1, split)
                 yield from _staged(
                     problem,
                     target,
-                    Tiling("wgmma", *shape, 2, "", repacked, True, gathered, resident, tensor_store, teams, paired),
+                    Tiling("wgmma", *shape, 2, "", repacked, True, gathered, resident, tensor_store, teams),
                 )
 
 
@@ -192,7 +191,7 @@ def _staged(problem: Problem, target: Target, tiling: Tiling) -> Iterator[Tiling
     turns = tiling.steps(problem) * ceil_div(tiling.tiles(problem), target.cores * resident)
     each = Groups(problem, tiling._replace(stages=3)).shared_bytes - groups.shared_bytes
     most = 2 + (room - groups.shared_bytes) // each
-    wanted = (4, 8, 12) if (tiling.tile_m, tiling.teams, tiling.paired) == (64, 1, False) else (6,)
+    wanted = (4, 8, 12) if (tiling.tile_m, tiling.teams) == (64, 1) else (6,)
     for stages in sorted({min(stages, max(turns, 2), most) for stages in wanted if most >= 2}):
         yield tiling._replace(stages=stages)
 

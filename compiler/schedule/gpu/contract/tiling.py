@@ -31,7 +31,6 @@ class Tiling(NamedTuple):
     resident: int = 0  # wgmma: the persistent blocks on each core
     tensor_store: bool = False  # wgmma: the copy engine writes the output
     teams: int = 1  # wgmma: sets of groups that take the block's tiles in turn
-    paired: bool = False  # wgmma: two blocks take tiles one above the other, and each fetches half the weights for both
 
     @property
     def threads(self) -> int:
@@ -53,13 +52,9 @@ class Tiling(NamedTuple):
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.sizes[3], self.block_k * self.split)
 
-    def down(self, problem: Problem) -> int:
-        """The rows of tiles. Pairs may need one that lies outside the product."""
-        return ceil_div(problem.sizes[1], self.block_m * (1 + self.paired)) * (1 + self.paired)
-
     def tiles(self, problem: Problem) -> int:
-        batch, _, n, _ = problem.sizes
-        return batch * self.down(problem) * ceil_div(n, self.block_n) * self.split
+        batch, m, n, _ = problem.sizes
+        return batch * ceil_div(m, self.block_m) * ceil_div(n, self.block_n) * self.split
 
 
 @dataclass(frozen=True)
