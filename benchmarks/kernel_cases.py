@@ -5,6 +5,7 @@ import math
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,12 @@ class Case:
 
 
 def attended(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool = False) -> np.ndarray:
-    result, hidden = np.empty_like(q), ~np.tri(q.shape[2], dtype=bool) & causal
-    for head in np.ndindex(q.shape[:2]):
-        weights = np.where(hidden, 0, np.exp(q[head] @ k[head].T / math.sqrt(q.shape[3])))
-        result[head] = weights @ v[head] / weights.sum(1, keepdims=True)
+    result, tokens = np.empty_like(q), q.shape[2]
+    for head, first in product(np.ndindex(q.shape[:2]), range(0, tokens, 128)):
+        rows, seen = slice(first, first + 128), slice(first + 128 if causal else tokens)
+        weights = np.exp(q[head][rows] @ k[head][seen].T / math.sqrt(q.shape[3]))
+        weights = np.tril(weights, first) if causal else weights
+        result[head][rows] = weights @ v[head][seen] / weights.sum(1, keepdims=True)
     return result
 
 

@@ -18,7 +18,7 @@ from compiler.ir.expr import FALSE, Const, Expr, Linear, Op, Var
 from compiler.ir.index import linear, parts
 from compiler.ir.rewrite import nodes, ordered, replace
 
-MOST_ENUMERATED = 1 << 18
+MOST_ENUMERATED = 1 << 19
 _SAMPLES = 1 << 13
 _FUNCTIONS: dict[str, Any] = {
     "floordiv": np.floor_divide,

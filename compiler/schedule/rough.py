@@ -18,8 +18,8 @@ from compiler.targets import Target
 LOG2_E = math.log2(math.e)
 # An error passes through these as a small error. Through a comparison or `floor` it could become a whole step.
 _SMOOTH = frozenset({"add", "sub", "mul", "div", "neg", "abs", "min", "max", "select", "exp", "exp2", "erf"})
-# log2(erfc(a)) / a, highest power first: it gives erf within 4e-5 of its value up to 4, where that has become 1.
-_ERFC = (0.0213936926, -0.142119843, -0.919991781, -1.6278541)
+# log2(erfc(a)) / a, highest power first: it gives erf within 4e-5 of its value, and exactly 1 at the reach.
+_ERFC, _ERFC_REACH = (0.0213936926, -0.142119843, -0.919991781, -1.6278541), 4.25
 
 
 def with_rough_maths(kernel: Kernel, target: Target) -> Kernel:
@@ -80,7 +80,7 @@ def _rough(node: Expr) -> Expr:
         case Op("div", (x, Const(divisor))) if 1e-30 < abs(divisor) < 1e30 and not float(divisor).is_integer():
             return x * (1 / divisor)
         case Op("erf", (x,)):
-            size = arith.minimum(arith.apply("abs", x), 4)
+            size = arith.minimum(arith.apply("abs", x), _ERFC_REACH)
             value = 1 - arith.apply("rough_exp2", arith.polynomial(_ERFC, size) * size)
             return arith.select(x < 0, -value, value)
     return node

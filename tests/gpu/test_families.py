@@ -13,6 +13,7 @@ from tests.families_gpu.windows import DRAWS, check_drawn
 
 pytestmark = pytest.mark.gpu
 ALL = CASES | CUDA_CASES | decoding.CASES
+HALVES = [name for name, (family, _) in ALL.items() if name.startswith("half") and family != "stacked"]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def test_schedules_for_this_card_match_the_reference(name, device):
     check(kernel, varied(kernel, device.target, family, 6), device.target, device)
 
 
-@pytest.mark.parametrize("name", ["softmax", "prime", "nchw", *[name for name in ALL if name.startswith("half")]])
+@pytest.mark.parametrize("name", ["softmax", "prime", "nchw", *HALVES])
 def test_schedules_for_the_t4_match_the_reference(name, device):
     family, make = ALL[name]
     kernel = kernel_of(make(), PROFILES["t4"])

@@ -11,6 +11,8 @@ import numpy as np
 from compiler import codegen, graph, link, reference, runtime, schedule
 from compiler.graph.attention import flattened
 from compiler.ir.chain import Chain
+from compiler.ir.unfused import parts_of
+from compiler.schedule.rough import with_rough_maths
 from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
 from tests.draws import INFINITIES, LARGE, NANS, Draw, run_graph
@@ -80,6 +82,15 @@ def assert_kernel_matches(kernel, inputs, got, share, may_overflow=False):
             )
 
 
+def roughly(kernel, inputs, target):
+    """The outputs under the cheaper arithmetic that CUDA kernels get."""
+    arrays = dict(zip(kernel.inputs, inputs))
+    for part in parts_of(kernel):
+        given = [arrays[buffer] for buffer in part.inputs]
+        arrays.update(zip(part.outputs, reference.run_kernel(with_rough_maths(part, target), given)))
+    return [arrays[buffer] for buffer in kernel.outputs]
+
+
 def _attends(kernel):
     return isinstance(kernel, Chain) and flattened(kernel) is not None
 
@@ -106,6 +117,8 @@ def run_draw(seed, kind, form="general"):
         seen.update([record.family, *[f"undecided {c.name}" for c in verification.checks if c.status == "undecided"]])
         if kind == "nvrtc":
             assert link.assemble(codegen.emit(program, target, "k_"), target).code
+            if any(with_rough_maths(part, target) is not part for part in parts_of(kernel)):
+                assert_kernel_matches(kernel, inputs, roughly(kernel, inputs, target), draw.share(precision))
             return reference.run_kernel(kernel, inputs)
         # Winograd's transforms spread a special value over its whole tile, so it is tried without them.
         spreads = draw.specials and record.family == "winograd"

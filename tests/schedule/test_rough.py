@@ -28,6 +28,13 @@ def test_every_half_gives_the_exact_result_or_its_neighbour(body):
     np.testing.assert_allclose(got.astype(float), want.astype(float), 2**-10, 2**-23)
 
 
+def test_erf_reaches_one_so_that_a_spelled_gelu_ends_in_zero():
+    body = "w = Cast<to=1>(x)  e = Erf(w)  s = Mul(e, w)  g = Add(s, w)  y = Cast<to=10>(g)"
+    exact, rough = kernels(body)
+    (got,) = reference.run_kernel(rough, [EVERY_HALF])
+    assert rough is not exact and not got[np.isfinite(EVERY_HALF) & (EVERY_HALF < -4.25)].any()
+
+
 def test_the_short_gelu_of_a_half_is_within_one_step_of_the_true_one():
     finite = np.where(np.isfinite(EVERY_HALF), EVERY_HALF, 0).astype(float)
     (got,) = reference.run_kernel(kernels("y = Gelu(x)")[0], [finite.astype(np.float16)])

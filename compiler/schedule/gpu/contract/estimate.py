@@ -138,7 +138,10 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     waiting = 1.1 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)
     size = kernel.writes[0].buffer.dtype.bytes
     scattered = 20.0 * problem.out_scatter * (2 if problem.out_vector == 1 else 1)
-    spread = 11.0 if tiling.split > 1 else size if tiling.tensor_store or groups.run > 2 else scattered
+    # A thread's run of float32 takes two stores, each of which fills half of every sector.
+    spread = size if tiling.tensor_store else size * (1.0 if size <= 2 else 5.0) if groups.run > 2 else scattered
+    if tiling.split > 1 and problem.out_vector > 1:
+        spread = 11.0
     storing = area * (0.6 * _epilogue(kernel, target) / rate + spread / cost.cache_rate(target)) / tiling.resident**0.6
     storing += cost.LATENCY * 6 * (1 - groups.fetched_ahead) ** 2
     looping = steps * (max(multiplying, fetching, waiting) + 0.025 * min(multiplying, fetching))
