@@ -166,6 +166,12 @@ def test_the_default_comes_from_the_family_made_for_the_kernel(family, build):
     assert schedule.default(kernel_of(build(), target), target).family == family
 
 
+def test_many_threads_share_out_the_points_of_a_deep_convolution():
+    target = replace(PROFILES["avx512"], threads=16)
+    kernel = kernel_of(conv(given(1, 14, 14, 256), weights(3, 3, 256, 256), channels_last=True), target)
+    assert schedule.default(kernel, target).knobs["by_points"]
+
+
 @pytest.mark.parametrize(("profile", "product"), [("avx2", "vfmadd.*ymm"), ("avx512", "vfmadd.*zmm"), ("neon", "fmla")])
 def test_a_tile_keeps_its_sums_in_registers(profile, product):
     target = PROFILES[profile]

@@ -78,14 +78,23 @@ def _blockings(product: Product, target: Target, rows: int, vectors: int) -> Ite
                     yield block_m, block_n, k_blocks, major
 
 
+def _shapes(product: Product, target: Target) -> list[tuple[int, int]]:
+    """The best tiles, and a narrower one if with those several threads would have to fetch the same weights."""
+    _, m, n, _ = product.sizes
+    ranked = tile.shapes(target, m, n, product.sum.dtype, 8)
+    narrowest = min(vectors for _, vectors in ranked[:3])
+    is_shared = product.constant_weights and ceil_div(n, narrowest * product.lanes) < target.threads
+    return ranked[:3] + [shape for shape in ranked[3:] if is_shared and shape[1] < narrowest][:1]
+
+
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     for swap, product in _products(kernel, target):
-        _, m, n, _ = product.sizes
+        m = product.sizes[1]
         last = product.k[-1].extent
         # LLVM reorders unrolled integer sums, and then runs out of registers.
         unroll = 1 if not product.sum.dtype.is_float else 9 if last <= 9 else 4
         placements = list(combinations(*_placements(product), (False, True)[: 1 + (kernel.traffic > target.l2_bytes)]))
-        for rows, vectors in tile.shapes(target, m, n, product.sum.dtype, 3):
+        for rows, vectors in _shapes(product, target):
             for block_m, block_n, k_blocks, major in _blockings(product, target, rows, vectors):
                 shape = {"swap": swap, "rows": rows, "vectors": vectors, "block_m": block_m, "block_n": block_n}
                 for a, b, prefetch in placements:
@@ -160,7 +169,9 @@ def _far_bytes(tiling: ProductTiling, target: Target, a_bytes: float, b_bytes: f
     passing = b_block / tiling.k_blocks
     a_stays = a_bytes + passing <= room or (tiling.major == "m" and a_block + passing <= room)
     b_stays = b_bytes <= room or (tiling.major == "n" and b_block <= room)
-    return a_bytes * (1 if a_stays else across) + b_bytes * (1 if b_stays else down)
+    sides = [(down, a_block), (across, b_block)][:: 1 if tiling.major == "m" else -1]
+    each_thread_once = costs.shared_out_bytes(target.threads / tiling.product.sizes[0], *sides)
+    return max(a_bytes * (1 if a_stays else across) + b_bytes * (1 if b_stays else down), each_thread_once)
 
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
@@ -185,7 +196,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     # The rows of a convolution's windows take divisions to find, and registers to hold.
     fetching = tiling.prefetch * (0.02 if len(product.k) == 1 else 0.1) * rows / tiling.block_n
     stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + fetching)
-    stalls += (0.25 if tiling.prefetch else 0.4) * far / costs.L3_RATE
+    stalls += (0.25 if tiling.prefetch else 0.4) * costs.far_cycles(target, far)
     # No block before a thread's first has prefetched its weights.
     stalls += (
         0.5 * b_bytes / batches / across / tiling.k_blocks * target.threads / costs.L3_RATE * product.constant_weights

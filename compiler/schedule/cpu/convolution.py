@@ -145,7 +145,11 @@ def convolution_of(kernel: Kernel, target: Target) -> Convolution | None:
 
 @dataclass(frozen=True)
 class WinogradTiling:
-    """Blocks are counted in tiles. If `fused`, a unit transforms its own patches and applies every filter to them."""
+    """Blocks are counted in tiles. If `fused`, a unit transforms its own patches and applies every filter to them.
+
+    `by_points`, there is one block, whose points are shared out. Each thread then fetches only its own weights and
+    patches, and a launch of its own transforms the sums.
+    """
 
     conv: Convolution
     patch: int
@@ -154,6 +158,7 @@ class WinogradTiling:
     block_m: int
     block_n: int
     fused: bool
+    by_points: bool
 
     @property
     def points(self) -> int:

@@ -103,6 +103,18 @@ def cold_cycles(target: Target, traffic: float) -> float:
     return traffic / min(target.bandwidth, 16.0 * target.threads) * HERTZ / 1e9
 
 
+def far_cycles(target: Target, traffic: float) -> float:
+    """For one thread to fetch that many bytes from beyond its core. The caches that many cores share are far away."""
+    return traffic / L3_RATE * max(target.threads / 4, 1)
+
+
+def shared_out_bytes(threads: float, outer: tuple[int, float], inner: tuple[int, float]) -> float:
+    """What all threads fetch if each takes a run of a grid. For each side: its blocks, and the bytes of one."""
+    busy = max(min(threads, outer[0] * inner[0]), 1)
+    run = outer[0] * inner[0] / busy
+    return busy * (max(run / inner[0], 1) * outer[1] + min(run, inner[0]) * inner[1])
+
+
 def worth_streaming(kernel: Kernel, target: Target) -> bool:
     """Whether the outputs are so large that the caches could not keep them for whoever reads them next."""
     return sum(buffer.bytes for buffer in kernel.outputs) >= max(target.l3_bytes // 2, 8 << 20)

@@ -7,7 +7,7 @@ from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import ZERO, Expr, Var
-from compiler.ir.index import bind, unflatten, volume
+from compiler.ir.index import as_index, bind, unflatten, volume
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
@@ -68,25 +68,43 @@ def _filters(tiling: WinogradTiling, channel: Expr, output: Expr) -> list[Expr]:
     return transforms.from_filter(taps, tiling.points)
 
 
+def _matrix(tiling: WinogradTiling, panel: Expr, point: Expr) -> Expr:
+    """Where the packed weights of a panel and a point start. Those that a thread needs next follow them."""
+    number = point * tiling.panels + panel if tiling.by_points else panel * tiling.points**2 + point
+    return number * tiling.conv.channels * tiling.width
+
+
 def _packing(tiling: WinogradTiling) -> Kernel:
-    """Constant filters, transformed at build time into [panel][point][channel][width]."""
+    """Constant filters, transformed at build time into [panel][point][channel][width], or with the point first."""
     channels, area = tiling.conv.channels, tiling.points**2
     axes = panel, channel, within = Var("panel", tiling.panels), Var("channel", channels), Var("within", tiling.width)
     values = _filters(tiling, channel, panel * tiling.width + within)
     packed = Buffer("packed_b", FLOAT32, volume(axes) * area, constant=True)
-    first = (panel * area * channels + channel) * tiling.width + within
-    writes = tuple(Write(packed, first + n * channels * tiling.width, value) for n, value in enumerate(values))
+    places = [_matrix(tiling, panel, as_index(point)) + channel * tiling.width + within for point in range(area)]
+    writes = tuple(Write(packed, place, value) for place, value in zip(places, values))
     sources = tuple(dict.fromkeys(load.buffer for load in loads(*values)))
     return Kernel(packed.name, sources, (packed,), axes, (), writes)
 
 
-class _Unit:
-    """Emits the work on one block of patches."""
+def _sums_size(tiling: WinogradTiling) -> int:
+    return tiling.points**2 * loops.odd_lines(tiling.height * tiling.block_n * tiling.width)
 
-    def __init__(self, b: Builder, tiling: WinogradTiling, down: Expr, patches: Buffer, packed: Buffer | None) -> None:
+
+class _Unit:
+    """Emits the work on one block of patches. Its `sums` are in scratch space unless they are given."""
+
+    def __init__(
+        self,
+        b: Builder,
+        tiling: WinogradTiling,
+        down: Expr,
+        patches: Buffer,
+        packed: Buffer | None,
+        sums: Buffer | None = None,
+    ) -> None:
         self.b, self.tiling, self.conv, self.down, self.patches = b, tiling, tiling.conv, down, patches
         self.area, self.span = tiling.points**2, tiling.block_n * tiling.width
-        self.sums = b.allocate("sums", FLOAT32, self.area * loops.odd_lines(tiling.height * self.span), Scope.SHARED)
+        self.sums = sums or b.allocate("sums", FLOAT32, _sums_size(tiling), Scope.SHARED)
         own = self.area * loops.odd_lines(self.conv.channels * tiling.width)
         self.weights = packed or b.allocate("filters", FLOAT32, own, Scope.SHARED)
 
@@ -96,14 +114,16 @@ class _Unit:
         with loops.block(b, "panel", across, tiling.block_n, tiling.panels) as panel:
             if not self.weights.constant:
                 self._transform_filters(panel)
-            with (
-                b.loop("point", self.area) as point,
-                loops.block(b, "tile", self.down, tiling.block_m, ceil_div(tiling.count, tiling.rows)) as which,
-            ):
-                for _, rows in loops.tiles(b, which, tiling.rows, tiling.count):
-                    self._multiply(Tile(rows, tiling.width, self.conv.lanes), point, which, panel, across)
+            with b.loop("point", self.area) as point:
+                self.multiply(point, panel, across)
         with loops.block(b, "patch", self.down, tiling.height, tiling.count) as patch:
-            self._finish(patch, across)
+            self.finish(patch, across)
+
+    def multiply(self, point: Expr, panel: Expr, across: Expr) -> None:
+        b, tiling = self.b, self.tiling
+        with loops.block(b, "tile", self.down, tiling.block_m, ceil_div(tiling.count, tiling.rows)) as which:
+            for _, rows in loops.tiles(b, which, tiling.rows, tiling.count):
+                self._tile(Tile(rows, tiling.width, self.conv.lanes), point, which, panel, across)
 
     def _transform_filters(self, panel: Expr) -> None:
         b, tiling = self.b, self.tiling
@@ -112,18 +132,18 @@ class _Unit:
                 values = _filters(tiling, channel, panel * tiling.width + within)
                 _store_all(b, self.weights, channel * tiling.width + within, self.weights.size // self.area, values)
 
-    def _multiply(self, tile: Tile, point: Expr, which: Expr, panel: Expr, across: Expr) -> None:
+    def _tile(self, tile: Tile, point: Expr, which: Expr, panel: Expr, across: Expr) -> None:
         b, tiling, channels = self.b, self.tiling, self.conv.channels
         turn = which - self.down * tiling.block_m
         left = point * (self.patches.size // self.area) + (turn if tiling.fused else which) * tiling.rows * channels
         matrix = channels * tiling.width
-        right = (panel * self.area + point) * matrix if self.weights.constant else point * loops.odd_lines(matrix)
+        right = _matrix(tiling, panel, point) if self.weights.constant else point * loops.odd_lines(matrix)
         acc, factor = b.allocate("acc", FLOAT32, tile.size), unroll_factor(channels, 4)
         for row, column in tile.cells(b):
             b.store(acc, tile.slot(row, column), 0)
         with b.loop("k", channels // factor) as outer:
             if self.weights.constant:
-                # Each tile fetches its share of the next point's weights.
+                # Each tile fetches its share of the next weights.
                 share = ceil_div(factor * tiling.width, tiling.block_m)
                 for line in range(0, share, _LINE):
                     loops.prefetch(
@@ -137,7 +157,7 @@ class _Unit:
         for row, column in tile.cells(b):
             b.store(self.sums, first + (turn * tiling.rows + row) * self.span + column, acc[tile.slot(row, column)])
 
-    def _finish(self, patch: Expr, across: Expr) -> None:
+    def finish(self, patch: Expr, across: Expr) -> None:
         b, tiling, conv, span = self.b, self.tiling, self.conv, self.span
         points, plane, vectors = tiling.points, self.sums.size // self.area, span // conv.lanes
         half = b.allocate("half", FLOAT32, tiling.patch * points * span, Scope.SHARED)
@@ -183,6 +203,15 @@ def _products(tiling: WinogradTiling, target: Target, patches: Buffer | None, pa
     return b.finish("winograd")
 
 
+def _by_points(tiling: WinogradTiling, target: Target, patches: Buffer, packed: Buffer, sums: Buffer) -> list[Launch]:
+    products, ends = Builder(), Builder()
+    with loops.shared_out(products, [tiling.points**2, tiling.panels], 32 * target.threads) as (point, panel):
+        _Unit(products, tiling, ZERO, patches, packed, sums).multiply(point, panel, ZERO)
+    with loops.shared_out(ends, [tiling.count], 4 * target.threads) as (patch,):
+        _Unit(ends, tiling, ZERO, patches, packed, sums).finish(patch, ZERO)
+    return [products.finish("winograd"), ends.finish("transform_back")]
+
+
 def lower(kernel: Kernel, target: Target, tiling: WinogradTiling) -> Program:
     conv = tiling.conv
     staged = [copy for copy in (conv.staged_image, conv.staged_weights) if copy is not None]
@@ -199,7 +228,12 @@ def lower(kernel: Kernel, target: Target, tiling: WinogradTiling) -> Program:
             _transform_patch(b, tiling, patch, patches, patch)
         launches.append(b.finish("transform"))
         workspaces.append(patches)
-    launches.append(_products(tiling, target, patches, packings[0].outputs[0] if packings else None))
+    if tiling.by_points:
+        assert patches is not None
+        workspaces.append(Buffer("point_sums", FLOAT32, _sums_size(tiling)))
+        launches += _by_points(tiling, target, patches, packings[0].outputs[0], workspaces[-1])
+    else:
+        launches.append(_products(tiling, target, patches, packings[0].outputs[0] if packings else None))
     if conv.finishing is not None and conv.staged_sums is not None:
         launches.append(mapping.default_launch(conv.finishing, target, "finish"))
         workspaces.append(conv.staged_sums)

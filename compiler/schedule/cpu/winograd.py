@@ -28,9 +28,11 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
             down, across = ceil_div(count, rows), ceil_div(conv.filters, vectors * conv.lanes)
             heights = {tile.even_block(down, size) for size in (1, 2, 3, 4, 8, 16, 32, ceil_div(down, target.threads))}
             widths = {tile.even_block(across, size) for size in (1, 2, 4)}
+            shape = {"patch": patch, "rows": rows, "vectors": vectors}
+            if conv.sum.b.constant and target.threads > 1 and count <= conv.channels + conv.filters:
+                yield {**shape, "block_m": down, "block_n": across, "fused": False, "by_points": True}
             for block_m, block_n, fused in combinations(sorted(heights), sorted(widths), (False, True)):
-                shape = {"patch": patch, "rows": rows, "vectors": vectors}
-                knobs: Knobs = {**shape, "block_m": block_m, "block_n": block_n, "fused": fused}
+                knobs: Knobs = {**shape, "block_m": block_m, "block_n": block_n, "fused": fused, "by_points": False}
                 tiling = WinogradTiling(conv, **knobs)
                 if tiling.scratch_bytes <= 2 * target.l2_bytes or (block_m == block_n == 1 and not fused):
                     yield knobs
@@ -40,6 +42,30 @@ def _tiling(kernel: Kernel, target: Target, knobs: Knobs) -> WinogradTiling:
     conv = convolution_of(kernel, target)
     assert conv is not None
     return WinogradTiling(conv, **knobs)
+
+
+def _bytes(tiling: WinogradTiling) -> tuple[int, int]:
+    """Of the weights and of the patches, once they are transformed."""
+    each = 4 * tiling.points**2 * tiling.conv.channels
+    return each * tiling.conv.filters, each * tiling.count
+
+
+def _far_bytes(tiling: WinogradTiling, target: Target) -> float:
+    """What the products read from beyond a core's own caches."""
+    conv, area, (down, across), (weight_bytes, patch_bytes) = (
+        tiling.conv,
+        tiling.points**2,
+        tiling.blocks,
+        _bytes(tiling),
+    )
+    sum_bytes, room = 4 * area * tiling.count * conv.filters, 0.7 * target.l2_bytes - tiling.scratch_bytes
+    if tiling.by_points:
+        return weight_bytes + patch_bytes * (1 + target.threads / area) + sum_bytes
+    weights, patches = weight_bytes * conv.sum.b.constant, patch_bytes * (not tiling.fused)
+    again = weights * (1 if weight_bytes <= room else down) + patches * (1 if patch_bytes / down <= room else across)
+    columns = 1 if tiling.fused else across
+    each_thread_once = costs.shared_out_bytes(target.threads, (down, patches / down), (columns, weights / columns))
+    return max(again, each_thread_once) + 3 * sum_bytes * (room < 0)
 
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
@@ -52,19 +78,24 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     )
     inputs = area * count * ceil_div(conv.channels, conv.lanes) * 4.0
     outputs = count * tiling.panels * (area * 2.5 * tiling.vectors + tiling.patch**2 * 12 / tiling.block_n)
-    weight_bytes, patch_bytes = 4 * area * conv.channels * conv.filters, 4 * area * conv.channels * count
-    room = 0.7 * target.l2_bytes
-    far = weight_bytes * (down if weight_bytes + tiling.scratch_bytes > room else 1) * conv.sum.b.constant
-    far += 0 if tiling.fused else patch_bytes * (across if patch_bytes / down + tiling.scratch_bytes > room else 1)
-    far += area * 4 * count * conv.filters * 3 * (tiling.scratch_bytes > room)
+    weight_bytes, patch_bytes = _bytes(tiling)
+    far, rows = _far_bytes(tiling, target), tiling.rows
+    # A short tile waits for the second cache, unless the tile before it has left the weights in the first.
+    feeding = max(tiling.width * 4 / costs.L2_RATE - 0.8 * tile.step_cycles(rows, tiling.vectors), 0)
+    passes = down if 4 * conv.channels * tiling.width <= 0.6 * target.l1_bytes else ceil_div(count, rows)
+    stalls = 0.5 * feeding * area * conv.channels * tiling.panels * passes + 0.4 * costs.far_cycles(target, far)
     weights = 0 if conv.sum.b.constant else down * weight_bytes / target.vector_bytes * 2.5
-    work = inner + outputs + weights + 0.4 * far / costs.L3_RATE + inputs * tiling.fused
-    units = down * (1 if tiling.fused else across)
-    uneven = down * tiling.block_m * tiling.rows / count
+    work = inner + weights + stalls + inputs * tiling.fused + outputs * (not tiling.by_points)
+    units = area * tiling.panels if tiling.by_points else down * (1 if tiling.fused else across)
+    uneven = 1 if tiling.by_points else down * tiling.block_m * rows / count
     cycles = costs.launch_cycles(target, work * (1 + (uneven - 1) * min(1, target.threads / units)), units)
     cycles = costs.overlap(cycles, costs.cold_cycles(target, weight_bytes * conv.sum.b.constant))
     if not tiling.fused:
-        cycles += costs.launch_cycles(target, inputs + 0.5 * patch_bytes / costs.L3_RATE, 4 * target.threads)
+        cycles += costs.launch_cycles(target, inputs + 3 * costs.far_cycles(target, patch_bytes), 4 * target.threads)
+    if tiling.by_points:
+        cycles += costs.launch_cycles(
+            target, outputs + costs.far_cycles(target, 4 * area * count * conv.filters), count
+        )
     cycles += sum(mapping.best(copy, target)[1] for copy in conv.copies)
     features = {"inner": inner, "far": far, "ends": outputs, "packing": inputs + weights, "units": units}
     return Estimate(cycles / costs.HERTZ, {**features, "block": tiling.scratch_bytes})
@@ -82,4 +113,4 @@ CAVEAT = finding(
     severity="note",
     fix=Fix("Build without Winograd", {"exclude": "winograd"}),
 )
-FAMILY = Family("winograd", space, estimate, lower, caveat=CAVEAT)
+FAMILY = Family("winograd", space, estimate, lower, {"by_points": False}, caveat=CAVEAT)
