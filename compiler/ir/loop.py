@@ -20,6 +20,8 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.tensor_cores import MatrixInstruction
 from compiler.ir.unfused import Computation
 
+MOST_LANES = 64  # of a vector loop that a CPU runs as one wide vector
+
 
 class Loop(StrEnum):
     SERIAL = "serial"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from compiler import graph, reference
-from compiler.ir.tensor import Workload
+from compiler.ir.tensor import Tensor, Workload, topological
 from compiler.last_check.exact import Exact
 from compiler.measure import answers
 from compiler.options import Options
@@ -20,6 +20,7 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 MODEL_FORMATS = ("onnx", "tensorflow")
 PEER = "ONNX Runtime"
 SAMPLES = 1024  # of each output of a definition
+_HUGE, _FEWER_ROWS = 1 << 24, 64
 TIMING_SECONDS = 0.3
 
 
@@ -56,6 +57,19 @@ def from_peer(path: Path, options: Options, threads: int, ports: Sequence[graph.
     return Case(inputs, expected, peer.model, peer.constants)
 
 
+def _positions(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
+    """Both ends and random ones. Behind a huge intermediate, such as attention's scores, they lie in fewer rows."""
+    if tensor.size <= SAMPLES:
+        return np.arange(tensor.size)
+    drawn = np.concatenate([[0, tensor.size - 1], rng.integers(0, tensor.size, SAMPLES)])
+    largest = max((one.size for one in topological([tensor]) if one.body is not None), default=0)
+    if len(tensor.shape) < 2 or largest < max(_HUGE, 4 * tensor.size):
+        return drawn
+    columns = drawn[2:].reshape(_FEWER_ROWS, -1) % tensor.shape[-1]
+    columns[:, 0] = drawn[:_FEWER_ROWS] % tensor.shape[-1]
+    return drawn[:_FEWER_ROWS, None] // tensor.shape[-1] * tensor.shape[-1] + columns
+
+
 def from_numpy(workload: Workload, given: Arrays | None) -> Case:
     for positive in (False, True):
         rng = np.random.default_rng(1)
@@ -64,10 +78,8 @@ def from_numpy(workload: Workload, given: Arrays | None) -> Case:
         }
         values, outputs = {tensor: inputs[tensor.name] for tensor in workload.inputs}, {}
         for name, tensor in zip(workload.output_names, workload.outputs):
-            where = np.arange(min(tensor.size, SAMPLES))
-            if tensor.size > SAMPLES:
-                where = np.concatenate([[0, tensor.size - 1], rng.integers(0, tensor.size, SAMPLES)])
-            outputs[name] = (where, reference.sample_tensor(tensor, values, where))
+            where = _positions(tensor, rng)
+            outputs[name] = (where.reshape(-1), reference.sample_tensor(tensor, values, where).reshape(-1))
         if given or all(np.isfinite(found).all() for _, found in outputs.values()):
             break
     return Case(inputs, Expected("NumPy", dict(outputs)))

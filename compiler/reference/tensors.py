@@ -77,8 +77,13 @@ def evaluate(tensors: Sequence[Tensor], given: Mapping[Tensor, np.ndarray] | Non
 
 
 def sample_tensor(tensor: Tensor, given: Mapping[Tensor, np.ndarray], positions: np.ndarray) -> np.ndarray:
-    """The elements at some row-major positions, computing no more of the producers than it pays to."""
+    """The elements at some row-major positions, computing no more of the producers than it pays to.
+
+    The positions in one row of a matrix of them share what depends only on the indices that they agree in.
+    """
     values = _Values(given)
     if tensor.body is None or isinstance(tensor, Simulated) or not tensor.shape or not tensor.size:
         return values.whole(tensor).reshape(-1)[positions]
-    return values.at(tensor, dict(zip(tensor.axes, np.unravel_index(positions, tensor.shape))))
+    indices = np.unravel_index(positions, tensor.shape)
+    shared = [index[:, :1] if index.ndim == 2 and (index == index[:, :1]).all() else index for index in indices]
+    return np.broadcast_to(values.at(tensor, dict(zip(tensor.axes, shared))), positions.shape).copy()

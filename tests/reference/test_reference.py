@@ -45,4 +45,7 @@ def test_samples_agree_with_whole_tensors_and_kernels():
         positions = rng.integers(0, output.size, 20)
         whole = reference.evaluate([output], draw.given)[0].reshape(-1)
         np.testing.assert_allclose(reference.sample_tensor(output, draw.given, positions), whole[positions], 2e-3, 1e-5)
+        length = output.shape[-1] if output.shape else 1
+        rows = positions[:, None] // length * length + rng.integers(0, length, (20, 3))
+        np.testing.assert_allclose(reference.sample_tensor(output, draw.given, rows), whole[rows], 2e-3, 1e-5)
         run_graph(graph.build(draw.workload, Target("cpu", "any", "generic")), draw.given.values(), run_and_sample)

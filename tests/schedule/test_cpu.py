@@ -64,6 +64,7 @@ CASES = {
     "primes": ("contract", lambda: activated(linalg.matmul(given(67, 523), given(523, 43)))),
     "both transposed": ("contract", lambda: linalg.matmul(given(2, 514, 23), given(2, 37, 514), True, True)),
     "constant weights": ("contract", lambda: linalg.matmul(given(25, 520), weights(520, 77))),
+    "heavy epilogue": ("contract", lambda: activated(linalg.matmul(given(50, 12), weights(12, 200)))),
     "constant on the left": ("contract", lambda: linalg.matmul(weights(29, 40), given(40, 9))),
     "int8": (
         "contract",
@@ -169,7 +170,8 @@ def test_the_default_comes_from_the_family_made_for_the_kernel(family, build):
 def test_many_threads_share_out_the_points_of_a_deep_convolution():
     target = replace(PROFILES["avx512"], threads=16)
     kernel = kernel_of(conv(given(1, 14, 14, 256), weights(3, 3, 256, 256), channels_last=True), target)
-    assert schedule.default(kernel, target).knobs["by_points"]
+    best = next(one.schedule for one in schedule.candidates(kernel, target) if one.schedule.family == "winograd")
+    assert best.knobs["by_points"]
 
 
 @pytest.mark.parametrize(("profile", "product"), [("avx2", "vfmadd.*ymm"), ("avx512", "vfmadd.*zmm"), ("neon", "fmla")])

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from compiler.codegen.llvm.expressions import Evaluator, Guard
 from compiler.codegen.llvm.function import Function, Line, Value, constant
 from compiler.codegen.llvm.indices import Index, materialise
-from compiler.codegen.llvm.memory import MOST_LANES, Memory, stored_type
+from compiler.codegen.llvm.memory import Memory, stored_type
 from compiler.codegen.llvm.operations import logic
 from compiler.ir import intrinsics
 from compiler.ir.buffer import Scope
-from compiler.ir.loop import Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Statement, Store, walk
+from compiler.ir.loop import MOST_LANES, Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Statement, Store, walk
 from compiler.targets import Target
 
 _MOST_COPIES = 1024  # of a statement; a loop that would unroll into more stays a loop

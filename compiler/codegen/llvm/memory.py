@@ -1,16 +1,16 @@
 """Loads and stores: broadcast, contiguous, shuffled, transposed, gathered and masked."""
 
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, pairwise
 
 from compiler.codegen.llvm.function import Function, Value, constant, element_type, vector_type
 from compiler.codegen.llvm.indices import Index, materialise
 from compiler.codegen.llvm.operations import logic
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.dtype import BOOL
+from compiler.ir.loop import MOST_LANES
 from compiler.targets import Target
 
-MOST_LANES = 64
 _MOST_PIECES = 4  # of a strided load, before single elements are cheaper than shuffles
 _ZEROS = Value("@.zeros", "ptr")
 _STREAM_ALIGNMENT = 16
@@ -21,8 +21,10 @@ def stored_type(buffer: Buffer) -> str:
     return "i8" if buffer.dtype is BOOL else element_type(buffer.dtype)
 
 
-def _consecutive(offsets: Sequence[int]) -> bool:
-    return all(offset == offsets[0] + lane for lane, offset in enumerate(offsets))
+def _runs(offsets: Sequence[int]) -> list[range]:
+    """The lanes, cut wherever their offsets are not consecutive."""
+    cuts = [lane for lane in range(1, len(offsets)) if offsets[lane] != offsets[lane - 1] + 1]
+    return [range(first, end) for first, end in pairwise([0, *cuts, len(offsets)])]
 
 
 def _pieces(offsets: Sequence[int]) -> tuple[int, list[int]]:
@@ -100,7 +102,7 @@ class Memory:
             return self._loaded(buffer, self.f.select(guard, value, 0))
         if index.scattered:
             return self._loaded(buffer, self._gather(buffer, index, guard))
-        if _consecutive(index.offsets):
+        if len(_runs(index.offsets)) == 1:
             pointer = self.address(buffer, index, index.offsets[0])
             return self._loaded(buffer, self._read(buffer, pointer, index.lanes, guard))
         return self._loaded(buffer, self._strided(buffer, index, guard))
@@ -164,7 +166,13 @@ class Memory:
         f = self.f
         lanes = max(index.lanes, value.lanes, mask.lanes if mask else 1)
         value = f.spread(f.resize(value, "i8", signed=False) if buffer.dtype is BOOL else value, lanes)
-        if index.scattered or len(index.offsets) < lanes or not _consecutive(index.offsets):
+        runs = [] if index.scattered or len(index.offsets) < lanes else _runs(index.offsets)
+        if mask is None and 1 < len(runs) <= lanes // 4:
+            for run in runs:
+                part = f.shuffle(value, None, run) if len(run) > 1 else f.extract(value, run.start)
+                self._write(buffer, self.address(buffer, index, index.offsets[run.start]), part)
+            return
+        if len(runs) != 1:
             for lane, pointer in enumerate(self._lane_addresses(buffer, index, lanes)):
                 for active in f.branch(f.extract(mask, lane)) if mask else [True]:
                     if active:

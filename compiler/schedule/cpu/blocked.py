@@ -232,8 +232,10 @@ class _Unit:
             spilled = b.allocate("finished", self.dtype, tile.size)
             for row, column in tile.cells(b):
                 b.store(spilled, tile.slot(row, column), acc[tile.slot(row, column)])
-            is_plain = self.product.has_plain_epilogue and tile.width % tile.lanes == 0
-            acc, cells = spilled, tile.cells_abreast(b) if is_plain else tile.cells(b, Loop.SERIAL)
+            acc, cells = (
+                spilled,
+                tile.cells_abreast(b) if self.product.has_plain_epilogue else tile.cells(b, Loop.SERIAL),
+            )
         for row, column in cells:
             self._write(corner[0] + row, corner[1] + column, acc[tile.slot(row, column)])
 

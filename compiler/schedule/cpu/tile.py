@@ -8,7 +8,7 @@ from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
-from compiler.ir.loop import Loop
+from compiler.ir.loop import MOST_LANES, Loop
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -43,7 +43,10 @@ class Tile:
 
     def cells_abreast(self, b: Builder) -> Iterator[tuple[Expr, Expr]]:
         """The same with a few rows as one wide vector, whose instructions alternate and so hide long latencies."""
-        height = unroll_factor(self.rows, max(_ABREAST // self.vectors, 1))
+        if (most := min(_ABREAST * self.lanes, MOST_LANES) // self.width) < 1 or self.width % self.lanes:
+            yield from self.cells(b, Loop.SERIAL)
+            return
+        height = unroll_factor(self.rows, most)
         with b.loop("row", self.rows // height) as rows, b.loop("lane", height * self.width, Loop.VECTOR) as lane:
             yield rows * height + lane // self.width, lane % self.width
 
