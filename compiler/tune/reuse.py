@@ -67,12 +67,24 @@ def task_for(entry: Entry, tasks: Sequence[Task], target: Target) -> Task | None
     return _nearest((_distance(entry, task.info), task) for task in (*tasks, *links))
 
 
+def _fitted(task: Task, target: Target, recall: Recall) -> Entry | None:
+    """Where another compiler laid the kernel out otherwise, its knobs may not exist now, so the nearest stand in."""
+    entry = entry_for(task.info, recall(task.info))
+    if entry is None or entry.schedule.workload == task.info.key or entry.schedule.family in ("manual", separate.NAME):
+        return entry
+    if (entry.schedule.version, entry.schedule.target) != (schedules.VERSION, target.key):
+        return entry
+    stored = schedules.applied(task.kernel, entry.schedule, target)
+    closest = next(iter(schedules.nearest(task.kernel, stored, target)), stored)
+    return entry if closest.knobs == stored.knobs else replace(entry, schedule=closest, time_ms=None)
+
+
 def _found(task: Task, target: Target, recall: Recall) -> Entry | None:
     """The task's entry. A chain that has none gets one that runs its links apart, if each of those has one."""
-    if entry := entry_for(task.info, recall(task.info)):
+    if entry := _fitted(task, target, recall):
         return entry
     links = link_tasks(task, target)
-    entries = [entry for link in links if (entry := entry_for(link.info, recall(link.info)))]
+    entries = [entry for link in links if (entry := _fitted(link, target, recall))]
     if not links or len(entries) < len(links):
         return None
     own = [schedules.applied(link.kernel, entry.schedule, target) for link, entry in zip(links, entries)]
@@ -152,15 +164,15 @@ def continued(
             # The earlier default stays, since that is the one that was timed.
             progress.append(replace(earlier, info=replace(task.info, default=earlier.info.default)))
         else:
-            progress.append(_of_links(task.info, entry))
+            progress.append(_from_entry(task.info, entry))
     return progress, findings
 
 
-def _of_links(chain: TaskInfo, entry: Entry) -> Progress:
-    """The sum of the links' times stands for a trial."""
+def _from_entry(task: TaskInfo, entry: Entry) -> Progress:
+    """For a chain, the sum of its links' times stands for a trial."""
     schedule = entry.schedule
     state = TaskState(schedule, "tuned" if entry.time_ms else "given", schedule if entry.pinned else None)
-    return Progress(chain, state, [Trial(schedule, "ok", "time", entry.time_ms, "retime")] if entry.time_ms else [])
+    return Progress(task, state, [Trial(schedule, "ok", "time", entry.time_ms, "retime")] if entry.time_ms else [])
 
 
 def original_target(file: SchedulesFile, local: Target) -> Target:

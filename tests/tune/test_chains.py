@@ -56,6 +56,14 @@ def test_a_file_of_links_is_given_with_its_pin_and_no_warning(path, links, tmp_p
     assert (task.origin, task.family, task.knobs, report.findings) == ("pinned", "separate", knobs(links), ())
 
 
+def test_knobs_that_a_changed_kernel_no_longer_has_give_way_to_the_nearest(prepared, links):
+    was = links[0].schedule
+    gone = replace(was, workload="another layout", knobs={**was.knobs, "unroll": 7})
+    stored = [Progress(replace(links[0].info, key=gone.workload), TaskState(pinned=gone)), *links[1:]]
+    (progress,), findings = reuse.continued(prepared.tasks, TARGET, stored)
+    assert (progress.state.pinned.knobs, progress.best_ms, findings) == (knobs(links), None, [])
+
+
 def test_links_are_remembered_only_all_together(prepared, links, tmp_path):
     memory, origins = RememberedFolder(tmp_path, "device"), []
     for link in links:
