@@ -36,12 +36,13 @@ def test_artifacts_uploads_and_trials_download_byte_for_byte(answers, held):
     assert answers["sha256"] == held["answers"]["sha256"]
 
 
-def test_kernels_and_loop_ir_keep_their_text_and_other_source_is_marked(ada, answers, held):
-    """That release stored no source, so today's compiler generates it from the kernel and schedule that it stored."""
+def test_kernels_keep_their_text_and_other_code_is_marked(ada, answers, held, release):
+    """The first release stored no code, so today's compiler generates it from the kernel and the schedule."""
     for path, text in held["answers"]["text"].items():
         if answers["text"][path] != text:
-            assert path.endswith("/source"), path
-            assert "Another version of Tuneyard tuned" in ada.get(path.replace("/source", "?view=source")).text
+            page, _, view = path.rpartition("/")
+            assert view == "source" or (view, release.name) == ("ir", "d2a7abc"), path
+            assert "Another version of Tuneyard tuned" in ada.get(page).text
 
 
 def test_comments_are_shown_where_they_were_made(ada, held):

@@ -103,7 +103,7 @@ def _panes(request: Request, task: Task, subject: Subject, findings: list[Findin
         discussion.on_lines(task, subject.base) if lasting else None,
         discuss=lasting and request.membership.allows(Role.MEMBER),
     )
-    regenerated = lasting and view in ("source", "assembly") and inspection.compiler != task.info.compiler
+    regenerated = lasting and inspection.compiler != task.info.compiler
     panes = {"ir": ir, "companion": companion, "view": view, "beside": beside}
     return panes | {"lasting": lasting, "regenerated": regenerated}
 

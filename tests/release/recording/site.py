@@ -65,7 +65,7 @@ def _join(visitor, link, name):
 def _found_team(ada, setup_link):
     _join(ada, setup_link, "ada")
     ada.post("/projects", {"name": PROJECT.title()})
-    invitation = ada.post(f"/projects/{PROJECT}/invitations", {"role": "viewer"}, status=200)
+    invitation = ada.get(ada.post(f"/projects/{PROJECT}/invitations", {"role": "viewer"}).headers["Location"])
     with Visitor(ada.url) as grace:
         _join(grace, re.search(r"/join/[\w-]+", invitation.text)[0], "grace")
 
