@@ -15,7 +15,6 @@ from compiler.child import Fault
 from compiler.graph import Graph
 from compiler.measure.builder import Built
 from compiler.measure.measurer import Measurer
-from compiler.runtime.timer import CUT_OFF
 from compiler.schedule import Schedule, applied
 from compiler.tune import effects
 from compiler.tune.effects import Effect
@@ -24,6 +23,7 @@ from compiler.tune.records import Trial, leaders
 
 LEADERS = 4
 MARGIN = 1.3  # A schedule further behind the best than this, alone, does not win inside either.
+DEFAULT_MARGIN = 8.0  # The gain over it is reported, and a busy moment alone can double its one time.
 LEAST_SHARE = 0.01  # of the workload's time, for a task to be judged
 CLEAR = 2.0  # standard errors by which a challenger must beat the incumbent
 MIXTURES, LEAST_RUNS, MOST_RUNS = 120, 24, 600
@@ -39,7 +39,7 @@ def contenders(task: Progress) -> list[Schedule]:
         return [incumbent]
     ranked = [trial.schedule for trial in leaders(task.state, task.trials)]
     close = [one for one in ranked if task.times[one.id] <= MARGIN * best][:LEADERS]
-    usual = [one for one in ranked if one.id == task.info.default.id and task.times[one.id] <= CUT_OFF * best]
+    usual = [one for one in ranked if one.id == task.info.default.id and task.times[one.id] <= DEFAULT_MARGIN * best]
     return list({one.id: one for one in (incumbent, *close, *usual)}.values())
 
 

@@ -13,7 +13,6 @@ from compiler.measure.builder import Built, Outcome
 from compiler.measure.measurer import Measurer
 from compiler.measure.rig import Wrong
 from compiler.runtime import Device
-from compiler.runtime.timer import CUT_OFF
 from compiler.schedule import Schedule, applied
 from compiler.targets import Target
 from compiler.tune import failures, judging, ranking
@@ -85,7 +84,7 @@ class Search:
         close = [t for t in ranked[:LEADERS] if (t.time_ms or 0) <= LEADER_MARGIN * best]
         # The gain over the default is reported, so both should come from the same moment.
         behind = (t for t in ranked if t.schedule.id == default and t not in close)
-        close += [t for t in behind if (t.time_ms or 0) <= CUT_OFF * best]
+        close += [t for t in behind if (t.time_ms or 0) <= judging.DEFAULT_MARGIN * best]
         if len(close) < 2 or self.trials[-1].purpose in REPEATS:
             return
         began = time.monotonic()

@@ -69,6 +69,11 @@ def test_the_incumbent_stays_unless_it_is_clearly_beaten_or_the_default_is_no_wo
     assert policy.judges([before]) and not policy.judges([after])
 
 
+@pytest.mark.parametrize(("default_ms", "enters"), [(2.1, True), (4.0, True), (50.0, False)])
+def test_a_default_that_may_have_been_timed_in_a_busy_moment_is_judged_too(default_ms, enters):
+    assert (schedule(0) in judging.contenders(task(default_ms, 1.0))) == enters
+
+
 def test_a_pin_has_no_challengers():
     assert judging.contenders(task(1.0, 1.1, pinned=schedule(1))) == [schedule(1)]
 
