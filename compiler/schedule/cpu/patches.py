@@ -217,7 +217,7 @@ def lower(kernel: Kernel, target: Target, tiling: WinogradTiling) -> Program:
     staged = [copy for copy in (conv.staged_image, conv.staged_weights) if copy is not None]
     launches = [mapping.default_launch(copy, target, copy.name.replace("staged", "stage")) for copy in staged]
     workspaces = [copy.outputs[0] for copy in staged]
-    packings = (_packing(tiling),) if conv.sum.b.constant else ()
+    packings: tuple[Kernel, ...] = (_packing(tiling),) if conv.sum.b.constant else ()
     patches = None
     if not tiling.fused:
         b, patches = (
