@@ -1,5 +1,7 @@
 """Each pass by itself: where it fires, where it must not, and that the values stay."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,8 @@ from compiler.graph.passes.broadcasts import delay_broadcasts
 from compiler.graph.passes.byte_products import hoist_zero_points
 from compiler.graph.passes.constants import fold_constants
 from compiler.graph.passes.editing import with_replacements
+from compiler.graph.passes.normalise import normalise
+from compiler.graph.passes.unread import trim_unread
 from compiler.graph.passes.zero_points import drop_zero_points
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT32, INT32, DType
@@ -228,3 +232,39 @@ def test_a_mask_keeps_only_the_axes_that_it_varies_along(hidden, size):
     workload = imported(text, rows=(np.arange(5) != hidden)[:, None], zero=np.float32(0), low=np.float32(-9))
     tensors = topological(applied(delay_broadcasts, workload).outputs)
     assert next(tensor.size for tensor in tensors if tensor.name == "bias") == size
+
+
+def trimmed_shapes(workload):
+    return {t.name: t.shape for t in topological(applied(trim_unread, normalise(workload)).outputs)}
+
+
+@pytest.mark.parametrize(
+    ("reading", "rows"),
+    [
+        ("y = Gather<axis=1>(b, zero)", 1),
+        ("y = Gather<axis=1>(b, last)", 1),
+        ("y = Slice(b, two, five, one)", 3),
+        ("y = Slice(b, two, end, one, three)", 4),
+        ("y = Slice(b, five, start, one, back)", 3),
+        ("p = Slice(b, one, two, one)  q = Slice(b, five, six, one)  y = Add(p, q)", 2),
+        ("p = Pad(b, pads)  y = Slice(p, one, five, one)", 2),
+        ("y = Slice(b, two, end, one)", 12),
+        ("p = Softmax<axis=1>(b)  y = Slice(p, one, two, one)", 12),
+        ("p = Cast<to=7>(x)  q = ReduceMax<keepdims=0>(p)  y = Gather<axis=1>(b, q)", 12),
+    ],
+)
+def test_only_the_rows_that_are_read_are_computed(reading, rows):
+    lists = {"one": 1, "two": 2, "three": 3, "five": 5, "six": 6, "end": 99, "start": -99, "back": -2}
+    weights = {name: np.int64([value]) for name, value in lists.items()}
+    weights |= {"zero": np.int64(0), "last": np.int64(-1), "pads": np.int64([0, 3, 0, 0, 0, 0]), "w": normal(4, 4)}
+    used = {name: value for name, value in weights.items() if name in re.findall(r"\w+", reading) or name == "w"}
+    workload = imported(f"(float[2,12,4] x) => (y) {{ a = MatMul(x, w)  b = Relu(a)  {reading} }}", **used)
+    assert trimmed_shapes(workload)["a"] == (2, rows, 4)
+
+
+def test_trimming_passes_a_flattened_batch_and_stops_at_an_output():
+    text = """(float[15,4] x) => (%s) {
+        a = MatMul(x, w)  b = Reshape(a, shape)  c = Relu(b)  y = Gather<axis=1>(c, last) }"""
+    weights = {"w": normal(4, 4), "shape": np.int64([3, 5, 4]), "last": np.int64(-1)}
+    assert trimmed_shapes(imported(text % "y", **weights))["a"] == (3, 4)
+    assert trimmed_shapes(imported(text % "y, c", **weights))["a"] == (15, 4)

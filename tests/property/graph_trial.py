@@ -1,5 +1,6 @@
 """One random ONNX graph, built with default or random schedules and run on one kind of device."""
 
+import contextlib
 import random
 from collections import Counter
 
@@ -7,12 +8,29 @@ from compiler import graph, runtime
 from compiler.compilation import compile
 from compiler.findings import errors
 from tests.onnx.models import read
+from tests.property.graph_draws import Unfit
 from tests.property.graph_layers import draw_layers
 from tests.property.graph_nodes import draw_graph
 from tests.property.trial import _device, _target, random_program
 
 KINDS = ("cpu", "opencl", "cuda")
-FORMS = {"general": draw_graph, "layers": draw_layers}
+
+
+def draw_parts(seed):
+    """A graph of either form, of whose results only small parts are wanted."""
+    g = draw_layers(seed // 2) if seed % 2 else draw_graph(seed // 2)
+    for value in g.outputs:
+        axes = [axis for axis, extent in enumerate(value.shape) if extent > 1]
+        if axes := g.rng.sample(axes, min(len(axes), g.rng.randint(1, 2))):
+            starts, steps = [g.rng.randrange(value.shape[a]) for a in axes], [g.rng.choice([1, 1, 2, 3]) for _ in axes]
+            stops = [start + g.rng.choice([1, 1, 3, 20]) for start in starts]
+            with contextlib.suppress(Unfit):
+                g.node("Slice", value, *map(g.ints, (starts, stops, axes, steps)))
+    g.finish(also_read=0)
+    return g
+
+
+FORMS = {"general": draw_graph, "layers": draw_layers, "parts": draw_parts}
 
 
 def run_graph_draw(seed, kind, form="general"):

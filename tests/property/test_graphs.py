@@ -22,6 +22,10 @@ def test_random_layers_match_onnx_runtime():
     assert "attention" in sum((run_graph_draw(seed, "cpu", "layers") for seed in range(10)), Counter())
 
 
+def test_random_parts_of_results_match_onnx_runtime():
+    assert all(run_graph_draw(seed, "cpu", "parts") for seed in range(6))
+
+
 def test_the_tolerance_notices_a_small_error():
     outputs = [value for seed in range(5) for draw in FORMS.values() for value in draw(seed).outputs]
     for value in (value for value in outputs if value.dtype == np.float32 and not value.coarse and value.array.any()):

@@ -13,6 +13,7 @@ from compiler.graph.passes.masks import build_masks
 from compiler.graph.passes.normalise import normalise
 from compiler.graph.passes.oversized import split_oversized
 from compiler.graph.passes.scales import hoist_scales
+from compiler.graph.passes.unread import trim_unread
 from compiler.graph.passes.zero_points import drop_zero_points
 from compiler.ir.tensor import Workload
 
@@ -29,5 +30,6 @@ PASSES: tuple[Pass, ...] = (
     normalise,
     fold_constants,
     delay_broadcasts,
+    trim_unread,
     split_oversized,
 )
