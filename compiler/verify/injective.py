@@ -8,7 +8,7 @@ import numpy as np
 from compiler.ir import arith
 from compiler.ir.expr import Const, Expr, Linear, Op, Var
 from compiler.ir.index import floordiv, floormod, linear, parts
-from compiler.ir.prove import PROVED, tabulate, within
+from compiler.ir.prove import PROVED, is_static, tabulate, within
 from compiler.ir.rewrite import nodes, replace, transform
 
 _MOST_POINTS = 1 << 20  # of one digit that is enumerated
@@ -25,12 +25,17 @@ def determines(index: Expr, axes: Sequence[Var], facts: Sequence[Expr]) -> bool:
 def _determines(index: Expr, axes: Sequence[Var], facts: Sequence[Expr], thorough: bool) -> bool:
     known: set[Expr] = {axis for axis in axes if thorough and _pinned(axis, facts)}
     pending = [index, *[fact.args[0] for fact in facts if isinstance(fact, Op) and fact.op == "eq"]]
+    sums: list[list[Expr]] = []  # the atoms of each digit
     while pending:
         for digit in _digits(pending.pop(), facts):
             atoms = [atom for atom, _ in parts(digit)[0]]
+            sums.append(atoms)
             known.update(atoms if len(atoms) == 1 else ())
             if thorough and (len(atoms) > 1 or not _is_leaf(atoms[0])):
                 known.update(_enumerated(digit, facts))
+        for atoms in sums:  # A sum fixes the one term that does not follow from what is known.
+            unknown = [atom for atom in atoms if atom not in known and not (is_static(atom) and atom.vars <= known)]
+            known.update(unknown if len(unknown) == 1 else ())
         pending += [whole for whole in dict.fromkeys(_rejoined(known)) if whole not in known]
         known.update(pending)
     return known.issuperset(axes)

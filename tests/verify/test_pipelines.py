@@ -106,3 +106,10 @@ def test_an_index_is_said_to_name_its_thread_only_if_it_does():
             assert len(touched) == len(set(at[valid])), (index, facts)
             proved += 1
     assert proved > 30
+
+
+@pytest.mark.parametrize(("turn", "proved"), [("round", True), ("step", False), (None, False)])
+def test_teams_that_take_turns_are_told_apart_only_by_what_the_index_fixes(turn, proved):
+    thread, loops = Var("thread", 64), {name: Var(name, 3) for name in ("round", "step")}
+    facts = [arith.equal(thread // 32, loops[turn] % 2)] if turn else []
+    assert determines(loops["round"] * 32 + thread % 32, [thread], facts) == proved
