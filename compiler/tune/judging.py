@@ -1,7 +1,8 @@
 """Chooses among each task's leaders by their times inside the whole workload.
 
 Alone, a kernel finds its operands in the caches and has no neighbour to overlap with. The verdict is stored as trials:
-the winner's has its time alone, and each other's that time plus what one of its calls loses inside the workload.
+the winner's has its time alone, or the incumbent's if that is less, and each other's has that time plus what one of its
+calls loses inside the workload.
 """
 
 import itertools
@@ -118,7 +119,8 @@ def verdict(task: Progress, results: Sequence[tuple[Schedule, Effect]], calls: i
     default = task.info.default.id
     fair = [(one, effect) for one, effect in results if effect.ms + CLEAR * effect.error * (one.id != default) <= 0]
     winner, least = min(fair, key=lambda pair: pair[1].ms)
+    best_ms = min(task.times[winner.id], task.times[task.schedule.id])
     for schedule, effect in sorted(results, key=lambda pair: pair[1].ms):
         if schedule is winner or effect.ms > least.ms:
-            time_ms = task.times[winner.id] + (effect.ms - least.ms) / calls
+            time_ms = best_ms + (effect.ms - least.ms) / calls
             yield Trial(schedule, "ok", "time", time_ms, "in-model")

@@ -54,7 +54,7 @@ def task(*times, **state):
 
 @pytest.mark.parametrize(
     ("challenger", "default", "winner", "default_ms"),
-    [(-0.4, 0.2, 2, 1.4), (-0.1, 0.2, 1, 1.1), (-0.1, -0.05, 0, 1.5), (0.4, 0.2, 1, 1.1)],
+    [(-0.4, 0.2, 2, 1.3), (-0.1, 0.2, 1, 1.1), (-0.1, -0.05, 0, 1.0), (0.4, 0.2, 1, 1.1)],
 )
 def test_the_incumbent_stays_unless_it_is_clearly_beaten_or_the_default_is_no_worse(
     challenger, default, winner, default_ms
@@ -64,7 +64,7 @@ def test_the_incumbent_stays_unless_it_is_clearly_beaten_or_the_default_is_no_wo
     assert field == [schedule(1), schedule(2), schedule(0)]
     results = list(zip(field, [Effect(0, 0), Effect(challenger, 0.1), Effect(default, 0.1)]))
     after = replace(before, trials=[*before.trials, *judging.verdict(before, results, calls=2)])
-    assert (after.schedule, after.best_ms, after.spent) == (schedule(winner), before.trials[winner].time_ms, 4)
+    assert (after.schedule, after.best_ms, after.spent) == (schedule(winner), 1.0, 4)
     assert after.times[schedule(0).id] == pytest.approx(default_ms)
     assert policy.judges([before]) and not policy.judges([after])
 
