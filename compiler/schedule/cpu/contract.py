@@ -26,7 +26,7 @@ def _placements(product: Product) -> tuple[list[str], list[str]]:
     """Where each operand may be read from."""
     c, (_, m, n, _) = product.sum, product.sizes
     if c.a.load is c.a.value:
-        strided = stride(c.a.load.index, product.k[-1]) != 1 and not windows.find_windows(c.a.value, c.m, c.k)[1]
+        strided = stride(c.a.load.index, product.k[-1]) != 1 and not product.a_slides
         left = ["direct", "panels"] if m > 1 and (strided or n >= 512) else ["direct"]
     else:
         left = ["staged", "direct"] if n <= 4 * product.lanes else ["staged"]
@@ -159,12 +159,6 @@ def _rows_share_a_set(product: Product) -> bool:
     return any(step % 4096 == 0 for step in steps)
 
 
-@lru_cache(maxsize=256)
-def _has_windows(product: Product) -> bool:
-    c = product.sum
-    return bool(windows.find_windows(c.a.value, c.m, c.k)[1])
-
-
 def _far_bytes(tiling: ProductTiling, target: Target, a_bytes: float, b_bytes: float) -> float:
     """What one batch reads from beyond a core's own caches."""
     down, across = ceil_div(tiling.tiles[0], tiling.block_m), ceil_div(tiling.tiles[1], tiling.block_n)
@@ -200,7 +194,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     far = batches * _far_bytes(tiling, target, a_bytes / batches, b_bytes / batches)
     feeding = 0.03 * near / costs.L2_RATE + 0.5 * max(near / costs.L2_RATE - 0.8 * tile.step_cycles(rows, vectors), 0)
     # The rows of a convolution's windows take divisions to find, and registers to hold.
-    fetching = tiling.prefetch * (0.1 if _has_windows(product) else 0.02) * rows / tiling.block_n
+    fetching = tiling.prefetch * (0.1 if product.a_slides else 0.02) * rows / tiling.block_n
     stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + fetching)
     stalls += (0.25 if tiling.prefetch else 0.4) * costs.far_cycles(target, far)
     # No block before a thread's first has prefetched its weights.

@@ -40,6 +40,11 @@ class Product:
         return self.sum.b.constant
 
     @cached_property
+    def a_slides(self) -> bool:
+        """Whether the rows of `a` are a convolution's windows."""
+        return bool(windows.find_windows(self.sum.a.value, self.sum.m, self.k)[1])
+
+    @cached_property
     def transposed(self) -> bool:
         """Whether the output runs along `m`, so that sums are best turned around before the epilogue."""
         index, m = self.sum.kernel.writes[0].index, self.sum.m
