@@ -61,6 +61,9 @@ class Options(Record):
     minutes: float | None = None
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     dims: dict[str, tuple[int, ...]] = field(default_factory=dict)  # each name's sizes, ascending
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # the least and the most, which is larger
+    formulas: dict[str, str] = field(default_factory=dict)  # dimensions that follow from others
+    state: dict[str, str] = field(default_factory=dict)  # a pattern of inputs: that of the outputs that replace them
     function: str | None = None
     args: tuple[Any, ...] | None = None  # numbers, strings, booleans, None and tuples of them
     inputs: tuple[str, ...] = ()  # where to cut a model

@@ -8,6 +8,7 @@ import numpy as np
 
 from compiler.findings import Finding
 from compiler.ir.buffer import Buffer
+from compiler.ir.ports import Sizing
 from compiler.ir.unfused import Computation
 
 Called = TypeVar("Called", bound=Computation, covariant=True)
@@ -68,3 +69,4 @@ class Graph:
     dims: Mapping[str, int] = field(default_factory=dict)
     stored: Mapping[Buffer, Stored] = field(default_factory=dict)  # some of these buffers may not be written after all
     weight_shapes: Mapping[Buffer, tuple[int, ...]] = field(default_factory=dict)  # before their axes were reordered
+    sizing: Sizing | None = None  # with run-time sizes or state: a form for each port. `dims` are then capacities.

@@ -27,6 +27,8 @@ class Buffer:
     scope: Scope = Scope.GLOBAL
     constant: bool = False  # known at build time, so it may be packed then; if of one element, never NaN
     align: int = 64  # in bytes, of a shared or local buffer
+    sizes: bool = False  # it holds run-time sizes. Each is clamped to its range where it is read, so any value is safe.
+    shared: bool = False  # a constant that kernels for other sizes read too, so its packing must not follow from theirs
 
     def __getitem__(self, index: Expr | int) -> Load:
         return Load(self, as_index(index))

@@ -9,7 +9,7 @@ from compiler.findings import NOWHERE, Origin
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Reducer, Var
-from compiler.ir.index import volume
+from compiler.ir.index import as_index, volume
 from compiler.ir.rewrite import nodes, on_buffers
 
 
@@ -55,6 +55,9 @@ class Kernel:
     writes: tuple[Write, ...]
     origins: tuple[Origin, ...] = ()  # of the tensors fused into it, the main one first
     labels: Mapping[str, tuple[str, Origin]] = field(default_factory=dict)  # buffer name: user's name, where it is used
+    # The true extents of some axes, inner ones included, in loads of run-time sizes. Past one, a reduction's source is
+    # its identity and nothing needs what is written. So a family may skip that work, and is right if it does not.
+    limits: Mapping[Var, Expr] = field(default_factory=dict)
 
     @property
     def origin(self) -> Origin:
@@ -69,7 +72,12 @@ class Kernel:
         """With each of its expressions passed through `change`."""
         reductions = tuple(replace(one, sources=tuple(map(change, one.sources))) for one in self.reductions)
         writes = tuple(replace(one, index=change(one.index), value=change(one.value)) for one in self.writes)
-        return replace(self, reductions=reductions, writes=writes)
+        limits = {axis: change(limit) for axis, limit in self.limits.items()}
+        return replace(self, reductions=reductions, writes=writes, limits=limits)
+
+    def limit(self, axis: Var) -> Expr:
+        """How much of an axis is in use."""
+        return self.limits.get(axis, as_index(axis.extent))
 
     def on(self, buffers: Mapping[Buffer, Buffer]) -> "Kernel":
         """With other buffers in the place of some of its own."""
@@ -82,10 +90,9 @@ class Kernel:
     def hash(self) -> str:
         """Structural: it covers shapes, layouts, types and which operands are constant, but no user's name."""
         reducers = [(*r.reducer.combine, *r.reducer.identity) for r in self.reductions]
-        number = {
-            node: n for n, node in enumerate(nodes(*self.expressions, *[e for reducer in reducers for e in reducer]))
-        }
-        outline = [
+        roots = [*self.expressions, *[e for reducer in reducers for e in reducer], *self.limits.values()]
+        number = {node: n for n, node in enumerate(nodes(*roots))}
+        outline: list[list[object]] = [
             [(b.name, b.dtype.value, b.size, b.constant) for b in self.inputs + self.outputs],
             [axis.extent for axis in self.axes],
             [(_label(node), node.dtype.value, [number[arg] for arg in node.args]) for node in number],
@@ -95,6 +102,8 @@ class Kernel:
             ],
             [(w.buffer.name, [_label(a) for a in w.axes], number[w.index], number[w.value]) for w in self.writes],
         ]
+        outline += [[(_label(axis), number[limit])] for axis, limit in self.limits.items()]
+        outline += [[("shared", b.name)] for b in self.inputs if b.shared]
         return hashlib.sha256(repr(outline).encode()).hexdigest()[:20]
 
     @cached_property

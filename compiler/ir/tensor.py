@@ -16,6 +16,7 @@ from compiler.findings import NOWHERE, Origin
 from compiler.ir import arith
 from compiler.ir.dtype import BOOL, INDEX, INT32, DType
 from compiler.ir.expr import TRUE, Expr, Read, Reduce, Reducer, Value, Var
+from compiler.ir.ports import Sizing
 from compiler.ir.rewrite import SHALLOW, nodes
 
 _origin = ContextVar("origin", default=NOWHERE)
@@ -76,6 +77,7 @@ class Workload:
     output_names: tuple[str, ...]  # unique
     dims: Mapping[str, int] = field(default_factory=dict)  # the sizes that named dimensions were given
     manual: Any = None  # the schedule written in the file, if it was asked for
+    sizing: Sizing | None = None  # with run-time sizes or state. Shapes and `dims` are then capacities.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Producers and operands are pickled first, which keeps the recursion shallow however deep the model is.
@@ -84,7 +86,7 @@ class Workload:
             if tensor.body is not None and tensor.body.depth > SHALLOW:
                 first += nodes(tensor.body)
             first.append(tensor)
-        state = (self.name, self.inputs, self.outputs, self.output_names, self.dims, self.manual)
+        state = (self.name, self.inputs, self.outputs, self.output_names, self.dims, self.manual, self.sizing)
         return _restore, (first, *state)
 
 
