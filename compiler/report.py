@@ -103,6 +103,16 @@ class Comparison(Record):
 
 
 @dataclass(frozen=True)
+class Timing(Record):
+    """One run of an artifact with ranges, at sizes that the last check tried."""
+
+    dims: dict[str, int]  # every dimension with a range, and any that is listed
+    latency_ms: float
+    reference_ms: float | None = None  # ONNX Runtime's, on this machine's CPU
+    along: tuple[str, ...] = ()  # the dimensions whose lines it lies on: a line's points differ in that one alone
+
+
+@dataclass(frozen=True)
 class CallTime(Record):
     """One kernel call of the artifact, timed in place."""
 
@@ -147,7 +157,8 @@ class Report(Record):
     ran: bool = False  # whether the artifact was run and checked
     tasks: tuple[TaskReport, ...] = ()
     findings: tuple[Finding, ...] = ()
-    comparisons: tuple[Comparison, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()  # with ranges, one for each rung: of its sizes tried, the worst
+    curve: tuple[Timing, ...] = ()  # time against size, if there are ranges
     memory: Memory | None = None
     # From the last check, at the first combination of sizes or else at the one that disagrees
     profile: tuple[CallTime, ...] = ()  # in order of call
