@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from compiler.findings import Code, Finding, Rejected, errors
+from compiler.findings import Code, Rejected, errors
 from compiler.frontend.onnx import cut, dimensions, files
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model
 from compiler.frontend.onnx.outline import outline
-from compiler.frontend.onnx.proposal import propose
+from compiler.frontend.onnx.refusals import with_cut
 from compiler.frontend.reading import Reading, Signature
 from compiler.ir.tensor import Workload
 from compiler.options import Options
@@ -35,7 +35,7 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
         # Sizes of 1 stand in for the missing ones, so that the user learns of unsupported nodes in the same answer.
         guess = {question.name: 1 for question in interface.questions} | dict(interface.variants()[0])
         imported = import_graph(model, interface.placeholders(guess), constants)
-        refusals = _with_cut(whole, model, [f for f in imported.findings if f.code == Code.UNSUPPORTED], options)
+        refusals = with_cut(whole, model, [f for f in imported.findings if f.code == Code.UNSUPPORTED], options)
         summary = replace(summary, nodes=outline(model, imported.values, sized=False))
         return replace(summary, findings=(*interface.findings, *refusals), questions=interface.questions)
 
@@ -47,7 +47,7 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
         if not workloads:
             summary = replace(summary, nodes=outline(model, imported.values))
         if errors(imported.findings):
-            return replace(summary, findings=tuple(_with_cut(whole, model, imported.findings, options)))
+            return replace(summary, findings=tuple(with_cut(whole, model, imported.findings, options)))
         workloads.append(Workload(model.name, tuple(inputs), tuple(imported.values[n] for n in names), names, sizes))
     outputs = tuple(_output(workloads, position, declared) for position, declared in enumerate(summary.outputs))
     return replace(summary, workloads=tuple(workloads), outputs=outputs)
@@ -61,21 +61,6 @@ def _summary(model: Model) -> Reading:
         outputs=tuple(map(dimensions.declared, graph.output)),
         operators=dict(Counter(node.op_type for node in graph.node).most_common()),
     )
-
-
-def _with_cut(whole: Model, model: Model, findings: Sequence[Finding], options: Options) -> list[Finding]:
-    """Give each unsupported node's finding the one cut that avoids them all."""
-    avoided = {found.node for found in findings if found.code == Code.UNSUPPORTED and found.node}
-    fix = propose(whole, model, avoided, options) if avoided else None
-
-    def advised(found: Finding) -> Finding:
-        if fix and found.code == Code.UNSUPPORTED and found.node:
-            return found.advised(found.advice or "Cut the model there, and run the rest in your own code.", fix)
-        return replace(
-            found, hint=found.hint or "Export the model without it; docs/operators.md lists what is supported."
-        )
-
-    return list(map(advised, findings))
 
 
 def _output(workloads: Sequence[Workload], position: int, declared: Signature) -> Signature:
