@@ -1,6 +1,7 @@
 """The options of a run, with the one parser that the command line, the form and the API share."""
 
 import ast
+import graphlib
 import math
 import re
 import unicodedata
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from compiler.findings import Fix, UsageError, flag
+from compiler.ir import formula
 from compiler.records import UNSTORED, Record
 from compiler.targets import Precision
 
@@ -19,6 +21,7 @@ MAX_TRIALS = 100_000
 MAX_MINUTES = 7 * 24 * 60
 MAX_THREADS = 1024
 MAX_EXTENT = 2**40
+MAX_RANGE = 2**31 - 1  # kernels read a size as an int32
 MAX_RANK = 16
 MAX_VARIANTS = 16  # combinations of --dim sizes in one artifact
 MAX_SAMPLES = 16  # files
@@ -40,6 +43,9 @@ FAMILIES = (
 )
 MAX_TEXT = 8192  # characters of one option
 _TIMES = "[xX×*]"
+_THROUGH = r"\.{2,3}|[-–—:…]|to\b"
+_TERM = r"(?:\w*+\([^=\n]{0,200}\)|\w++)"
+_RANGE_OR_FORMULA = rf"{_TERM}(?: *+(?:{_THROUGH}|//|[+*%]) *+{_TERM})*+"
 _PUNCTUATION = str.maketrans("，＝；（）\u00a0", ",=;() ")
 
 
@@ -83,6 +89,12 @@ class Options(Record):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "args", _with_tuples(self.args))  # JSON brings the nested ones back as lists
+
+    @property
+    def dimensions(self) -> dict[str, str]:
+        """Every dimension that is given, in whichever way, with its value as it is typed."""
+        lists = {name: ",".join(map(str, sizes)) for name, sizes in self.dims.items()}
+        return lists | {name: f"{least}..{most}" for name, (least, most) in self.ranges.items()} | self.formulas
 
     def to_strings(self) -> dict[str, str]:
         """The options that differ from the defaults, as `parse` reads them: for forms and requests."""
@@ -138,13 +150,13 @@ def assignments(text: str, example: str) -> dict[str, str]:
     return pairs
 
 
-def _pairs(text: str, example: str) -> dict[str, str]:
+def _pairs(text: str, example: str, other_values: str = "(?!)") -> dict[str, str]:
     """Pairs may share a line, and may be written as in a dictionary or as tvmc takes them: `x:[1,128]`."""
     lines = re.sub(r"(?m)(?:^|\s)--(?:dim|shape)[ =]", "\n", text.translate(_PUNCTUATION)).strip()
     if lines.startswith("{") and lines.endswith("}"):
         lines = re.sub(r"""["']([^"']*)["'] *:""", r"\1=", lines[1:-1])
     lines = re.sub(r": *(?=[\[(][^=]*?[\])])", "=", lines) if "=" not in lines else lines
-    value = r"= *+(?:[\[(][^\])=\n]*+[\])]|\d++(?: *+[xX×*,] *+\d++(?![^\s,;xX×*]))*+)"
+    value = rf"= *+(?:[\[(][^\])=\n]*+[\])]|\d++(?: *+[xX×*,] *+\d++(?![^\s,;xX×*]))*+|{other_values})"
     return assignments(re.sub(rf"({value})[ \t,;]++(?=[^\s=]++ *=)", r"\1\n", lines), example)
 
 
@@ -166,16 +178,79 @@ def _shapes(text: str) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _dims(text: str) -> dict[str, tuple[int, ...]]:
-    pairs = _pairs(text, "batch=1,8")
-    if any(re.search(rf"\d\s*{_TIMES}\s*\d", value) for value in pairs.values()):
-        raise ValueError("a dimension takes sizes, such as batch=1,8; give a whole shape as an input shape")
-    dims = {name: tuple(sorted(set(_sizes(value, "batch=1024 or batch=1,8")))) for name, value in pairs.items()}
-    if not all(dims.values()):
-        raise ValueError("a dimension needs a size; write, for example, batch=1")
+def _dimension_pairs(text: str) -> dict[str, str]:
+    return {name: value.strip("'\"") for name, value in _pairs(text, "batch=1,8", _RANGE_OR_FORMULA).items()}
+
+
+def _dimensions(text: str) -> dict[str, Any]:
+    """The fields `dims`, `ranges` and `formulas`."""
+    dims, ranges, formulas = {}, {}, {}
+    for name, value in (pairs := _dimension_pairs(text)).items():
+        if _is_formula(value, pairs):
+            formulas[name] = value
+        elif not (ends := _range(value)):
+            dims[name] = _exact_sizes(value)
+        elif ends[0] == ends[1]:
+            dims[name] = (ends[0],)
+        else:
+            ranges[name] = ends
     if (variants := math.prod(map(len, dims.values()))) > MAX_VARIANTS:
-        raise ValueError(f"these sizes make {variants:,} combinations; one artifact holds at most {MAX_VARIANTS}")
-    return dims
+        raise ValueError(
+            f"these sizes make {variants:,} combinations; one artifact holds at most {MAX_VARIANTS}. "
+            "A range, such as n=1..512, serves every size in it"
+        )
+    try:
+        graphlib.TopologicalSorter({name: formula.names(formula.parse(f)) for name, f in formulas.items()}).prepare()
+    except graphlib.CycleError as error:
+        raise ValueError(f"{error.args[1][0][:40]!r} follows from itself; give it a size or a range") from None
+    return {"dims": dims, "ranges": ranges, "formulas": formulas}
+
+
+def _is_formula(value: str, given: Mapping[str, str]) -> bool:
+    """A lone word is one only if it is another dimension that is given; otherwise it is more likely a slip."""
+    try:
+        parsed = formula.parse(value)
+    except ValueError:
+        if re.search(r"[^\W\dxX]", value) and re.search("[+*/%^]", value):
+            raise
+        return False
+    return parsed in given if isinstance(parsed, str) else bool(formula.names(parsed))
+
+
+def _range(value: str) -> tuple[int, int] | None:
+    bare = value.strip(" ,;")
+    ends = re.split(rf"(?<![^\W\d])(?:{_THROUGH})", bare[1:-1] if bare[:1] + bare[-1:] in ("[]", "()") else bare)
+    if len(ends) == 1 or bare.startswith("-"):
+        return None
+    if len(ends) > 2 or not all(end.strip().isdecimal() for end in ends):
+        raise ValueError(f"{value[:40]!r} is not a range; write only its least and its largest size, as in n=1..1024")
+    least, most = (_whole(end, 0, MAX_RANGE) for end in ends)
+    if least > most:
+        raise ValueError(f"the range {value[:40]!r} is empty; write its least size first, as in {most}..{least}")
+    return least, most
+
+
+def _exact_sizes(value: str) -> tuple[int, ...]:
+    if re.search(rf"\d\s*{_TIMES}\s*\d", value):
+        raise ValueError("a dimension takes sizes, such as batch=1,8; give a whole shape as an input shape")
+    if not (sizes := _sizes(value, "batch=1024, batch=1,8 or batch=1..64")):
+        raise ValueError("a dimension needs a size; write, for example, batch=1")
+    return tuple(sorted(set(sizes)))
+
+
+def _state(text: str) -> dict[str, str]:
+    """Pairs may share a line, and keep the quotes that a shell needs."""
+    lines = re.sub(r"(=[ \t]*+[^\s=,;]++)[ \t,;]++(?=[^\s=]++ *=)", r"\1\n", text.translate(_PUNCTUATION))
+    pairs = assignments("\n".join(line.strip(" \t'\"") for line in lines.splitlines()), "past_*=present_*")
+    for inputs, outputs in pairs.items():
+        if not outputs:
+            raise ValueError(f"{inputs[:40]!r} needs the outputs that replace it; write, for example, past_*=present_*")
+        if inputs.count("*") != outputs.count("*"):
+            raise ValueError(
+                f"{inputs[:40]!r} and {outputs[:40]!r} need the same number of *, since each stands for the same text "
+                "in an input's name and in its output's; write, for example, past_*=present_*"
+            )
+    return pairs
 
 
 def _argument(node: ast.expr) -> Any:
@@ -223,8 +298,12 @@ def _prefix(text: str) -> str:
     return text
 
 
-def _show_sizes(between: str) -> Callable[[Mapping[str, Sequence[int]]], str]:
-    return lambda pairs: "\n".join(f"{name}={between.join(map(str, sizes))}" for name, sizes in pairs.items())
+def _show_pairs(pairs: Mapping[str, str]) -> str:
+    return "\n".join(f"{name}={value}" for name, value in pairs.items())
+
+
+def _show_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return _show_pairs({name: "x".join(map(str, sizes)) for name, sizes in shapes.items()})
 
 
 @dataclass(frozen=True)
@@ -240,7 +319,11 @@ class Spec:
 
     @property
     def attribute(self) -> str:
-        return {"shape": "shapes", "dim": "dims"}.get(self.name, self.name)
+        return {"shape": "shapes", "dim": "dimensions"}.get(self.name, self.name)
+
+    def fields(self, text: str) -> dict[str, Any]:
+        """What the text sets in `Options`."""
+        return self.read(text) if self.name == "dim" else {self.attribute: self.read(text)}
 
 
 SPECS = (
@@ -248,8 +331,23 @@ SPECS = (
     Spec("target_host", "T", "the host side of a GPU target"),
     Spec("trials", "N", "measurements for the whole run; 0 needs no device", lambda t: _whole(t, 0, MAX_TRIALS)),
     Spec("minutes", "M", "tuning time for the whole run", lambda t: _positive(t, MAX_MINUTES)),
-    Spec("shape", "NAME=1x128", "fix an input's shape", _shapes, _show_sizes("x"), repeats=True),
-    Spec("dim", "NAME=1,8", "fix a named dimension; a list builds every size", _dims, _show_sizes(","), repeats=True),
+    Spec("shape", "NAME=1x128", "fix an input's shape", _shapes, _show_shapes, repeats=True),
+    Spec(
+        "dim",
+        "NAME=1..512",
+        "a named dimension: one size, a list such as 1,8, a range, or a formula such as past+new",
+        _dimensions,
+        _show_pairs,
+        repeats=True,
+    ),
+    Spec(
+        "state",
+        "INPUT=OUTPUT",
+        "the context keeps this output as the next run's input; * is any text",
+        _state,
+        _show_pairs,
+        repeats=True,
+    ),
     Spec("function", "NAME", "the workload to take from the file, or all"),
     Spec("args", "32,8", "that function's arguments", _args, lambda values: ",".join(map(repr, values))),
     Spec("inputs", "A,B", "cut a model so that it starts at these tensors", _names, ",".join, repeats=True),
@@ -276,7 +374,8 @@ def parse(given: Mapping[str, str | Sequence[str] | None]) -> Options:
 
     An option that repeats comes as a list or one a line. Raises OptionError with every problem at once.
     """
-    values, problems = {}, {}
+    values: dict[str, Any] = {}
+    problems = {}
     for spec in SPECS:
         value = given.get(spec.name) or ""
         parts = [value] if isinstance(value, str) else list(value)
@@ -287,7 +386,7 @@ def parse(given: Mapping[str, str | Sequence[str] | None]) -> Options:
             if re.search("[\0\ud800-\udfff]", text):
                 raise ValueError("it holds bytes that are not text")
             if text:
-                values[spec.attribute] = spec.read(text)
+                values |= spec.fields(text)
         except ValueError as error:
             problems[spec.name] = str(error)
     if problems:
@@ -303,13 +402,12 @@ def sample_files(files: Iterable[Item]) -> tuple[Item, ...]:
 
 
 def with_fix(given: Mapping[str, str], fix: Fix) -> dict[str, str]:
-    """Options as text, with a fix's applied. Its patterns, families, sizes and shapes join the earlier ones."""
+    """Options as text, with a fix's applied. Its patterns, families, sizes, shapes and state join the earlier ones."""
     merged = {**given, **fix.options}
     for name in {"keep_fp32", "exclude"} & given.keys():
         if fix.options.get(name):
             merged[name] = f"{given[name]}\n{fix.options[name]}"
-    for name in {"dim", "shape"} & given.keys():
-        if fix.options.get(name):
-            pairs = _pairs(given[name], "") | _pairs(fix.options[name], "")
-            merged[name] = "\n".join(f"{key}={value}" for key, value in pairs.items())
+    for name, pairs in (("dim", _dimension_pairs), ("shape", lambda text: _pairs(text, "")), ("state", _state)):
+        if name in given and fix.options.get(name):
+            merged[name] = _show_pairs(pairs(given[name]) | pairs(fix.options[name]))
     return merged

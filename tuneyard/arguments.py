@@ -1,6 +1,7 @@
 """A run's options as Python's keyword arguments. They are spelt out as text, so that the one parser checks them."""
 
 import difflib
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from compiler.findings import UsageError
-from compiler.options import SPECS, OptionError, Options, parse, sample_files
+from compiler.options import MAX_VARIANTS, SPECS, OptionError, Options, parse, sample_files
 
 File: TypeAlias = str | os.PathLike[str]
 NAMES = (*(spec.name for spec in SPECS), "schedules", "samples", "constant")
@@ -34,6 +35,8 @@ def options_of(keywords: Mapping[str, Any]) -> Iterator[Options]:
         near = "".join(f" Did you mean {word!r}?" for word in difflib.get_close_matches(name, NAMES, 1))
         raise TypeError(f"There is no option {name!r}.{near} The options are {', '.join(NAMES)}.")
     given = {name: value for name, value in keywords.items() if value is not None}
+    if isinstance(given.get("dim"), Mapping):
+        given["dim"] = _with_ranges(given["dim"], "state" in given)
     try:
         options = parse({spec.name: _spelt(spec.name, given[spec.name]) for spec in SPECS if spec.name in given})
     except OptionError as error:
@@ -64,6 +67,18 @@ def _save(path: Path, array: Any) -> None:
 
 def _save_named(path: Path, arrays: Mapping[str, Any]) -> None:
     np.savez(path, allow_pickle=False, **arrays)
+
+
+def _with_ranges(dims: Mapping[str, Any], has_state: bool) -> Mapping[str, Any]:
+    """A `range` of step 1 is spelt as a range, unless each combination of the sizes can have a build of its own."""
+    counts = [len(sizes) if isinstance(sizes, range) else len(_items(sizes)) for sizes in dims.values()]
+    spelt = any(isinstance(sizes, str) and not sizes.replace(",", "").isdecimal() for sizes in dims.values())
+    if math.prod(counts) <= MAX_VARIANTS and not spelt and not has_state:
+        return dims
+    return {
+        name: f"{sizes[0]}..{sizes[-1]}" if isinstance(sizes, range) and sizes.step == 1 and sizes else sizes
+        for name, sizes in dims.items()
+    }
 
 
 def _spelt(name: str, value: Any) -> str:

@@ -30,7 +30,8 @@ WORDING = {
     "target": ("Other target", "cuda -arch=sm_75", "Any TVM target string."),
     "trials": ("Trials", "Automatic", ""),
     "minutes": ("Minutes", "No limit", ""),
-    "dim": ("Dimensions", "batch=1,8", "Sizes by name. A list builds every size."),
+    "dim": ("Dimensions", "length=1..512", "A size, a list (1,8), a range (1..512) or a formula (past+new)."),
+    "state": ("State", "past_*=present_*", "Outputs that are kept as the next run's inputs."),
     "shape": ("Input shapes", "input=1x128", "One input a line."),
     "function": ("Function", "", "The workload to take from the file."),
     "args": ("Arguments", "32,8", "For that function."),
@@ -97,7 +98,7 @@ def _option_field(spec: options.Spec) -> forms.Field:
     widget: forms.Widget
     if spec.name in CHOICES:
         widget = forms.Select(choices=CHOICES[spec.name])
-    elif spec.name in ("dim", "shape", "keep_fp32"):
+    elif spec.name in ("dim", "state", "shape", "keep_fp32"):
         widget = forms.Textarea(attributes | {"rows": 1})
     else:
         widget = forms.TextInput(attributes)
@@ -249,7 +250,7 @@ def _question_field(question: Question, choices: Sequence[Choice]) -> forms.Fiel
         labels = [(c.name, (c.detail or c.name) + (f", line {c.line}" if c.line else "")) for c in choices]
         return forms.ChoiceField(label="Which workload?", choices=labels, widget=forms.RadioSelect)
     label, example = {
-        "dim": (f"Size of {name}", "8, or 1,8 to build both"),
+        "dim": (f"Size of {name}", "8, a list 1,8 or a range 1..512"),
         "shape": (f"Shape of {name}", "1x3x224x224"),
         "args": (f"Arguments of {name}", "32,8"),
     }[question.option]
@@ -289,7 +290,7 @@ class AnswersForm(forms.Form):
         for name, value in [(option, plain)] * bool(plain) + given:
             typed = options.with_fix(typed, Fix("", {name: value}))
         parsed = options.parse(typed)
-        if option in ("dim", "shape") and subject not in (*parsed.dims, *parsed.shapes):
+        if option in ("dim", "shape") and subject not in (*parsed.dimensions, *parsed.shapes):
             raise ValueError(
                 f"This says nothing of {subject[:80]}. Write only its {'size' if option == 'dim' else 'shape'}."
             )
