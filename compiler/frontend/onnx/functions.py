@@ -7,6 +7,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, helper
 from onnx.defs import OpSchema
 
+from compiler.frontend.onnx.contrib import MICROSOFT, contributed
 from compiler.frontend.onnx.model import domain
 from compiler.frontend.onnx.node import Unsupported
 from compiler.frontend.onnx.operators import OPERATORS
@@ -35,6 +36,10 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema:
     where = domain(node.domain)
     version = min(max(opsets.get(where, 0), 0), 2**31 - 1)
     if not onnx.defs.has(node.op_type, version, where):
+        if own := contributed(node):
+            return own.schema
+        if where == f"{MICROSOFT}.nchwc":
+            raise Unsupported("ONNX Runtime laid it out for one CPU; optimise the model at the extended level instead")
         if where:
             raise Unsupported(f"it belongs to the domain {where}, not to standard ONNX")
         raise Unsupported(f"ONNX's opset {version} has no such operator")

@@ -11,6 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from compiler.findings import Code, Finding, Origin, finding
 from compiler.frontend.onnx import functions
 from compiler.frontend.onnx.constants import Constants
+from compiler.frontend.onnx.contrib import contributed
 from compiler.frontend.onnx.model import EXPORT_AGAIN, Model, domain, opsets, subgraphs, to_array, uses
 from compiler.frontend.onnx.node import Node, TooLarge, Unsupported
 from compiler.frontend.onnx.operators import OPERATORS
@@ -133,12 +134,13 @@ class _Importer:
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, scope)
         schema = functions.schema_of(node, scope.opsets)
-        functions.check(node, schema, scope.opsets)
-        if domain(node.domain) or node.op_type not in OPERATORS:
-            function = functions.expansion(node, schema, scope.opsets[domain(node.domain)], inputs)
-            return self._call(function, node, inputs, scope)
+        if not (own := contributed(node, schema)):
+            functions.check(node, schema, scope.opsets)
+            if domain(node.domain) or node.op_type not in OPERATORS:
+                function = functions.expansion(node, schema, scope.opsets[domain(node.domain)], inputs)
+                return self._call(function, node, inputs, scope)
         given = Node(node, schema, scope.name, inputs, self.constants, partial(self._subgraph, scope=scope))
-        results = OPERATORS[node.op_type].convert(given, *inputs)
+        results = (own or OPERATORS[node.op_type]).convert(given, *inputs)
         return [results] if isinstance(results, Tensor) else results
 
     def _call(
