@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from compiler.records import Record
 
 
-def size_text(dims: Mapping[str, int]) -> str:
+def size_text(dims: Mapping[str, int | str]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sorted(dims.items()))
 
 
@@ -25,7 +25,15 @@ class Times(Record):
     tasks_ms: float | None = None  # the sum of the tasks' own times
     default_ms: float | None = None  # the same, with default schedules
     reference_ms: float | None = None  # ONNX Runtime's, on the CPU
+    # Of a rung: the least and the most that it serves of each range, whose most is in `dims`, and its flags' values
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    flags: dict[str, bool] = field(default_factory=dict)
 
     @property
     def size(self) -> str:
-        return size_text(self.dims)
+        return size_text(self.dims | self.flags)
+
+    @property
+    def serves(self) -> str:
+        spans = {name: f"{least}..{most}" if least < most else most for name, (least, most) in self.ranges.items()}
+        return size_text(self.dims | spans | self.flags)
