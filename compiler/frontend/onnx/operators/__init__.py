@@ -2,6 +2,9 @@
 
 from compiler.frontend.onnx.node import OPERATORS
 from compiler.frontend.onnx.operators import (  # noqa: F401
+    contrib_attention,
+    contrib_fused,
+    contrib_norms,
     control,
     elementwise,
     indexing,

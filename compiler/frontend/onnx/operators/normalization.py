@@ -17,13 +17,13 @@ from compiler.ops.reduce import arg_reduce, moments, over
 from compiler.ops.shape import along_axis, normal_axis, reshape
 
 
-def _from_axis(node: Node, x: Tensor) -> list[int]:
+def from_axis(node: Node, x: Tensor) -> list[int]:
     return list(range(normal_axis(node["axis"], len(x.shape)), len(x.shape)))
 
 
 def _softmax_axes(node: Node, x: Tensor) -> list[int]:
     """Before opset 13 these operators worked on all the axes from `axis` on."""
-    return _from_axis(node, x)[: 1 if node.version >= 13 else None]
+    return from_axis(node, x)[: 1 if node.version >= 13 else None]
 
 
 @converts("Softmax")
@@ -50,7 +50,7 @@ def hardmax(node: Node, x: Tensor) -> Tensor:
     return reshape(cast(hot, x.dtype, node.name), x.shape, node.name)
 
 
-def _affine(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: DType, name: str) -> Tensor:
+def affine(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: DType, name: str) -> Tensor:
     """`x * scale + shift` in the type of `x`, rounded to `dtype`."""
     operands = [x, scale] if shift is None else [x, scale, shift]
     if broadcast_shapes(*[operand.shape for operand in operands]) != x.shape:
@@ -85,13 +85,13 @@ def batch_norm(node: Node, x: Tensor, *vectors: Tensor) -> list[Tensor]:
         centre, variance = seen
     factor = elementwise(lambda s, v: s / apply("sqrt", v + node["epsilon"]), scale, variance, name=f"{name}_scale")
     shift = elementwise(lambda b, m, f: b - m * f, bias, centre, factor, name=f"{name}_shift")
-    return [_affine(cast(x, wide, name), factor, shift, x.dtype, name), *running]
+    return [affine(cast(x, wide, name), factor, shift, x.dtype, name), *running]
 
 
 @converts("LayerNormalization")
 def layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
-    axes, name = _from_axis(node, x), node.name
-    result = _affine(nn.standardize(x, axes, node["epsilon"], name), scale, bias, x.dtype, name)
+    axes, name = from_axis(node, x), node.name
+    result = affine(nn.standardize(x, axes, node["epsilon"], name), scale, bias, x.dtype, name)
     if len(node.proto.output) == 1:
         return [result]
     centre, variance = moments(x, axes, name)
@@ -102,7 +102,7 @@ def layer_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None)
 @converts("InstanceNormalization")
 def instance_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     standard = nn.standardize(x, range(2, len(x.shape)), node["epsilon"], node.name)
-    return _affine(standard, _by_channel(scale, x), _by_channel(bias, x), x.dtype, node.name)
+    return affine(standard, _by_channel(scale, x), _by_channel(bias, x), x.dtype, node.name)
 
 
 @converts("GroupNormalization")
@@ -112,7 +112,7 @@ def group_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     standard = nn.standardize(grouped, range(2, len(grouped.shape)), node["epsilon"], name)
     if node.version >= 21:  # before, the scale and bias were by group, not by channel
         standard = reshape(standard, x.shape, name)
-    result = _affine(standard, _by_channel(scale, standard), _by_channel(bias, standard), x.dtype, name)
+    result = affine(standard, _by_channel(scale, standard), _by_channel(bias, standard), x.dtype, name)
     return reshape(result, x.shape, name)
 
 
