@@ -1,9 +1,11 @@
 """A run's times. Each belongs to one build or to the search, to one combination of sizes, and to one device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from compiler.report import Report
+from compiler.graph import Graph
+from compiler.report import Comparison, Report, Timing
 from compiler.tune.sizes import Times
 from tasks.models import Artifact, Run
 
@@ -21,6 +23,15 @@ class Figures:
     @property
     def first(self) -> Times:
         return self.sizes[0]
+
+    @property
+    def in_brief(self) -> tuple[Times, ...]:
+        """Each of a list of sizes, but only the ends of a ladder."""
+        if not self.first.ranges or len(self.sizes) < 3:
+            return self.sizes
+        return self.first, max(
+            self.sizes[1:], key=lambda times: (math.prod(times.dims.values()), times.latency_ms or 0)
+        )
 
     @property
     def disturbed(self) -> Times | None:
@@ -46,11 +57,21 @@ def of_search(run: Run) -> Figures:
     return Figures(run.sizes or (Times(),), run.device_name, run.trial_count)
 
 
+def untimed(graph: Graph) -> Times:
+    if graph.sizing is None:
+        return Times(dict(graph.dims))
+    return Times(dict(graph.dims), ranges=dict(graph.sizing.ranges), flags=dict(graph.sizing.flags))
+
+
 def with_check(sizes: Sequence[Times], report: Report) -> tuple[Times, ...]:
-    """The search's times, with those of the last check of the artifact that was built from it."""
+    """The search's times, with those of the last check of the artifact that was built from it.
+
+    A rung's are those at its capacities, as its tasks' are.
+    """
     checked = []
+    timed: list[Timing | Comparison] = [*report.curve, *report.comparisons]
     for times in sizes:
-        if one := next((one for one in report.comparisons if one.dims.items() <= times.dims.items()), None):
+        if one := next((one for one in timed if one.dims.items() <= times.dims.items()), None):
             times = replace(times, latency_ms=one.latency_ms, reference_ms=one.reference_ms)
         checked.append(times)
     return tuple(checked)

@@ -17,7 +17,7 @@ def between_readings(old: Reading, old_options: Options, new: Reading, new_optio
     """A size that the runs' options chose is no difference between their files."""
     was, now = _chosen(old_options), _chosen(new_options)
     other_arguments = old_options.args != new_options.args
-    resized = other_arguments or (old_options.dims, old_options.shapes) != (new_options.dims, new_options.shapes)
+    resized = other_arguments or _sizes(old_options) != _sizes(new_options)
 
     def same_input(a: Size, b: Size) -> bool:
         return other_arguments or a == b or all(not isinstance(n, int) or n in set_ for n, set_ in ((a, was), (b, now)))
@@ -54,8 +54,14 @@ def _signatures(ports: Sequence[Mapping[str, Any]]) -> list[Signature]:
     return [Signature(port["name"], port["dtype"], tuple(port["shape"])) for port in ports]
 
 
+def _sizes(options: Options) -> tuple[Any, ...]:
+    return options.dimensions, options.shapes
+
+
 def _chosen(options: Options) -> set[int]:
-    return {size for sizes in (*options.dims.values(), *options.shapes.values()) for size in sizes}
+    return {
+        size for sizes in (*options.dims.values(), *options.ranges.values(), *options.shapes.values()) for size in sizes
+    }
 
 
 def _between(role: str, old: Sequence[Signature], new: Sequence[Signature], same: SameSize) -> Iterator[str]:

@@ -181,7 +181,7 @@ def summary(run: Run) -> list[str]:
     standing, shown = of(run), figures.of(run)
     lines = [f"Run {run.pk} of {run.workload.name} for {run.target_text} {run.state}."]
     if run.state == Run.State.SUCCEEDED:
-        timed = [times for times in shown.sizes if times.latency_ms]
+        timed = [times for times in shown.in_brief if times.latency_ms]
         parts = [f"{times.latency_ms:.4g} ms" + (f" at {times.size}" if times.size else "") for times in timed]
         if parts:
             lines.append(f"On {shown.device} it takes {'; '.join(parts)}, after {shown.trials} trials.")

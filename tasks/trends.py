@@ -64,7 +64,7 @@ def of(workload: Workload) -> list[Series]:
     for run in annotated.order_by("-pk")[:MOST_RUNS]:
         assert run.artifact is not None
         shown = figures.of_build(run.artifact)
-        for times in (times for times in shown.sizes if times.latency_ms):
+        for times in (times for times in shown.in_brief if times.latency_ms):
             variants = [one for one in run.variants or () if one["dims"] == times.dims] or (run.variants or ())[:1]
             inputs = tuple((port["dtype"], *port["shape"]) for one in variants for port in one["inputs"])
             conditions = tuple(filter(None, (shown.device, times.size or _shapes(inputs), *_settings(run))))
@@ -92,4 +92,11 @@ def _part(options: Options) -> list[str]:
     cuts = [
         f"{word} {', '.join(names)}" for word, names in (("from", options.inputs), ("to", options.outputs)) if names
     ]
-    return [options.function or "", *cuts, "the file's own schedule" * (options.schedule == "own")]
+    ranges = ", ".join(f"{name} in {least}..{most}" for name, (least, most) in sorted(options.ranges.items()))
+    return [
+        options.function or "",
+        *cuts,
+        ranges,
+        "with state" * bool(options.state),
+        "the file's own schedule" * (options.schedule == "own"),
+    ]

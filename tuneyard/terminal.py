@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 
 from compiler.findings import Finding
 from compiler.pipeline import Observer, Task, Trial
-from compiler.report import Report, TaskReport
+from compiler.report import Comparison, Report, TaskReport
 from compiler.tune.progress import with_shares
 
 NAME_WIDTH = 44
@@ -45,13 +45,35 @@ def print_report(report: Report, file: str = "") -> None:
             for group in task.failures
         ]
     parts += [format_finding(found, file) for found in report.findings]
-    for one in report.comparisons:
-        errors = [output.error for output in one.outputs]
-        worst = "not finite" if None in errors else f"{max(filter(None, errors), default=0):.2g}"
-        sizes = "".join(f" {name}={size}" for name, size in one.dims.items())
-        theirs = f"; {one.reference} takes {duration(one.reference_ms)} on the CPU" if one.reference_ms else ""
-        parts.append(f"Latency{sizes}: {duration(one.latency_ms)}{theirs}. Error against {one.reference}: {worst}.")
+    parts += _over_ranges(report) if report.curve else map(_at_one_size, report.comparisons)
     print(printable("\n".join(parts) or "Nothing to compute, and no findings."))
+
+
+def _worst(comparisons: Sequence[Comparison]) -> str:
+    errors = [output.error for one in comparisons for output in one.outputs]
+    return "not finite" if None in errors else f"{max(filter(None, errors), default=0):.2g}"
+
+
+def _at_one_size(one: Comparison) -> str:
+    sizes = "".join(f" {name}={size}" for name, size in one.dims.items())
+    theirs = f"; {one.reference} takes {duration(one.reference_ms)} on the CPU" if one.reference_ms else ""
+    return f"Latency{sizes}: {duration(one.latency_ms)}{theirs}. Error against {one.reference}: {_worst([one])}."
+
+
+def _over_ranges(report: Report) -> list[str]:
+    """A table of time against size, and the worst error at any size that was tried."""
+    points = [point for point in report.curve if point.along] or report.curve
+    names = list(dict.fromkeys(name for point in points for name in point.dims))
+    timed = any(point.reference_ms for point in points)
+    rows = [
+        [str(point.dims.get(name, "-")) for name in names]
+        + [duration(point.latency_ms), *[duration(point.reference_ms)] * timed]
+        for point in sorted(points, key=lambda point: [point.dims.get(name, 0) for name in names])
+    ]
+    references = " and ".join(dict.fromkeys(one.reference for one in report.comparisons))
+    error = f"Error against {references}, at the worst of the sizes tried: {_worst(report.comparisons)}."
+    header = [*names, "latency", *["ONNX Runtime on the CPU"] * timed]
+    return [table([header, *rows], left=0), *[error] * bool(references)]
 
 
 def _titles(tasks: Sequence[TaskReport]) -> list[str]:

@@ -24,7 +24,7 @@ from tasks.services.errors import Refused
 from tasks.storable import one_line
 
 MAX_TARGETS = 16
-ANSWERS = ("shapes", "dims", "function", "args", "inputs", "outputs")
+ANSWERS = ("shapes", "dims", "ranges", "formulas", "state", "function", "args", "inputs", "outputs")
 BECOMES_CONSTANT = (
     "The kernels that read it change, so their tuned schedules no longer fit, and they fall back to defaults."
 )

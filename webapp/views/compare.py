@@ -5,6 +5,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
 from compiler.findings import Finding
+from compiler.tune.sizes import size_text
 from tasks import figures, standing
 from tasks.models import Run, Task
 from webapp import access, units
@@ -35,7 +36,8 @@ def _conditions(run: Run) -> dict[str, str]:
     """What two runs must share for one's time to be a gain on the other's."""
     target, inputs = run.target, run.reading.inputs if run.reading else ()
     return {
-        "Size": "; ".join(times.size for times in run.sizes),
+        "Size": "; ".join([size_text(run.options.dimensions)] if run.options.ranges else [t.size for t in run.sizes]),
+        "State": size_text(run.options.state),
         "Inputs": ", ".join(sorted(f"{one.dtype} {units.shape(one.shape)}" for one in inputs)),
         "Device": run.device_name,
         "Target": run.target_name,

@@ -16,7 +16,7 @@ from tasks import figures, jobs, queries, questions, standing
 from tasks.files import CONSTANT
 from tasks.models import Run
 from tasks.services import Refused, filing, promotion, removal
-from webapp import access, charts, discussion, downloads, findings, listings
+from webapp import access, charts, discussion, downloads, findings, listings, size_chart
 from webapp.access import Request
 from webapp.forms.runs import AnswersForm, WeightsForm
 from webapp.views.common import PAGE_SIZE, page_of, seen
@@ -81,7 +81,7 @@ def _task_rows(run: Run) -> list[Any]:
         task.busy, task.share, task.profiled_ms = task.pk in busy, report.share, report.profiled_ms
         task.size = first_size(report)
         task.calls = calls_at(report, task.size)
-        task.size_text = run.sizes[task.size].size if len(run.sizes) > 1 and report.calls else ""
+        task.size_text = run.sizes[task.size].serves if len(run.sizes) > 1 and report.calls else ""
     return sorted(tasks, key=lambda task: (task.size, 0 if run.active else -(task.share or 0)))
 
 
@@ -122,6 +122,7 @@ def overview(request: Request, pk: int) -> HttpResponse:
         "findings_first": any(found.severity != "note" for found, _ in shown),
         "has_device": not run.active and bool(jobs.devices_for(run)),
         "chart": charts.trial_chart(run.progress, run.trial_count, run.default_ms),
+        "size_charts": size_chart.draw(run.report.curve) if run.report and run.report.ok and not run.active else [],
         "pruned": dict(sum((Counter(task.report.pruned) for task in tasks), Counter())),
         "fallbacks": sum(task.origin == "fallback" for task in tasks),
         "estimate_ms": sum(task.calls * task.info.estimate_ms for task in at_first_size) or None,
