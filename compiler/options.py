@@ -39,6 +39,7 @@ FAMILIES = (
     "stacked",
     "stream",
     "split_attention",
+    "choose",
     "separate",
 )
 MAX_TEXT = 8192  # characters of one option

@@ -40,7 +40,7 @@ class Wiring:
         while pending and len(members) < _LONGEST:
             position = min(pending)
             call = self.calls[position]
-            if not isinstance(call.kernel, Kernel):
+            if not isinstance(call.kernel, Kernel) or call.kernel.chooses:
                 return
             members.append(Call(call.kernel, call.inputs, call.outputs))
             pending.remove(position)
@@ -56,7 +56,7 @@ class Wiring:
         pending = [first]
         while pending and len(members) < _LONGEST_LINE:
             call = self.calls[min(pending)]
-            if not isinstance(call.kernel, Kernel):
+            if not isinstance(call.kernel, Kernel) or call.kernel.chooses:
                 return
             members.append(Call(call.kernel, call.inputs, call.outputs))
             if members[1:]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from compiler.graph.traits import MOST_DEPTH, MOST_OPERANDS, arithmetic, is_contraction, is_view
+from compiler.ir.choice import is_choice
 from compiler.ir.expr import ZERO, Expr, Read, Reduce, Var
 from compiler.ir.index import volume
 from compiler.ir.prove import is_static
@@ -111,6 +112,8 @@ class _Fusion:
             return False
         if is_view(tensor):
             return True
+        if is_choice(tensor.body) or any(is_choice(use.group.root.body) for use in uses):
+            return False  # a choice has a kernel to itself, and reads its items again and again
         if isinstance(tensor.body, Reduce):
             return _joins(tensor, uses)
         if tensor in self.epilogues and tensor.size <= uses[0].count:

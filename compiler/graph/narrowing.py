@@ -11,6 +11,7 @@ import numpy as np
 
 from compiler.findings import Code, Finding, finding
 from compiler.graph.traits import is_contraction, is_view
+from compiler.ir.choice import is_choice
 from compiler.ir.dtype import FLOAT16, DType
 from compiler.ir.expr import Const, Expr, Op, Read, Reduce
 from compiler.ir.index import volume
@@ -25,11 +26,12 @@ _GROWING = frozenset({"exp", "expm1", "sinh", "cosh", "pow"})
 NARROW_TYPES: dict[Precision | None, DType] = {"fp16": FLOAT16}
 _FEW_TERMS = 16  # a contraction this short, such as positions times frequencies, gains nothing from tensor cores
 
-ANGLE, INTEGER, SQUARE, MASK = (
+ANGLE, INTEGER, SQUARE, MASK, ORDER = (
     "angles and coordinates",
     "values made from integers",
     "squares and exponentials before a sum",
     "values that a huge constant or a mask is part of",
+    "the order of scores and the overlap of boxes",
 )
 
 
@@ -45,6 +47,7 @@ class Narrowing:
         self._shallow = self._forward(lambda t, done: not _is_deep(t) and all(p in done for p in t.producers))
         angles, huge = self._angles(), self._huge()
         self._reasons = {
+            **dict.fromkeys(self._before_choices(), ORDER),
             **dict.fromkeys(self._from_integers(), INTEGER),
             **dict.fromkeys(self._before_sums(), SQUARE),
             **dict.fromkeys(huge | self._masked_by_inputs(), MASK),
@@ -124,6 +127,11 @@ class Narrowing:
             return (casts or bool(floats)) and done.issuperset(floats)
 
         return self._forward(holds)
+
+    def _before_choices(self) -> set[Tensor]:
+        """Rounding makes ties of close scores, and the area of a box in pixels does not fit."""
+        choices = [tensor for tensor in self._order if is_choice(tensor.body)]
+        return self._backward(choices, lambda tensor: not is_contraction(tensor))
 
     def _before_sums(self) -> set[Tensor]:
         """A sum of squares or exponentials fits where its terms do not."""

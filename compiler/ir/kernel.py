@@ -7,6 +7,7 @@ from functools import cached_property
 
 from compiler.findings import NOWHERE, Origin
 from compiler.ir.buffer import Buffer
+from compiler.ir.choice import Choice, rank_axes
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Reducer, Var
 from compiler.ir.index import as_index, volume
@@ -64,6 +65,11 @@ class Kernel:
         return self.origins[0] if self.origins else NOWHERE
 
     @property
+    def chooses(self) -> bool:
+        """Whether its reduction is a greedy choice, of which it then has no other."""
+        return any(isinstance(reduction.reducer, Choice) for reduction in self.reductions)
+
+    @property
     def expressions(self) -> list[Expr]:
         sources = [source for reduction in self.reductions for source in reduction.sources]
         return sources + [part for write in self.writes for part in (write.index, write.value)]
@@ -109,6 +115,9 @@ class Kernel:
     @cached_property
     def flops(self) -> int:
         """Arithmetic on values, with a maths function counted as one operation."""
+        if self.chooses:  # every item is compared at least once
+            (one,) = self.reductions
+            return volume(self.axes) // volume(rank_axes(one.sources)) * volume(one.axes)
         each = sum(volume(r.axes) * (_operations(*r.sources) + 1) for r in self.reductions)
         return volume(self.axes) * (each + sum(volume(w.axes) * _operations(w.value) for w in self.writes))
 

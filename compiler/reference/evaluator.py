@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from compiler.ir.expr import Const, Expr, Linear, Load, Op, Read, Reduce, Reducer, Var
+from compiler.ir.choice import NONE, Choice, Terms
+from compiler.ir.expr import FALSE, Const, Expr, Linear, Load, Op, Read, Reduce, Reducer, Var
+from compiler.reference.choices import chosen
 from compiler.reference.operations import operate
 
 Points: TypeAlias = Mapping[Var, np.ndarray]
@@ -17,10 +19,10 @@ PIECE = 1 << 19
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def spread(points: Points, axes: Sequence[Var]) -> dict[Var, np.ndarray]:
-    """`points` and every value of `axes`, which become new leading dimensions."""
-    rank = rank_of(points) + len(axes)
-    ranges = {axis: np.arange(axis.extent).reshape([-1] + [1] * (rank - n - 1)) for n, axis in enumerate(axes)}
+def spread(points: Points, axes: Sequence[Var], extents: Mapping[Var, int] | None = None) -> dict[Var, np.ndarray]:
+    """`points` and every value of `axes`, which become new leading dimensions. `extents` cuts some of them short."""
+    rank, ends = rank_of(points) + len(axes), [(extents or {}).get(axis, axis.extent) for axis in axes]
+    ranges = {axis: np.arange(ends[n]).reshape([ends[n]] + [1] * (rank - n - 1)) for n, axis in enumerate(axes)}
     return {**points, **ranges}
 
 
@@ -99,6 +101,8 @@ class Evaluator:
         match sources:
             case _ if not length:
                 return self.values(how.identity, {})
+            case _ if isinstance(how, Choice):
+                return [self._choose(how, sources, axes, points)]
             case [Op("mul", factors) as product] if how.name == "sum" and product.dtype.is_float:
                 terms: Sequence[Expr] = factors
             case _:
@@ -121,6 +125,26 @@ class Evaluator:
                 for result, total in zip(results, totals):
                     result[box] = total
         return results
+
+    def _choose(self, how: Choice, sources: Sequence[Expr], axes: Sequence[Var], points: Points) -> np.ndarray:
+        """Row by row. Points that differ only in their rank share a row."""
+        row_vars = [var for var in points if any(var in source.vars for source in sources[1:])]
+        places = np.broadcast_arrays(np.zeros((), np.int64), *[points[var] for var in row_vars])
+        rows, which = np.unique(np.stack(places, -1).reshape(-1, len(places)), axis=0, return_inverse=True)
+        ranks = np.broadcast_to(self.values(sources[:1], points)[0], shape_of(points))
+        table = np.full((len(rows), max(int(ranks.max(initial=0)), 0) + 1), NONE, np.int32)
+
+        def conflict(taken: Sequence[np.ndarray], later: Sequence[np.ndarray]) -> np.ndarray:
+            return self.values(how.combine, dict(zip(how.left + how.right, [*taken, *later])))[0]
+
+        for row, positions in zip(rows, table):
+            items = spread({var: np.asarray(at) for var, at in zip(row_vars, row[1:])}, axes)
+            values = [np.broadcast_to(value, shape_of(items)).reshape(-1) for value in self.values(sources[1:], items)]
+            taken = chosen(
+                Terms.of([np.array(len(positions) - 1), *values]), None if how.conflict is FALSE else conflict
+            )
+            positions[: len(taken)] = taken
+        return np.where(ranks < 0, NONE, table[which.reshape(places[0].shape), np.maximum(ranks, 0)])
 
     def _combine(self, how: Reducer, rows: list[np.ndarray]) -> list[np.ndarray]:
         if how.name in _UFUNCS:

@@ -10,7 +10,7 @@ from compiler.findings import Code, Rejected, finding
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.ir.unfused import Computation, Unfused
-from compiler.schedule import manual, separate
+from compiler.schedule import choice, manual, separate
 from compiler.schedule.family import Candidate, Family, Knobs
 from compiler.schedule.nans import with_cheap_extremes
 from compiler.schedule.record import Schedule
@@ -26,6 +26,8 @@ def families(target: Target) -> dict[str, Family]:
 def _taking(kernel: Computation, target: Target) -> list[Family]:
     if isinstance(kernel, Unfused):
         return [manual.FAMILY]
+    if isinstance(kernel, Kernel) and kernel.chooses:
+        return [families(target)[choice.NAME]]
     return [family for family in families(target).values() if isinstance(kernel, family.takes)]
 
 

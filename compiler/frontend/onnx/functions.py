@@ -11,14 +11,12 @@ from compiler.frontend.onnx.contrib import MICROSOFT, contributed
 from compiler.frontend.onnx.model import domain
 from compiler.frontend.onnx.node import Unsupported
 from compiler.frontend.onnx.operators import OPERATORS
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 OLDEST_OPSET = 7  # which brought NumPy's broadcasting
 NEWEST_OPSET = 29  # the newest that the converters were written against
 REASONS = {
-    **dict.fromkeys(
-        ("NonMaxSuppression", "NonZero", "Unique", "Compress"), "the shape of its result depends on the data"
-    ),
     **dict.fromkeys(
         ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
         "it draws random numbers",
@@ -98,7 +96,8 @@ def expansion(node: NodeProto, schema: OpSchema, opset: int, inputs: Sequence[Te
 def _type(tensor: Tensor | None) -> TypeProto:
     if tensor is None:
         return TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy), tensor.shape)
+    shape = [None if isinstance(extent, Size) else extent for extent in tensor.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy), shape)
 
 
 def bound(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:

@@ -1,6 +1,6 @@
 """The schedule families for CPUs."""
 
-from compiler.schedule.cpu import attention, contract, reduce, row, winograd
+from compiler.schedule.cpu import attention, choose, contract, reduce, row, winograd
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.family import Family
 
@@ -11,4 +11,5 @@ FAMILIES: tuple[Family, ...] = (
     contract.FAMILY,
     winograd.FAMILY,
     attention.FAMILY,
+    choose.FAMILY,
 )

@@ -1,7 +1,19 @@
 """The schedule families for CUDA and OpenCL."""
 
 from compiler.schedule.family import Family
-from compiler.schedule.gpu import attention, contract, map, patch, reduce, row, split_attention, stacked, stream, window
+from compiler.schedule.gpu import (
+    attention,
+    choose,
+    contract,
+    map,
+    patch,
+    reduce,
+    row,
+    split_attention,
+    stacked,
+    stream,
+    window,
+)
 from compiler.schedule.gpu.window import rows as window_rows
 
 FAMILIES: tuple[Family, ...] = (
@@ -17,4 +29,5 @@ FAMILIES: tuple[Family, ...] = (
     stacked.FAMILY,
     stream.FAMILY,
     split_attention.FAMILY,
+    choose.FAMILY,
 )

@@ -14,6 +14,8 @@ from compiler.frontend.onnx.operators import (  # noqa: F401
     recurrent,
     reduction,
     resize,
+    sampling,
+    selection,
     shape,
     windows,
 )

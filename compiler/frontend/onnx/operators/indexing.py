@@ -9,12 +9,12 @@ from compiler.frontend.onnx.operators.shape import KNOWN
 from compiler.ir import arith
 from compiler.ir.dtype import INDEX, INT64
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import Size, agree, all_agree, minimum, whole
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
 from compiler.ops.elementwise import elementwise
 from compiler.ops.scatter import scatter, scatter_known
 from compiler.ops.shape import normal_axis, safe_index
-from compiler.ops.sorting import top_k
 
 SCATTER_COST = "with indices from data, its time is the number of updates times the number of places they may go"
 
@@ -38,7 +38,7 @@ def gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 
 def _as_run(indices: Tensor, extent: int) -> slice | None:
     """Constant indices that rise evenly, as a slice: it is then read in vectors, or is just a view."""
-    if indices.data is None or not indices.size:
+    if indices.data is None or not indices.size or isinstance(extent, Size):
         return None
     flat = indices.data.reshape(-1).astype(np.int64)
     flat = np.where(flat < 0, flat + extent, flat)
@@ -51,7 +51,7 @@ def _as_run(indices: Tensor, extent: int) -> slice | None:
 def _element_axis(node: Node, x: Tensor, indices: Tensor) -> int:
     axis = normal_axis(node["axis"], len(x.shape))
     _require_indices(indices, (x.shape[axis],))
-    if any(a != axis and n > m for a, (n, m) in enumerate(zip(indices.shape, x.shape, strict=True))):
+    if any(a != axis and not agree(minimum(n, m), n) for a, (n, m) in enumerate(zip(indices.shape, x.shape, strict=True))):
         raise ValueError("the indices are larger than the data outside the axis")
     return axis
 
@@ -67,7 +67,7 @@ def gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 @converts("GatherND")
 def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     batch, (*outer, depth) = node["batch_dims"] or 0, indices.shape
-    if not 0 <= batch <= min(len(outer), len(x.shape) - depth) or tuple(outer[:batch]) != x.shape[:batch]:
+    if not 0 <= batch <= min(len(outer), len(x.shape) - depth) or not all_agree(outer[:batch], x.shape[:batch]):
         raise ValueError(f"indices of {depth} coordinates after {batch} batch dimensions do not fit the data")
     extents = x.shape[batch : batch + depth]
     _require_indices(indices, extents)
@@ -81,7 +81,7 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 
 def _scatter(node: Node, data: Tensor, places: Tensor, updates: Tensor, axis: int) -> Tensor:
     reduction = node["reduction"] or "none"
-    if reduction == "none" and (known := node.constants.value(places)) is not None:
+    if reduction == "none" and not isinstance(data.size, Size) and (known := node.constants.value(places)) is not None:
         return scatter_known(data, known, updates, axis, node.name)
     return scatter(data, places, updates, axis, reduction, node.name)
 
@@ -89,7 +89,7 @@ def _scatter(node: Node, data: Tensor, places: Tensor, updates: Tensor, axis: in
 @converts("ScatterElements", "Scatter", limits=SCATTER_COST)
 def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     axis = _element_axis(node, x, indices)
-    if indices.shape != updates.shape:
+    if not all_agree(indices.shape, updates.shape):
         raise ValueError("the indices and the updates differ in shape")
     if not updates.size:
         return x
@@ -106,7 +106,7 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
     *outer, depth = indices.shape
     extents, inner = x.shape[:depth], x.shape[depth:]
     _require_indices(indices, extents)
-    if depth > len(x.shape) or updates.shape != (*outer, *inner):
+    if depth > len(x.shape) or not all_agree(updates.shape, (*outer, *inner)):
         raise ValueError(f"the updates must have the shape {[*outer, *inner]}")
     if not updates.size:
         return x
@@ -144,7 +144,7 @@ def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | N
 
 @converts("OneHot", limits=KNOWN("depth"))
 def one_hot(node: Node, indices: Tensor, _: Tensor, values: Tensor) -> Tensor:
-    depth, axis = int(node.number("depth")), normal_axis(node["axis"], len(indices.shape) + 1)
+    depth, axis = whole(node.number("depth")), normal_axis(node["axis"], len(indices.shape) + 1)
     if values.shape != (2,):
         raise ValueError("`values` must hold two numbers")
 
@@ -168,8 +168,3 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
         return x[(*at[:time], step, *at[time + 1 :])]
 
     return compute(x.shape, element, node.name)
-
-
-@converts("TopK", limits=KNOWN("k"))
-def top(node: Node, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-    return top_k(x, node.number("k"), normal_axis(node["axis"], len(x.shape)), node["largest"] != 0, node.name)
