@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from compiler.frontend.onnx.contrib import contributes
 from compiler.frontend.onnx.node import Node, Unsupported
-from compiler.ir import arith
+from compiler.ir import arith, sizes
 from compiler.ir.dtype import INDEX
 from compiler.ir.expr import TRUE, ZERO, Expr
 from compiler.ir.tensor import Tensor, compute
@@ -25,7 +25,7 @@ def _scale(node: Node, query: Tensor) -> float:
 
 
 def _shaped(x: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
-    if x.shape != shape:
+    if not sizes.all_agree(x.shape, shape):
         raise ValueError(f"{what} must have the shape {list(shape)}, not {list(x.shape)}")
     return x
 
@@ -35,7 +35,7 @@ def _padding(mask: Tensor, batch: int, queries: int, keys: int) -> Shown:
     match len(mask.shape):
         case 1 if mask.shape[0] == 2 * batch:
             return lambda b, _, j: (j < arith.cast(mask[b], INDEX)) & (j >= arith.cast(mask[b + batch], INDEX))
-        case 1 if mask.shape[0] in (batch, 3 * batch + 2):
+        case 1 if mask.shape[0] == 3 * batch + 2 or sizes.agree(mask.shape[0], batch):
             return lambda b, _, j: j < arith.cast(mask[b], INDEX)
         case 2 if mask.shape[1] == 1 and keys != 1:
             return lambda *_: TRUE
@@ -66,7 +66,13 @@ def _attend(
             result += arith.cast(added[b, h, i, j], dot.dtype)
         if shown:
             result += arith.select(shown(b, i, j), 0, arith.const(node["mask_filter_value"], dot.dtype))
-        return arith.select(j <= i + past, result, -math.inf) if node["unidirectional"] else result
+        if not node["unidirectional"]:
+            return result
+        is_earlier = j <= i + past
+        # Where there are more new keys than queries, the last query sees them all.
+        return arith.select(
+            is_earlier if keys == past + queries else is_earlier | (i >= queries - 1), result, -math.inf
+        )
 
     scores = attention.scores(query, key, score, node.name)
     result = attention.weighted(attention.weights(scores, None, node.name), value, node.name)
@@ -200,7 +206,9 @@ def group_query_attention(
     """Sequence `b` has `last_keys[b] + 1` keys. The new ones are the last of those, unless it is a padded prompt."""
     if node["sliding_window_cache"] or {node["k_quant_type"], node["v_quant_type"]} != {"NONE"}:
         raise Unsupported("its cache is quantised or slides")
-    name, heads, shared = node.name, node["num_heads"], node["kv_num_heads"]
+    name, heads, shared, window = node.name, node["num_heads"], node["kv_num_heads"], node["local_window_size"]
+    if window == 0 or (window > 0 and not node["causal"]):
+        raise ValueError("a window must be causal and not empty")
     if key is None or value is None:
         width = query.shape[2] // (heads + 2 * shared)
         query, key, value = split(query, [heads * width, shared * width, shared * width], 2, name)
@@ -225,7 +233,11 @@ def group_query_attention(
         given = positions and _shaped(positions, (batch, length), "the positions")
 
         def row(b: Expr, i: Expr) -> Expr:
-            return safe_index(given[b, i] if given else start(b) + i, cos.shape[0], "clip")
+            place = start(b) + i
+            if given:  # of which a prompt uses only the first
+                is_prompt = arith.equal(arith.cast(total[[0] * len(total.shape)], INDEX), length)
+                place = arith.select(is_prompt, arith.cast(given[0, 0], INDEX) + i, arith.cast(given[b, i], INDEX))
+            return safe_index(place, cos.shape[0], "clip")
 
         how = (cos, sin, row, cos.shape[-1], bool(node["rotary_interleaved"]), name)
         query, key = attention.rotate(query, *how), attention.rotate(key, *how)
@@ -239,10 +251,9 @@ def group_query_attention(
             result = arith.apply("tanh", result / node["softcap"]) * node["softcap"]
         if added:
             result += arith.cast(added[b, h, i, arith.minimum(j, added.shape[3] - 1)], dot.dtype)
-        own = arith.minimum(start(b) + i, end(b) - 1) if node["causal"] else end(b) - 1
-        shown = j <= own
-        if node["local_window_size"] >= 0:
-            shown &= j > own - node["local_window_size"]
+        shown = j < (arith.minimum(start(b) + i + 1, end(b)) if node["causal"] else end(b))
+        if window > 0:
+            shown &= j > start(b) + i - window
         result = arith.select(shown, result, -math.inf)
         # This hides no more, but depends on no data, so that a kernel can skip those keys.
         return arith.select(j <= i + (keys - length), result, -math.inf) if node["causal"] else result
@@ -250,7 +261,13 @@ def group_query_attention(
     if sinks is None and node["smooth_softmax"] == 1:
         sinks = full((heads,), 0, query.dtype, name)
     weights = attention.weights(attention.scores(query, key, score, name), sinks, name)
-    return [join_heads(attention.weighted(weights, value, name), name), key, value]
+    mixed = attention.weighted(weights, value, name)
+
+    def unless_blind(b: Expr, h: Expr, i: Expr, c: Expr) -> Expr:
+        """The window of a query far into the padding holds no key."""
+        return arith.select(start(b) + i - window < end(b) - 1, mixed[b, h, i, c], 0)
+
+    return [join_heads(compute(mixed.shape, unless_blind, name) if window > 0 else mixed, name), key, value]
 
 
 def _cache_length(node: Node, total: Tensor, past: int, length: int) -> int:
