@@ -24,6 +24,7 @@ class Code(StrEnum):
     LIMIT = "limit"
     AMBIGUOUS = "ambiguous"
     UNBOUND_DIMENSION = "unbound-dimension"
+    STATE = "state"
     OUT_OF_BOUNDS = "out-of-bounds"
     HOST_ACCESS = "host-access"
     GRID_LIMIT = "grid-limit"
@@ -121,6 +122,7 @@ class Finding(Record):
     task: str | None = None
     fix: Fix | None = None
     place: str | None = None  # `line` as the user knows it, if it counts in a listing: "cell 3, line 2"
+    other_nodes: tuple[str, ...] = ()  # that have the same cause as `node`
 
     @property
     def advice(self) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from compiler.findings import NOWHERE, Origin, errors
 from compiler.graph.axes import canonical
@@ -18,13 +19,15 @@ from compiler.graph.siblings import join_siblings
 from compiler.graph.storage import Place, Storage, is_lone_nan, weight_order
 from compiler.graph.traits import is_contraction
 from compiler.graph.unfused import build_unfused
+from compiler.graph.varying import Varying, with_limits_of
 from compiler.graph.widen import narrow
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import FLOAT16, FLOAT32, DType
-from compiler.ir.expr import ZERO, Expr, Op, Read, Reduce, Var
+from compiler.ir.expr import Expr, Op, Read, Reduce, Var
 from compiler.ir.kernel import Kernel, Write
-from compiler.ir.rewrite import loads, nodes, transform
+from compiler.ir.ports import Form
+from compiler.ir.rewrite import buffers_in, nodes, substitute, transform
 from compiler.ir.tensor import Tensor, Workload, topological
 from compiler.targets import Target
 
@@ -50,24 +53,35 @@ def _assemble(workload: Workload, target: Target, keep: Sequence[str]) -> tuple[
     findings = tuple(check_reads(workload))
     if not errors(findings):
         for rewrite in PASSES:
-            workload = rewrite(workload)
-    outputs, storage = workload.outputs, Storage()
-    inputs = tuple(Port(tensor.name, tensor.shape, storage.add(tensor).buffer) for tensor in workload.inputs)
-    ports = tuple(Port(name, t.shape, storage.add(t).buffer) for name, t in zip(workload.output_names, outputs))
-    stored = [] if errors(findings) else stored_tensors(outputs)
+            workload = with_limits_of(workload, rewrite(workload))
+    outputs, sizing = workload.outputs, workload.sizing
+    storage = Storage(shared=bool(sizing and (sizing.ranges or sizing.flags)))
+    inputs = _ports([x.name for x in workload.inputs], workload.inputs, sizing.inputs if sizing else (), storage)
+    ports = _ports(workload.output_names, outputs, sizing.outputs if sizing else (), storage)
+    varying = Varying(workload)
+    # Counts come first, since a limit may name one that its tensor does not read.
+    stored = [] if errors(findings) else stored_tensors(sorted(outputs, key=lambda t: not t.sizes), varying.points)
     dtype = NARROW_TYPES.get(target.precision) if stored else None
     is_stored, narrowing = set(stored), Narrowing(topological(outputs), dtype, keep) if dtype else None
     calls, rounded, spared = [], set[Tensor](), list[Tensor]()
     for roots in _by_kernel(stored):
-        builder = _CallBuilder(roots, is_stored, storage, narrowing)
+        builder = _CallBuilder(roots, is_stored, storage, narrowing, varying)
         calls.append(builder.call())
+        varying.ready.update(roots)
         rounded.update(builder.rounded)
         spared += builder.spared
     findings += tuple(narrowing.notes(spared)) if narrowing else ()
     inner = {tensor: storage.places[tensor] for tensor in stored if tensor not in outputs}
     held = {place.buffer: Stored(t.name, t.origin.node, t.shape, place.order) for t, place in inner.items()}
     graph = Graph(workload.name, inputs, ports, _live(calls, ports), storage.constants, findings, workload.dims, held)
-    return replace(graph, weight_shapes=storage.weight_shapes), workload, rounded
+    return replace(graph, weight_shapes=storage.weight_shapes, sizing=sizing), workload, rounded
+
+
+def _ports(
+    names: Sequence[str], tensors: Sequence[Tensor], forms: Sequence[Form], storage: Storage
+) -> tuple[Port, ...]:
+    places = [storage.add_port(tensor, form) for tensor, form in zip_longest(tensors, forms)]
+    return tuple(Port(name, place.shape, place.buffer) for name, place in zip(names, places))
 
 
 def _by_kernel(stored: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -90,16 +104,19 @@ def _live(calls: Sequence[Call], ports: Sequence[Port]) -> tuple[Call, ...]:
 
 
 def _reads(*roots: Expr) -> list[Read]:
-    return [node for node in nodes(*roots) if isinstance(node, Read)]
+    return [node for node in nodes(*roots) if isinstance(node, Read) and not node.tensor.sizes]
 
 
 class _CallBuilder:
     """With `narrowing`, float32 is rounded in the operands of contractions and in stored intermediates."""
 
-    def __init__(self, roots: list[Tensor], stored: set[Tensor], storage: Storage, narrowing: Narrowing | None) -> None:
-        self.roots, self.storage, self.narrowing = roots, storage, narrowing
-        self.axes = tuple(Var(f"a{dim}", extent) for dim, extent in enumerate(roots[0].shape))
-        self.indices = tuple(axis if axis.extent > 1 else ZERO for axis in self.axes)
+    def __init__(
+        self, roots: list[Tensor], stored: set[Tensor], storage: Storage, narrowing: Narrowing | None, varying: Varying
+    ) -> None:
+        self.roots, self.storage, self.narrowing, self.varying = roots, storage, narrowing, varying
+        self.own_axes, indices = varying.points(roots[0])
+        self.axes = tuple(Var(f"a{dim}", axis.extent) for dim, axis in enumerate(self.own_axes))
+        self.indices = tuple(substitute(index, dict(zip(self.own_axes, self.axes))) for index in indices)
         self.inliner = Inliner(stored)
         self.values = [self.inliner.value(root, self.indices) for root in roots]
         sources = [source for reduction in self.inliner.reductions for source in reduction.sources]
@@ -125,14 +142,17 @@ class _CallBuilder:
             buffer = replace(place.buffer, name=f"out{n}")
             self.labels[buffer.name] = (root.name, root.origin)
             stored = arith.cast(self._with_loads(value), buffer.dtype)
-            writes.append(Write(buffer, place.offset(self.indices), stored, inner))
+            writes.append(Write(buffer, self._with_loads(place.offset(self.indices)), stored, inner))
         members = list(self.inliner.members)
         main = next((tensor for tensor in members if is_contraction(tensor)), members[0])
         origins = tuple(dict.fromkeys(t.origin for t in [main, *reversed(members)] if t.origin != NOWHERE))
         name = main.name if main.origin.node else self.roots[0].name
         outer, outputs = tuple(axis for axis in axes if axis not in inner), tuple(write.buffer for write in writes)
-        kernel = canonical(Kernel(name, (), outputs, outer, tuple(reductions), tuple(writes), origins, self.labels))
-        used = {load.buffer for load in loads(*kernel.expressions)}
+        sources = {**dict(zip(self.axes, self.own_axes)), **self.inliner.sources}
+        limits = {axis: self._with_loads(limit) for axis, limit in self.varying.limits(sources).items()}
+        kernel = Kernel(name, (), outputs, outer, tuple(reductions), tuple(writes), origins, self.labels, limits)
+        kernel = canonical(kernel)
+        used = buffers_in(*kernel.expressions, *kernel.limits.values())
         inputs = {ours: theirs for ours, theirs in self.buffers.items() if theirs in used}
         return Call(replace(kernel, inputs=tuple(inputs.values())), tuple(inputs), tuple(p.buffer for p in places))
 

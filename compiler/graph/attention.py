@@ -3,7 +3,7 @@
 The links are substituted into each other, so it does not matter how fusion divided the work between them.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
@@ -39,6 +39,8 @@ class Flattened:
     value: Expr
     writes: tuple[Write, ...]
     clears_nan: bool  # a row whose softmax is NaN, as a fully masked one is, has weights of zero instead
+    keys: Expr  # how many there are at run time. Past them, `score` and `value` may be anything.
+    limits: tuple[tuple[Var, Expr], ...]  # of `axes`, as in Kernel
 
 
 def may_begin(kernel: Kernel) -> bool:
@@ -68,6 +70,7 @@ class _Substitution:
         self.makers = {write.buffer: (part, write) for part in chain.parts[:-1] for write in part.writes}
         self.key, self.depth = Var("key", keys, uid=1), Var("depth", volume(self.first.reductions[0].axes), uid=1)
         self.sources: dict[Var, Expr] = {}
+        self.keys: set[Expr] = set()
 
     def flattened(self) -> Flattened:
         last = self.last
@@ -94,10 +97,11 @@ class _Substitution:
         is_too_wide = volume(axis for axis in axes if axis not in rows) > WIDEST
         if is_too_wide or any(not result.vars.isdisjoint(self.sources) for result in results):
             raise Mismatch
-        if not _separates(product, self.key, value.vars & rows):
+        if not _separates(product, self.key, value.vars & rows) or len(self.keys) > 1:
             raise Mismatch
+        limits = tuple((ours, last.limits[axis]) for axis, ours in point.items() if axis in last.limits)
         writes = tuple(Write(w.buffer, substitute(w.index, own), result) for w, result in zip(last.writes, results))
-        return Flattened(axes, self.key, self.depth, product, score, value, writes, clears_nan)
+        return Flattened(axes, self.key, self.depth, product, score, value, writes, clears_nan, *self.keys, limits)
 
     def _abstract(self, value: Expr) -> Expr:
         return unrounded(replace(value, {self.sources[_TOP]: _SCORE}))
@@ -115,12 +119,19 @@ class _Substitution:
         for reduction in part.reductions:
             if volume(reduction.axes) != over.extent or any(over in point[axis].vars for axis in part.axes):
                 raise Mismatch
-            source = self._expanded(substitute(reduction.sources[0], {**rows, **bind(reduction.axes, over)}))
+            source = substitute(reduction.sources[0], {**rows, **bind(reduction.axes, over)})
+            source = self._expanded(source if part is self.first else self._unmasked(source, part, reduction.axes))
             stands_for = DOT if part is self.first else self._role(reduction.reducer.name, source)
             if source.dtype is not FLOAT32 or self.sources.setdefault(stands_for, source) is not source:
                 raise Mismatch
             rows[reduction.results[0]] = stands_for
         return self._expanded(substitute(write.value, {**point, **rows}))
+
+    def _unmasked(self, source: Expr, part: Kernel, axes: Sequence[Var]) -> Expr:
+        """Within the run-time number of keys."""
+        keys = part.limit(axes[0]) * volume(axes[1:])
+        self.keys.add(keys)
+        return source if isinstance(keys, Const) else replace(source, {self.key < keys: TRUE})
 
     def _role(self, reducer: str, source: Expr) -> Var:
         if reducer == "max":

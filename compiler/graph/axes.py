@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from compiler.ir import arith
 from compiler.ir.dtype import INDEX
 from compiler.ir.expr import ZERO, Const, Expr, Linear, Op, Var
-from compiler.ir.index import parts, stride
+from compiler.ir.index import as_index, parts, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, nodes, substitute
 
@@ -39,7 +40,19 @@ def _change(kernel: Kernel, values: Mapping[Var, Expr], successors: Mapping[Var,
 
     reductions = [replace(r, axes=axes(r.axes), sources=tuple(map(put, r.sources))) for r in kernel.reductions]
     writes = [replace(w, axes=axes(w.axes), index=put(w.index), value=put(w.value)) for w in kernel.writes]
-    return replace(kernel, axes=axes(kernel.axes), reductions=tuple(reductions), writes=tuple(writes))
+    limits = _limits(kernel, successors)
+    return replace(kernel, axes=axes(kernel.axes), reductions=tuple(reductions), writes=tuple(writes), limits=limits)
+
+
+def _limits(kernel: Kernel, successors: Mapping[Var, tuple[Var, ...]]) -> dict[Var, Expr]:
+    """An axis that is split leaves its limit to the outer part. Where several take one name, the largest holds."""
+    limits: dict[Var, Expr] = {}
+    for old in dict.fromkeys(axis for nest in _nests(kernel) for axis in nest) if kernel.limits else ():
+        if new := successors.get(old, (old,)):
+            part = volume(new[1:])
+            limit = (kernel.limit(old) + part - 1) // part if old in kernel.limits else as_index(new[0].extent)
+            limits[new[0]] = arith.maximum(limits.get(new[0], limit), limit)
+    return {axis: limit for axis, limit in limits.items() if limit.lo < axis.extent}
 
 
 def _drop_units(kernel: Kernel) -> Kernel:
@@ -88,9 +101,12 @@ def _merge_one(kernel: Kernel) -> Kernel | None:
     sums += [{axis: 1} for axis in _bare(kernel)]
     for nest in _nests(kernel):
         for outer, inner in pairwise(nest):
-            if all(weights.get(outer, 0) == weights.get(inner, 0) * inner.extent for weights in sums):
+            is_flat = all(weights.get(outer, 0) == weights.get(inner, 0) * inner.extent for weights in sums)
+            if is_flat and inner not in kernel.limits:
                 both = Var(f"{inner.name}m", outer.extent * inner.extent)
-                return _change(kernel, {outer: ZERO, inner: both}, {outer: (), inner: (both,)})
+                merged = _change(kernel, {outer: ZERO, inner: both}, {outer: (), inner: (both,)})
+                own = {both: kernel.limits[outer] * inner.extent} if outer in kernel.limits else {}
+                return replace(merged, limits={**merged.limits, **own})
     return None
 
 

@@ -4,12 +4,12 @@ Tensors are visited consumers first, so each is decided knowing every index at w
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from compiler.graph.traits import MOST_DEPTH, MOST_OPERANDS, arithmetic, is_contraction, is_view
+from compiler.graph.traits import MOST_DEPTH, MOST_OPERANDS, arithmetic, is_contraction, is_view, operands
 from compiler.ir.choice import is_choice
-from compiler.ir.expr import ZERO, Expr, Read, Reduce, Var
+from compiler.ir.expr import Expr, Read, Reduce, Var
 from compiler.ir.index import volume
 from compiler.ir.prove import is_static
 from compiler.ir.rewrite import nodes, substitute
@@ -21,6 +21,8 @@ _CHEAP = 3  # operations that a prologue may repeat for every tile
 _THINNESS = 32
 # One thread or block takes a whole row, so rows must be short, and either many or very short.
 _LONGEST_ROW, _SHORT_ROW, _MANY_ROWS = 1 << 16, 1 << 13, 16
+
+Points = Callable[[Tensor], tuple[tuple[Var, ...], tuple[Expr, ...]]]
 
 
 @dataclass(eq=False)
@@ -46,19 +48,19 @@ class _Use:
         return frozenset().union(*[index.vars for index in self.indices])
 
 
-def stored_tensors(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that root kernels, producers first."""
+def stored_tensors(outputs: Sequence[Tensor], points: Points) -> list[Tensor]:
+    """The tensors that root kernels, producers first. `points` is as in `Varying`."""
     order = [tensor for tensor in topological(outputs) if tensor.body is not None and tensor.size]
     forced = set(outputs)
     while True:
-        fusion = _Fusion(order, forced)
+        fusion = _Fusion(order, forced, points)
         if not (regretted := fusion.regretted()):
             return [tensor for tensor in order if tensor in fusion.stored]
         forced |= regretted
 
 
 class _Fusion:
-    def __init__(self, order: list[Tensor], forced: set[Tensor]) -> None:
+    def __init__(self, order: list[Tensor], forced: set[Tensor], points: Points) -> None:
         self.order = order
         self.stored: set[Tensor] = set()
         self.hopeful: set[Tensor] = set()  # repeated along a row, in the hope of reaching a reduction of that row
@@ -68,9 +70,11 @@ class _Fusion:
             uses = list(self.uses.get(tensor, ()))
             if tensor in forced or not self._inlines(tensor, uses):
                 self.stored.add(tensor)
-                group = _Group(tensor, frozenset(axis for axis in tensor.axes if axis.extent > 1))
-                indices = tuple(axis if axis.extent > 1 else ZERO for axis in tensor.axes)
-                uses = [_Use(group, indices, None, tensor.size, 0)]
+                axes, indices = points(tensor)
+                group = _Group(tensor, frozenset(axis for axis in axes if axis.extent > 1))
+                if axes != tensor.axes:  # a product keeps its own kernel, and so its siblings
+                    group.rows = frozenset()
+                uses = [_Use(group, indices, None, volume(axes), 0)]
             for use in uses:
                 self._expand(tensor, use)
             for use in uses:
@@ -119,7 +123,7 @@ class _Fusion:
         if tensor in self.epilogues and tensor.size <= uses[0].count:
             return _can_contract(tensor, uses)
         # Far larger than what it is made from, as an outer product is: storing it costs more than redoing it.
-        expands = tensor.size > _MOST_USES * sum(producer.size for producer in tensor.producers) or tensor in self.thin
+        expands = tensor.size > _MOST_USES * sum(producer.size for producer in operands(tensor)) or tensor in self.thin
         if expands and (arithmetic(tensor) <= _CHEAP or sum(use.count for use in uses) <= _MOST_USES * tensor.size):
             return True
         if len({use.group for use in uses}) > 1:
@@ -141,9 +145,9 @@ class _Fusion:
 def _has_room(tensor: Tensor, use: _Use) -> bool:
     """Whether the kernel stays within its limits with `tensor` computed in it."""
     assert tensor.body is not None
-    operands = use.group.operands
-    depth = operands[tensor] + tensor.body.depth + max((index.depth for index in use.indices), default=0)
-    count = len(operands) - 1 + sum(producer not in operands for producer in tensor.producers)
+    read = use.group.operands
+    depth = read[tensor] + tensor.body.depth + max((index.depth for index in use.indices), default=0)
+    count = len(read) - 1 + sum(producer not in read for producer in tensor.producers)
     return use.depth <= _DEEPEST and use.group.size <= _MOST_NODES and depth <= MOST_DEPTH and count <= MOST_OPERANDS
 
 

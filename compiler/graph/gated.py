@@ -11,7 +11,7 @@ from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Load, Op, Var
 from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel, Reduction
-from compiler.ir.rewrite import loads, substitute, transform
+from compiler.ir.rewrite import is_constant, loads, substitute, transform
 from compiler.ir.tensor_cores import find_instruction
 from compiler.targets import Target
 
@@ -76,6 +76,6 @@ def merged(chain: Chain) -> Kernel | None:
 def _operands(term: Expr) -> tuple[Expr, Expr] | None:
     """The factor that is known only at run time, and the weight."""
     if isinstance(term, Op) and term.op == "mul" and all(loads(factor) for factor in term.args):
-        a, b = (all(load.buffer.constant for load in loads(factor)) for factor in term.args)
+        a, b = map(is_constant, term.args)
         return None if a == b else (term.args[a], term.args[b])
     return None

@@ -17,6 +17,7 @@ class Inliner:
         self.stored = stored
         self.reductions: list[Reduction] = []
         self.members: dict[Tensor, None] = {}
+        self.sources: dict[Var, Var] = {}  # the tensors' axis that each of the reductions' stands for
         self._values: dict[tuple[Tensor, tuple[Expr, ...]], Expr] = {}
         self._results: dict[object, tuple[Var, ...]] = {}
         self._axes = 0
@@ -49,6 +50,7 @@ class Inliner:
         if key not in self._results:
             axes = [Var(f"k{self._axes + n}", axis.extent) for n, axis in enumerate(body.axes)]
             self._axes += len(axes)
+            self.sources.update(zip(axes, body.axes))
             sources = tuple(self._expand(substitute(s, point | dict(zip(body.axes, axes)))) for s in body.args)
             first = sum(len(reduction.results) for reduction in self.reductions)
             self._results[key] = tuple(Var(f"t{first + n}", dtype=s.dtype) for n, s in enumerate(sources))

@@ -31,7 +31,7 @@ def join_siblings(graph: Graph) -> Graph:
         if (weight := _weight(call)) is not None and call.outputs[0] not in ports:
             (reduction,) = call.kernel.reductions
             source = _rebuffer(_without(reduction.sources[0], weight), _given(call))
-            key = (call.kernel.axes[:-1], reduction.axes, source, call.outputs[0].dtype)
+            key = (call.kernel.axes[:-1], reduction.axes, source, call.outputs[0].dtype, *_limits(call).items())
             groups.setdefault(key, []).append(call)
     for outputs in (batch for calls in groups.values() for batch in _batches(calls)):
         if len(outputs) > 1:
@@ -71,8 +71,12 @@ def _weight(call: Call[Kernel]) -> Load | None:
         return None
     (weight,), (terms, offset) = wide, parts(wide[0].index)
     is_plain = not offset and {atom for atom, step in terms if step > 0} == {*reduction.axes, column} == weight.vars
-    is_constant = all(load.buffer.constant for load in loads(weight, write.value))
+    is_constant = rewrite.is_constant(weight, write.value) and column not in kernel.limits
     return weight if is_plain and is_constant and column not in _without(reduction.sources[0], weight).vars else None
+
+
+def _limits(call: Call[Kernel]) -> dict[Var, Expr]:
+    return {axis: _rebuffer(limit, _given(call)) for axis, limit in call.kernel.limits.items()}
 
 
 def _without(source: Expr, weight: Load) -> Expr:
@@ -176,7 +180,7 @@ def _wider(
         steps = [(stride(own.index, axis) or 0) * flat.itemsize for axis in axes]
         views.append(np.lib.stride_tricks.as_strided(flat, [axis.extent for axis in axes], steps))
     data = np.concatenate(views, order.index(column))
-    weights = Buffer(f"{sources[0].name}_{result.name}", weight.dtype, data.size, constant=True)
+    weights = replace(sources[0], name=f"{sources[0].name}_{result.name}", size=data.size)
 
     load, whole = (
         weights[_row_major([wide if axis is column else axis for axis in order])],
@@ -190,7 +194,8 @@ def _wider(
 
     known = {_given(c)[own]: c.kernel.labels[own.name] for c in calls for own in c.kernel.inputs}
     known |= {buffer: known[first] for buffer, (_, first) in made.items()}
-    used = dict.fromkeys(load.buffer for load in loads(source, value))
+    limits = _limits(calls[0])
+    used = rewrite.buffers_in(source, value, *limits.values())
     inputs = {buffer: replace(buffer, name=f"in{number}") for number, buffer in enumerate(used)}
     labels = {"out0": kernel.labels["out0"]} | {own.name: known[buffer] for buffer, own in inputs.items()}
     outer, output = (*kernel.axes[:-1], wide), replace(result, name="out0")
@@ -198,6 +203,7 @@ def _wider(
     reductions = (replace(reduction, sources=(_rebuffer(source, inputs),)),)
     writes = (Write(output, _row_major(outer), _rebuffer(value, inputs)),)
     joined = Kernel(kernel.name, tuple(inputs.values()), (output,), outer, reductions, writes, origins, labels)
+    joined = replace(joined, limits={axis: _rebuffer(limit, inputs) for axis, limit in limits.items()})
     return Call(joined, tuple(inputs), (result,)), {buffer: array for buffer, (array, _) in made.items()}
 
 

@@ -1,7 +1,8 @@
 """How each stored tensor lies in memory: its buffer, its type there, and the order of its axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr, Read, Var
 from compiler.ir.index import flatten, stride
+from compiler.ir.ports import Form, Role
 from compiler.ir.tensor import Tensor
 
 
@@ -27,22 +29,31 @@ class Place:
 
 
 class Storage:
-    def __init__(self) -> None:
+    def __init__(self, shared: bool = False) -> None:
+        self.shared = shared  # whether other sizes' graphs have the same weights
         self.places: dict[Tensor, Place] = {}
         self.constants: dict[Buffer, np.ndarray] = {}
         self.weight_shapes: dict[Buffer, tuple[int, ...]] = {}
         self._weights: dict[tuple[Tensor, tuple[int, ...], DType], Place] = {}
 
     def add(self, tensor: Tensor, order: Sequence[int] | None = None, dtype: DType | None = None) -> Place:
-        buffer = Buffer(f"v{len(self.places)}", dtype or tensor.dtype, tensor.size)
+        buffer = Buffer(f"v{len(self.places)}", dtype or tensor.dtype, tensor.size, sizes=tensor.sizes)
         self.places[tensor] = Place(buffer, tensor.shape, tuple(order or range(len(tensor.shape))))
         return self.places[tensor]
+
+    def add_port(self, tensor: Tensor, form: Form | None) -> Place:
+        """State has room for the largest size of any rung."""
+        place = self.add(tensor)
+        if form is not None and form.role is Role.STATE:
+            room = form.capacity
+            place = self.places[tensor] = Place(replace(place.buffer, size=prod(room)), room, tuple(range(len(room))))
+        return place
 
     def weight(self, tensor: Tensor, order: tuple[int, ...], dtype: DType) -> Place:
         """A constant may be kept in several forms, each suited to some of its readers."""
         assert tensor.data is not None
         if (tensor, order, dtype) not in self._weights:
-            buffer = Buffer(f"w{len(self._weights)}", dtype, tensor.size, constant=True)
+            buffer = Buffer(f"w{len(self._weights)}", dtype, tensor.size, constant=True, shared=self.shared)
             self.constants[buffer] = tensor.data.astype(dtype.numpy, copy=False).transpose(order)
             self.weight_shapes[buffer] = tensor.shape
             self._weights[tensor, order, dtype] = Place(buffer, tensor.shape, order)

@@ -18,7 +18,7 @@ def arithmetic(tensor: Tensor) -> int:
     """The operations on values that one element takes, apart from choosing, widening and indexing."""
     total = 0
     for node in [] if tensor.body is None else nodes(tensor.body):
-        if isinstance(node, Op) and node.op != "select" and not _is_free(node):
+        if isinstance(node, Op) and node.op not in ("select", "size") and not _is_free(node):
             total += _MATHS_COST if node.op in arith.MATHS or node.op == "pow" else 1
     return total
 
@@ -30,10 +30,15 @@ def _is_free(node: Op) -> bool:
     return source.dtype in (INDEX, BOOL)
 
 
+def operands(tensor: Tensor) -> list[Tensor]:
+    """What it reads, but for run-time sizes."""
+    return [producer for producer in tensor.producers if not producer.sizes]
+
+
 def is_view(tensor: Tensor) -> bool:
     """It only moves, pads or widens the elements of one tensor, or is a function of its own indices."""
     reduces = isinstance(tensor.body, Reduce)
-    return tensor.body is not None and not reduces and len(tensor.producers) <= 1 and not arithmetic(tensor)
+    return tensor.body is not None and not reduces and len(operands(tensor)) <= 1 and not arithmetic(tensor)
 
 
 def work(tensor: Tensor) -> int:
@@ -56,8 +61,12 @@ def _reused_factors(product: Expr, tensor: Tensor) -> int:
         case Op("select", (_, inner, _)) | Op("cast", (inner,)):
             return _reused_factors(inner, tensor)
         case Op("mul", factors):
-            reading = [factor for factor in factors if any(isinstance(node, Read) for node in nodes(factor))]
+            reading = [factor for factor in factors if any(map(_reads_data, nodes(factor)))]
             if len(reading) == 1:
                 return _reused_factors(reading[0], tensor)
             return sum(not axes <= factor.vars for factor in reading)
     return 0
+
+
+def _reads_data(node: Expr) -> bool:
+    return isinstance(node, Read) and not node.tensor.sizes

@@ -13,7 +13,7 @@ import numpy as np
 
 from compiler.ir import index
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT64, DType
-from compiler.ir.expr import FALSE, TRUE, Const, Expr, Op, Value
+from compiler.ir.expr import FALSE, TRUE, Const, Expr, Op, Symbolic, Value
 
 MATHS = frozenset(
     """exp exp2 expm1 log log2 log10 log1p sqrt tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh
@@ -33,6 +33,7 @@ OPERATIONS = {
     "fma": "a * b + c",
     "select": "select(condition, a, b) loads only in the arm that it picks, so it guards an access",
     "cast": "to the node's type; floats truncate (NaN is 0 in 8 or 16 bits), integers wrap, anything but 0 is true",
+    "size": "size(element, low, high) is an int32 element, clamped, as an index. It is the same throughout a kernel.",
     "bitcast": "the same bits as the node's type",
 }
 # Cheaper forms for floats, which give either operand if one is NaN. A schedule uses them only where that cannot show,
@@ -72,6 +73,8 @@ def lift(value: Value, dtype: DType | None = None) -> Expr:
     """An expression as it is, or a number as a constant: of `dtype`, else bool, index or float32."""
     if isinstance(value, Expr):
         return value
+    if isinstance(value, Symbolic):
+        return cast(value.expr, dtype or INDEX)
     is_float = isinstance(value, float | np.floating)
     if dtype is None:
         dtype = BOOL if isinstance(value, bool | np.bool_) else FLOAT32 if is_float else INDEX
@@ -155,7 +158,7 @@ def select(condition: Expr, a: Value, b: Value) -> Expr:
 
 def cast(value: Value, dtype: DType) -> Expr:
     if not isinstance(value, Expr):
-        return const(value, dtype)
+        return cast(value.expr, dtype) if isinstance(value, Symbolic) else const(value, dtype)
     source = value.dtype
     if source is dtype:
         return value
@@ -168,6 +171,12 @@ def cast(value: Value, dtype: DType) -> Expr:
         value = cast(value, INT64)
     exact = not dtype.is_float and holds(dtype, value)
     return Op("cast", (value,), dtype, (value.lo, value.hi) if exact else None)
+
+
+def size(element: Expr, low: int, high: int) -> Expr:
+    if isinstance(element, Const) or low == high:
+        return const(min(max(element.lo, low), high), INDEX)
+    return Op("size", (element, const(low, INDEX), const(high, INDEX)), INDEX, (low, high))
 
 
 def holds(dtype: DType, value: Expr) -> bool:
@@ -187,7 +196,7 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
 
 
 def apply(op: str, *values: Value) -> Expr:
-    """Any of OPERATIONS but select and the casts, which have their own constructors."""
+    """Any of OPERATIONS but select, size and the casts, which have their own constructors."""
     args = _operands(*values)
     dtype = args[0].dtype
     if dtype is INDEX:

@@ -25,7 +25,7 @@ from compiler.ir.loop import (
     expressions,
     walk,
 )
-from compiler.ir.rewrite import loads
+from compiler.ir.rewrite import buffers_in
 
 
 class Builder:
@@ -124,7 +124,7 @@ class Builder:
     def finish(self, name: str, tensor_maps: Sequence[TensorMap] = (), min_blocks: int = 1) -> Launch:
         (statements,) = self._bodies
         body = tuple(statements)
-        used = {load.buffer for load in loads(*[e for s in walk(body) for e in expressions(s)])}
+        used = set(buffers_in(*[e for s in walk(body) for e in expressions(s)]))
         for statement in walk(body):
             if isinstance(statement, Store):
                 used.add(statement.buffer)

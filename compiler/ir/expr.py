@@ -19,6 +19,18 @@ if TYPE_CHECKING:
 _interned: "WeakValueDictionary[tuple[Any, ...], Any]" = WeakValueDictionary()
 
 
+class Symbolic:
+    """The base of `sizes.Size`: an extent that is an index known only at run time."""
+
+    expr: "Expr"
+    capacity: int
+
+
+def capacity(extent: int) -> int:
+    """The most that an extent can be."""
+    return extent.capacity if isinstance(extent, Symbolic) else extent
+
+
 class Expr:
     __slots__ = ("__weakref__", "args", "depth", "digest", "dtype", "hi", "lo", "vars")
     __match_args__: tuple[str, ...] = ()
@@ -141,7 +153,7 @@ class Var(Expr):
         if (self := _interned.get(key)) is None:
             new = object.__new__(cls)
             new.name, new.extent, new.uid = name, extent, uid
-            span = (0, max(extent - 1, 0)) if dtype is INDEX else dtype.limits
+            span = (0, max(capacity(extent) - 1, 0)) if dtype is INDEX else dtype.limits
             self = new._intern(key, f"{name!a}{extent}{dtype}", dtype, (), span)
             self.vars = frozenset([self])
         return self

@@ -61,7 +61,9 @@ def parse(source: str) -> Formula:
             raise SyntaxError
         return _read(ast.parse(source.strip(), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError):
-        raise ValueError(f"{source[:40]!r} is not a formula of names and whole numbers with + - * // % min max") from None
+        raise ValueError(
+            f"{source[:40]!r} is not a formula of names and whole numbers with + - * // % min max"
+        ) from None
 
 
 def _read(node: ast.expr) -> Formula:

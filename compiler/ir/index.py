@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import gcd, prod
 
 from compiler.ir.dtype import BOOL, INDEX
-from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Linear, Op, Var
+from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Linear, Op, Symbolic, Var
 
 
 def as_index(value: Expr | int) -> Expr:
+    if isinstance(value, Symbolic):
+        return value.expr
     return value if isinstance(value, Expr) else Const(int(value), INDEX)
 
 
@@ -173,15 +175,16 @@ def alignment(index: Expr, most: int = 1 << 30) -> int:
 
 def flatten(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
     """The row-major offset of an element."""
-    return linear((index, prod(shape[dim + 1 :])) for dim, index in enumerate(indices))
+    steps = [prod(shape[dim + 1 :]) for dim in range(len(indices))]
+    return linear((i * step, 1) if isinstance(step, Symbolic) else (i, step) for i, step in zip(indices, steps))
 
 
 def unflatten(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     """The inverse of `flatten`. The first index does not wrap: past the end, it is out of range."""
     if 0 in shape:
         return (ZERO,) * len(shape)
-    digits = [floordiv(flat, prod(shape[dim + 1 :])) for dim in range(len(shape))]
-    return tuple(floormod(digit, shape[dim]) if dim else digit for dim, digit in enumerate(digits))
+    digits = [flat // prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return tuple(digit % shape[dim] if dim else digit for dim, digit in enumerate(digits))
 
 
 def bind(axes: Sequence[Var], flat: Expr | int) -> Mapping[Var, Expr]:

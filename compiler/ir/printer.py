@@ -156,6 +156,8 @@ def _kernel_body(listing: Listing, kernel: Kernel, depth: int) -> None:
             listing.add(at, f"for {names} in grid({extents}):", kernel.origin)
         return at + bool(axes)
 
+    for axis, limit in kernel.limits.items():
+        listing.add(depth, f"# in use: {axis.name} < {format_expr(limit)}", kernel.origin)
     depth = open_loops(kernel.axes, depth)
     for r in kernel.reductions:
         results, sources = ", ".join(var.name for var in r.results), ", ".join(map(format_expr, r.sources))

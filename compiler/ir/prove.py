@@ -16,7 +16,7 @@ from compiler.ir import arith
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import FALSE, Const, Expr, Linear, Op, Var
 from compiler.ir.index import linear, parts
-from compiler.ir.rewrite import nodes, ordered, replace
+from compiler.ir.rewrite import nodes, ordered, replace, sizes_in
 
 MOST_ENUMERATED = 1 << 19
 _SAMPLES = 1 << 13
@@ -73,8 +73,17 @@ def tabulate(root: Expr, values: Mapping[Var, np.ndarray]) -> np.ndarray:
     return np.asarray(known[root])
 
 
+def opened(roots: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Var]]:
+    """With a variable for each run-time size, which counts from the least of its range; and those variables."""
+    free: dict[Expr, Var] = {
+        leaf: Var(f"size{number}", leaf.hi - leaf.lo + 1, uid=1) for number, leaf in enumerate(sizes_in(*roots))
+    }
+    values: dict[Expr, Expr] = {leaf: var + leaf.lo for leaf, var in free.items()}
+    return [replace(root, values) if values else root for root in roots], free
+
+
 def within(index: Expr, low: int, high: int, facts: Iterable[Expr] = ()) -> Verdict:
-    """Whether `low <= index <= high` wherever all of `facts` hold."""
+    """Whether `low <= index <= high` wherever all of `facts` hold, at every run-time size."""
     if low <= index.lo and index.hi <= high:
         return PROVED
     known = tuple(dict.fromkeys(part for fact in facts for part in arith.conjuncts(fact)))
@@ -96,7 +105,8 @@ def _at_most(index: Expr, limit: int, facts: tuple[Expr, ...]) -> Verdict:
     apart, restated = _digits_apart(index, facts)
     if apart is not index and _Bounds(restated).upper(apart) <= limit:
         return PROVED
-    return _search(index, limit, facts)
+    (index, *known), _ = opened([index, *facts])
+    return _search(index, limit, known)
 
 
 def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Expr]]:

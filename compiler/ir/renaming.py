@@ -1,8 +1,9 @@
-"""Puts other buffers in the place of a launch's own."""
+"""Puts other buffers, or fixed sizes, in the place of a launch's own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from compiler.ir import rewrite
 from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Expr
 from compiler.ir.loop import Body, For, If, Intrinsic, Launch, Let, Region, Statement, Store
@@ -11,10 +12,15 @@ from compiler.ir.rewrite import on_buffers
 
 def launch_on(launch: Launch, buffers: Mapping[Buffer, Buffer]) -> Launch:
     """Buffers that are not in the mapping stay."""
+    return _changed(launch, buffers, lambda value: on_buffers(value, buffers))
 
-    def on(value: Expr) -> Expr:
-        return on_buffers(value, buffers)
 
+def launch_at(launch: Launch, sizes: Mapping[Expr, Expr]) -> Launch:
+    """With values for its run-time sizes."""
+    return _changed(launch, {}, lambda value: rewrite.replace(value, sizes))
+
+
+def _changed(launch: Launch, buffers: Mapping[Buffer, Buffer], on: Callable[[Expr], Expr]) -> Launch:
     def body(statements: Body) -> Body:
         return tuple(map(moved, statements))
 

@@ -24,7 +24,22 @@ def nodes(*roots: Expr) -> list[Expr]:
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return [node for node in nodes(*roots) if isinstance(node, Load)]
+    """Of data. Run-time sizes are left out, since they are no operands: they are always there and never vary."""
+    return [node for node in nodes(*roots) if isinstance(node, Load) and not node.buffer.sizes]
+
+
+def buffers_in(*roots: Expr) -> list[Buffer]:
+    """All that is loaded from, run-time sizes included."""
+    return list(dict.fromkeys(node.buffer for node in nodes(*roots) if isinstance(node, Load)))
+
+
+def sizes_in(*roots: Expr) -> list[Op]:
+    return [node for node in nodes(*roots) if isinstance(node, Op) and node.op == "size"]
+
+
+def is_constant(*roots: Expr) -> bool:
+    """Whether all that they load is known at build time."""
+    return all(buffer.constant for buffer in buffers_in(*roots))
 
 
 def ordered(variables: Iterable[Var]) -> list[Var]:
@@ -43,6 +58,8 @@ def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
             return arith.select(*args)
         case Op("cast"):
             return arith.cast(args[0], node.dtype)
+        case Op("size"):
+            return arith.size(args[0], node.lo, node.hi)
         case Op("bitcast"):
             return arith.bitcast(args[0], node.dtype)
         case Op(op):

@@ -15,7 +15,7 @@ import numpy as np
 from compiler.findings import NOWHERE, Origin
 from compiler.ir import arith
 from compiler.ir.dtype import BOOL, INDEX, INT32, DType
-from compiler.ir.expr import TRUE, Expr, Read, Reduce, Reducer, Value, Var
+from compiler.ir.expr import TRUE, Expr, Read, Reduce, Reducer, Symbolic, Value, Var
 from compiler.ir.ports import Sizing
 from compiler.ir.rewrite import SHALLOW, nodes
 
@@ -47,6 +47,7 @@ class Tensor:
     body: Expr | None = None
     data: np.ndarray | None = None
     origin: Origin = NOWHERE
+    sizes: bool = False  # it holds run-time sizes
 
     def __getitem__(self, at: Value | Sequence[Value]) -> Expr:
         indices = tuple(arith.cast(i, INDEX) for i in (at if isinstance(at, Sequence) else (at,)))
@@ -78,6 +79,10 @@ class Workload:
     dims: Mapping[str, int] = field(default_factory=dict)  # the sizes that named dimensions were given
     manual: Any = None  # the schedule written in the file, if it was asked for
     sizing: Sizing | None = None  # with run-time sizes or state. Shapes and `dims` are then capacities.
+    # The true extents of the axes that vary. Past one, nothing needs a tensor's elements.
+    limits: Mapping[Var, Expr] = field(default_factory=dict)
+    # Axes of outputs that grow in place: where the new part starts, and an axis over that part.
+    appended: Mapping[Var, tuple[Expr, Var]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Producers and operands are pickled first, which keeps the recursion shallow however deep the model is.
@@ -86,7 +91,17 @@ class Workload:
             if tensor.body is not None and tensor.body.depth > SHALLOW:
                 first += nodes(tensor.body)
             first.append(tensor)
-        state = (self.name, self.inputs, self.outputs, self.output_names, self.dims, self.manual, self.sizing)
+        state = (
+            self.name,
+            self.inputs,
+            self.outputs,
+            self.output_names,
+            self.dims,
+            self.manual,
+            self.sizing,
+            self.limits,
+            self.appended,
+        )
         return _restore, (first, *state)
 
 
@@ -96,11 +111,15 @@ def _restore(_first: list[Tensor | Expr], *state: Any) -> Workload:
 
 def axis(name: str, extent: int) -> Var:
     """A new axis, distinct from every other."""
-    return Var(name, int(extent), INDEX, next(_uids))
+    return Var(name, _extent(extent), INDEX, next(_uids))
+
+
+def _extent(extent: int) -> int:
+    return extent if isinstance(extent, Symbolic) else int(extent)
 
 
 def placeholder(shape: Iterable[int], dtype: DType, name: str) -> Tensor:
-    return Tensor(name, tuple(map(int, shape)), dtype, origin=_origin.get())
+    return Tensor(name, tuple(map(_extent, shape)), dtype, origin=_origin.get())
 
 
 def constant(data: np.ndarray, name: str) -> Tensor:

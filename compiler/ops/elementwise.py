@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from compiler.ir import arith
+from compiler.ir import arith, sizes
 from compiler.ir.dtype import DType
 from compiler.ir.expr import ZERO, Expr, Value
 from compiler.ir.tensor import Tensor, compute
@@ -12,10 +12,11 @@ from compiler.ir.tensor import Tensor, compute
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
     result = []
     for back in range(max(map(len, shapes), default=0), 0, -1):
-        sizes = {shape[-back] for shape in shapes if len(shape) >= back} - {1}
-        if len(sizes) > 1:
+        found = dict.fromkeys(shape[-back] for shape in shapes if len(shape) >= back and shape[-back] != 1)
+        first, *others = sorted(found, key=lambda size: (isinstance(size, sizes.Size), sizes.most(size))) or [1]
+        if not all(sizes.agree(first, other) for other in others):
             raise ValueError(f"shapes {' and '.join(str(tuple(shape)) for shape in shapes)} do not broadcast")
-        result.append(sizes.pop() if sizes else 1)
+        result.append(first)
     return tuple(result)
 
 
@@ -31,7 +32,7 @@ def elementwise(function: Callable[..., Value], *operands: Tensor, name: str) ->
 
 
 def broadcast_to(x: Tensor, shape: Sequence[int], name: str = "broadcast_to") -> Tensor:
-    if broadcast_shapes(x.shape, shape) != tuple(shape):
+    if not sizes.all_agree(broadcast_shapes(x.shape, shape), shape):
         raise ValueError(f"shape {x.shape} does not broadcast to {tuple(shape)}")
     return compute(shape, lambda *at: x[broadcast_index(x.shape, at)], name)
 

@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from compiler.ir import arith, tensor
+from compiler.ir import arith, sizes, tensor
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
 from compiler.ir.tensor import Tensor, compute
@@ -27,10 +27,10 @@ def matmul(
     a_step, b_step = -1 if transpose_a else 1, 1 if transpose_b else -1
     *rows, depth = a.shape[-2:][::a_step]
     *columns, other_depth = b.shape[-2:][::b_step]
-    if depth != other_depth:
+    if not sizes.agree(depth, other_depth):
         raise ValueError(f"shapes {a.shape} and {b.shape} disagree on the summed dimension: {depth} and {other_depth}")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    k = tensor.axis("k", depth)
+    k = tensor.axis("k", other_depth if isinstance(depth, sizes.Size) else depth)
 
     def element(*at: Expr) -> Expr:
         outer, free = at[: len(batch)], at[len(batch) :]

@@ -7,6 +7,7 @@ from math import prod
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr, Value
+from compiler.ir.sizes import maximum, minimum
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.linalg import product
@@ -39,11 +40,12 @@ class Window:
         count = (room + (self.stride - 1 if ceil_mode else 0)) // self.stride + 1
         if count < 1:
             raise ValueError(f"a window that spans {self.span} does not fit in a padded size of {room + self.span}")
-        return count - 1 if ceil_mode and count > 1 and (count - 1) * self.stride >= self.before + extent else count
+        starting = (self.before + extent - 1) // self.stride + 1
+        return minimum(count, maximum(starting, maximum(count - 1, 1))) if ceil_mode else count
 
     def same(self, extent: int, upper: bool = True) -> "Window":
         """Padded to take ceil(extent / stride) places, with the odd element after (`upper`) or before."""
-        total = max((-(-extent // self.stride) - 1) * self.stride + self.span - extent, 0)
+        total = maximum((-(-extent // self.stride) - 1) * self.stride + self.span - extent, 0)
         before = total // 2 if upper else total - total // 2
         return Window(self.size, self.stride, self.dilation, before, total - before)
 
@@ -121,7 +123,7 @@ def conv_transpose(
     if groups < 1 or channels != x.shape[1] or channels % groups:
         raise ValueError(f"the input has {x.shape[1]} channels, but the weights have {channels}, in {groups} groups")
     sizes = [(extent - 1) * w.stride + w.span - w.before - w.after for w, extent in zip(windows, extents)]
-    if min(sizes, default=0) < 0:
+    if any(size < 0 for size in sizes):
         raise ValueError("the padding is larger than the result")
     c = tensor.axis("rc", channels // groups)
     # Undilated, only every stride-th tap meets an input, so only those are visited.
@@ -158,7 +160,7 @@ def pool(
     """`op` is max, sum or avg."""
     extents = _spatial(x, len(windows), channels_last)
     sizes = [window.positions(extent, ceil_mode) for window, extent in zip(windows, extents)]
-    after = [max((n - 1) * w.stride + w.span - w.before - e, 0) for n, w, e in zip(sizes, windows, extents)]
+    after = [maximum((n - 1) * w.stride + w.span - w.before - e, 0) for n, w, e in zip(sizes, windows, extents)]
     nothing = arith.lowest(x.dtype) if op == "max" else 0
     padded = _padded(x, [w.before for w in windows], after, nothing, channels_last, name)
     offsets = [tensor.axis(f"r{dim}", window.size) for dim, window in enumerate(windows)]
@@ -191,10 +193,10 @@ def _average(value: Expr, axes: Sequence, count: Expr) -> Expr:
 def adaptive_pool(op: str, x: Tensor, sizes: Sequence[int], channels_last: bool = False, name: str = "pool") -> Tensor:
     """The max or avg over windows that divide each spatial dimension into `sizes` parts."""
     extents = _spatial(x, len(sizes), channels_last)
-    if min((*sizes, *extents), default=1) < 1:
+    if any(size < 1 for size in (*sizes, *extents)):
         raise ValueError(f"sizes {extents} cannot be pooled to {tuple(sizes)}")
     # A part starts at most (size - gcd) / size into an element, so one more than the quotient's ceiling is enough.
-    offsets = [tensor.axis("r", e // n if e % n == 0 else min(e // n + 2, e)) for e, n in zip(extents, sizes)]
+    offsets = [tensor.axis("r", e // n if e % n == 0 else minimum(e // n + 2, e)) for e, n in zip(extents, sizes)]
 
     def element(*at: Expr) -> Expr:
         n, c, place = _parts(at, channels_last)

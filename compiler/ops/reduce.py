@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from math import prod
 
-from compiler.ir import arith, index, tensor
+from compiler.ir import arith, index, sizes, tensor
 from compiler.ir.dtype import BOOL, INT32, DType
 from compiler.ir.expr import ZERO, Expr, Reducer, Var
 from compiler.ir.tensor import Tensor, compute
@@ -80,7 +80,10 @@ def arg_reduce(
     count = prod(x.shape[a] for a in normal_axes(axes, len(x.shape)))
     if not count:
         raise ValueError(f"arg{op} of nothing: shape {x.shape} is empty along the axis")
-    value_type, index_type = INT32 if x.dtype is BOOL else x.dtype.working, INT32 if count < 2**31 else dtype
+    value_type, index_type = (
+        INT32 if x.dtype is BOOL else x.dtype.working,
+        INT32 if sizes.most(count) < 2**31 else dtype,
+    )
 
     def element(at: list[Expr], inner: list[Var]) -> Expr:
         position = arith.cast(index.flatten(inner, [axis.extent for axis in inner]), index_type)

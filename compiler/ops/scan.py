@@ -2,6 +2,7 @@
 
 from compiler.ir import arith, tensor
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import most
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.along import along
 from compiler.ops.elementwise import cast
@@ -24,7 +25,7 @@ def cumulative(
 def _forwards(op: str, x: Tensor, axis: int, exclusive: bool, name: str) -> Tensor:
     """Each element reduces the earlier ones of its block and the running total of the earlier blocks."""
     extent = x.shape[axis]
-    if extent <= 4 * BLOCK:
+    if most(extent) <= 4 * BLOCK:
         k = tensor.axis("k", extent)
 
         def prefix(*at: Expr) -> Expr:

@@ -1,20 +1,24 @@
 """Operators that only move elements."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise, product
 from math import prod
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from compiler.ir import arith, index
+from compiler.ir import arith, index, sizes
 from compiler.ir.dtype import INDEX
-from compiler.ir.expr import ZERO, Expr, Value
+from compiler.ir.expr import TRUE, ZERO, Expr, Value, Var
 from compiler.ir.tensor import Tensor, compute
+from compiler.ops.along import along
 from compiler.ops.elementwise import full
 
 # A concatenation of more parts is made of runs of them. Where each of many extends the one before, as in a DenseNet,
 # they share their full runs, so that the work of compiling them grows with their number and not with its square.
 _MOST_PARTS, _RUN = 50, 16
+_FAR = 1 << 41  # past every extent, and far from overflow
 _runs: WeakValueDictionary[tuple[tuple[Tensor, ...], int], Tensor] = WeakValueDictionary()
+# Indices that a run-time size divides do not cancel, so a reshape of such a reshape reads the first one's source.
+_reshaped: WeakKeyDictionary[Tensor, Tensor] = WeakKeyDictionary()
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -42,28 +46,51 @@ def transpose(x: Tensor, order: Sequence[int] | None = None, name: str = "transp
 
 def reshape(x: Tensor, shape: Sequence[int], name: str = "reshape") -> Tensor:
     """One size may be -1, for whatever is left."""
-    sizes = [int(size) for size in shape]
-    if sizes.count(-1) == 1 and (known := -prod(sizes)) > 0:
-        sizes[sizes.index(-1)] = x.size // known
-    if min(sizes, default=0) < 0 or prod(sizes) != x.size:
-        raise ValueError(f"the {x.size:,} elements of shape {x.shape} do not fill shape {tuple(map(int, shape))}")
+    new = list(map(sizes.whole, shape))
+    if new.count(-1) == 1 and sizes.most(known := -prod(new)) > 0:
+        new[new.index(-1)] = x.size // known
+    if any(sizes.most(extent) < 0 for extent in new) or not sizes.agree(prod(new), x.size):
+        count = x.size if isinstance(x.size, sizes.Size) else f"{x.size:,}"
+        raise ValueError(f"the {count} elements of shape {x.shape} do not fill shape {tuple(map(sizes.whole, shape))}")
     if not x.size:
-        return full(sizes, 0, x.dtype, name)
-    return compute(sizes, lambda *at: x[index.unflatten(index.flatten(at, sizes), x.shape)], name)
+        return full(new, 0, x.dtype, name)
+    if not isinstance(x.size, sizes.Size):
+        return compute(new, lambda *at: x[index.unflatten(index.flatten(at, new), x.shape)], name)
+    source = _reshaped.get(x, x)
+
+    def element(*at: Expr) -> Expr:
+        runs = _runs_of_equal_size(new, source.shape)
+        return source[[i for a, b in runs for i in index.unflatten(index.flatten(at[a], new[a]), source.shape[b])]]
+
+    _reshaped[result := compute(new, element, name)] = source
+    return result
+
+
+def _runs_of_equal_size(a: Sequence[int], b: Sequence[int]) -> list[tuple[slice, slice]]:
+    """Two shapes, cut wherever they have as many elements so far. Sizes that vary then stay out of the other runs."""
+    cuts = [(0, 0)]
+    for i, j in product(range(1, len(a)), range(1, len(b))):
+        if i > cuts[-1][0] and j > cuts[-1][1] and prod(a[cuts[-1][0] : i]) == prod(b[cuts[-1][1] : j]):
+            cuts.append((i, j))
+    return [(slice(i, m), slice(j, n)) for (i, j), (m, n) in pairwise([*cuts, (len(a), len(b))])]
 
 
 def squeeze(x: Tensor, axes: Sequence[int] | None = None, name: str = "squeeze") -> Tensor:
-    gone = [a for a in normal_axes(axes, len(x.shape)) if axes is not None or x.shape[a] == 1]
-    if any(x.shape[a] != 1 for a in gone):
+    gone = [a for a in normal_axes(axes, len(x.shape)) if axes is not None or 1 <= x.shape[a] <= 1]
+    if not all(sizes.agree(x.shape[a], 1) for a in gone):
         raise ValueError(f"axes {gone} of shape {x.shape} are not all of size 1")
-    return reshape(x, [size for a, size in enumerate(x.shape) if a not in gone], name)
+    kept = [a for a in range(len(x.shape)) if a not in gone]
+    if isinstance(x.size, sizes.Size):
+        places = [kept.index(a) if a in kept else None for a in range(len(x.shape))]
+        return compute([x.shape[a] for a in kept], lambda *at: x[[0 if n is None else at[n] for n in places]], name)
+    return reshape(x, [x.shape[a] for a in kept], name)
 
 
 def unsqueeze(x: Tensor, axes: Sequence[int], name: str = "unsqueeze") -> Tensor:
     """`axes` are the new dimensions' places in the result."""
-    rank, sizes = len(x.shape) + len(axes), iter(x.shape)
+    rank, extents = len(x.shape) + len(axes), iter(x.shape)
     new = normal_axes(axes, rank)
-    return reshape(x, [1 if a in new else next(sizes) for a in range(rank)], name)
+    return reshape(x, [1 if a in new else next(extents) for a in range(rank)], name)
 
 
 def along_axis(vector: Tensor, shape: Sequence[int], axis: int, name: str = "reshape") -> Tensor:
@@ -76,7 +103,8 @@ def concat(parts: Sequence[Tensor], axis: int = 0, name: str = "concat") -> Tens
     if not parts:
         raise ValueError("there is nothing to concatenate")
     axis = normal_axis(axis, len(parts[0].shape))
-    if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+    others = [along(x.shape, axis, 0) if len(x.shape) > axis else () for x in parts]
+    if not all(sizes.all_agree(others[0], other) for other in others):
         raise ValueError(f"shapes {', '.join(str(x.shape) for x in parts)} differ outside axis {axis}")
     filled = [x for x in parts if x.shape[axis]] or [parts[0]]
     while len(filled) > _MOST_PARTS:
@@ -109,16 +137,42 @@ def strided_slice(x: Tensor, slices: Sequence[slice], name: str = "slice") -> Te
     """As Python slices the leading dimensions."""
     if len(slices) > len(x.shape):
         raise ValueError(f"{x.name} has {len(x.shape)} dimensions, but {len(slices)} are sliced")
-    ranges = [range(size)[slices[a] if a < len(slices) else slice(None)] for a, size in enumerate(x.shape)]
-    return compute(map(len, ranges), lambda *at: x[[r.start + i * r.step for r, i in zip(ranges, at)]], name)
+    runs = [_sliced(size, slices[a] if a < len(slices) else slice(None)) for a, size in enumerate(x.shape)]
+    shape = [count for _, _, count in runs]
+    return compute(shape, lambda *at: x[[start + i * step for (start, step, _), i in zip(runs, at)]], name)
 
 
-def split(x: Tensor, sizes: Sequence[int], axis: int = 0, name: str = "split") -> list[Tensor]:
+def _sliced(size: int, part: slice) -> tuple[int, int, int]:
+    """The first index, the step and the count."""
+    if not any(isinstance(number, sizes.Size) for number in (size, part.start, part.stop)):
+        run = range(size)[part]
+        return run.start, run.step, len(run)
+    if not (step := 1 if part.step is None else int(part.step)):
+        raise ValueError("slice step cannot be zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def inside(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        bound = bound if isinstance(bound, sizes.Size) else min(max(int(bound), -_FAR), _FAR)
+        if sizes.least(bound) < 0:
+            at = sizes.expression(bound)
+            bound = sizes.of(arith.select(at < 0, at + size, at))
+        return sizes.minimum(sizes.maximum(bound, low), high)
+
+    start, stop = inside(part.start, low if step > 0 else high), inside(part.stop, high if step > 0 else low)
+    span = stop - start if step > 0 else start - stop
+    return start, step, sizes.maximum((span + abs(step) - 1) // abs(step), 0)
+
+
+def split(x: Tensor, extents: Sequence[int], axis: int = 0, name: str = "split") -> list[Tensor]:
     axis = normal_axis(axis, len(x.shape))
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
-        raise ValueError(f"parts of sizes {list(sizes)} do not make up the {x.shape[axis]} of axis {axis}")
-    whole = [slice(None)] * axis
-    return [strided_slice(x, [*whole, slice(end - size, end)], name) for size, end in zip(sizes, accumulate(sizes))]
+    if not sizes.agree(sum(extents), x.shape[axis]) or any(extent < 0 for extent in extents):
+        raise ValueError(f"parts of sizes {list(extents)} do not make up the {x.shape[axis]} of axis {axis}")
+    return [
+        compute(along(x.shape, axis, n), lambda *at, start=end - n: x[along(at, axis, at[axis] + start)], name)
+        for n, end in zip(extents, accumulate(extents))
+    ]
 
 
 def pad(
@@ -127,22 +181,27 @@ def pad(
     """`mode` is constant, edge, reflect, symmetric or wrap, as in NumPy. A negative amount crops."""
     if not len(before) == len(after) == len(x.shape):
         raise ValueError(f"{x.name} has {len(x.shape)} dimensions; padding {list(before)}, {list(after)} does not fit")
-    shape = [int(low + size + high) for low, size, high in zip(before, x.shape, after)]
-    if min(shape, default=0) < 0 or (mode != "constant" and not x.size and all(shape)):
+    shape = [sizes.whole(low + size + high) for low, size, high in zip(before, x.shape, after)]
+    if any(sizes.most(extent) < 0 for extent in shape) or (mode != "constant" and not x.size and all(shape)):
         raise ValueError(f"shape {x.shape} cannot be padded by {list(before)}, {list(after)}")
 
     def element(*at: Expr) -> Expr:
-        inner = [i - int(low) for i, low in zip(at, before)]
+        inner = [i - sizes.whole(low) for i, low in zip(at, before)]
         if mode != "constant":
             return x[[_padded_index(i, size, mode) for i, size in zip(inner, x.shape)]]
-        inside = arith.all_of(*[bound for i, size in zip(inner, x.shape) for bound in (i >= 0, i < size)])
+        inside = arith.all_of(*[bound for i, size in zip(inner, x.shape) for bound in (i >= 0, _below(i, size))])
         return arith.select(inside, x[inner], arith.cast(value, x.dtype))
 
     return compute(shape, element, name)
 
 
+def _below(i: Expr, size: int) -> Expr:
+    """Whether an index is below a size. An axis is, where that is its own extent."""
+    return TRUE if isinstance(i, Var) and i.extent == size else i < size
+
+
 def _padded_index(i: Expr, size: int, mode: str) -> Expr:
-    if i.lo >= 0 and i.hi < size:
+    if i.lo >= 0 and _below(i, size) is TRUE:
         return i
     match mode:
         case "edge":
@@ -159,10 +218,10 @@ def _padded_index(i: Expr, size: int, mode: str) -> Expr:
 
 
 def tile(x: Tensor, repeats: Sequence[int], name: str = "tile") -> Tensor:
-    if len(repeats) != len(x.shape) or min(repeats, default=0) < 0:
+    if len(repeats) != len(x.shape) or any(count < 0 for count in repeats):
         raise ValueError(f"shape {x.shape} cannot be tiled {list(repeats)} times")
     shape = [size * count for size, count in zip(x.shape, repeats)]
-    return compute(shape, lambda *at: x[[i % size for i, size in zip(at, x.shape)]], name)
+    return compute(shape, lambda *at: x[[i if _below(i, n) is TRUE else i % n for i, n in zip(at, x.shape)]], name)
 
 
 def safe_index(value: Expr, size: int, mode: str = "negative") -> Expr:

@@ -41,6 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rough_exp2": np.exp2,
     "rough_reciprocal": np.reciprocal,
     "select": np.where,
+    "size": np.clip,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,

@@ -16,8 +16,8 @@ from compiler.ir.dtype import INDEX
 from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Var
 from compiler.ir.index import as_index, bind, parts, stride, volume
 from compiler.ir.kernel import Write
-from compiler.ir.prove import is_static, tabulate
-from compiler.ir.rewrite import loads, nodes, ordered, substitute
+from compiler.ir.prove import PROVED, is_static, opened, tabulate, within
+from compiler.ir.rewrite import loads, nodes, ordered, sizes_in, substitute
 from compiler.schedule.contraction import Operand, operand
 
 __all__ = ["DOT", "WEIGHTED", "Attention", "describe"]
@@ -53,6 +53,10 @@ class Attention:
     density: float  # about what share of the scores is seen
     writes: tuple[Write, ...]
     clears_nan: bool
+    limits: tuple[tuple[Var, Expr], ...] = ()  # as in Kernel, of the keys too. Past theirs, `v` is masked.
+
+    def limit(self, axis: Var) -> Expr:
+        return dict(self.limits).get(axis, as_index(axis.extent))
 
     @property
     def sizes(self) -> tuple[int, int, int, int, int]:
@@ -91,13 +95,17 @@ def describe(chain: Chain) -> Attention | None:
     found = _split(replace(found, score=rewrite.transform(found.score, _on_indices)))
     q, k = (operand([f for f in factors(found.product) if (found.key in f.vars) == side]) for side in (False, True))
     v = operand(factors(found.value))
+    if (live := found.key < found.keys) is not TRUE:
+        v = operand([arith.select(live, v.value, 0)])
     rows = [axis for axis in found.axes if axis in found.product.vars | found.score.vars]
     batch = tuple(axis for axis in rows if axis in k.value.vars | v.value.vars)
     queries = tuple(sorted((axis for axis in rows if axis not in batch), key=lambda axis: axis.extent))
     columns = tuple(axis for axis in found.axes if axis not in rows)
-    band = _band(found.score, found.key, queries[-1:])
+    score, first, stop, density = _band(found.score, found.key, queries[-1:])
+    band = score, first, stop if live is TRUE else arith.minimum(stop, found.keys), density
+    limits = found.limits + (() if live is TRUE else ((found.key, found.keys),))
     groups = batch, queries, (found.key,), (found.depth,), columns
-    return Attention(chain, *groups, q, k, v, *band, found.writes, found.clears_nan)
+    return Attention(chain, *groups, q, k, v, *band, found.writes, found.clears_nan, limits)
 
 
 def _as_product(value: Expr) -> Expr:
@@ -151,9 +159,9 @@ def _with_halves(found: Flattened, axis: Var, size: int) -> Flattened:
 
     axes = tuple(new for old in found.axes for new in (halves if old is axis else (old,)))
     writes = tuple(Write(write.buffer, put(write.index), put(write.value)) for write in found.writes)
-    return replace(
-        found, axes=axes, product=put(found.product), score=put(found.score), value=put(found.value), writes=writes
-    )
+    limits = tuple((halves[0], (n + size - 1) // size) if old is axis else (old, n) for old, n in found.limits)
+    found = replace(found, product=put(found.product), score=put(found.score), value=put(found.value))
+    return replace(found, axes=axes, writes=writes, limits=limits)
 
 
 def _band(score: Expr, key: Var, along: tuple[Var, ...]) -> tuple[Expr, Expr, Expr, float]:
@@ -174,14 +182,16 @@ def _band(score: Expr, key: Var, along: tuple[Var, ...]) -> tuple[Expr, Expr, Ex
     some = ordered(first.vars | stop.vars)
     if volume(some) > _MOST_TABULATED:
         return everything
-    counts = tabulate(stop - first, dict(zip(some, np.ix_(*[np.arange(axis.extent) for axis in some]))))
+    largest = rewrite.replace(stop - first, {size: as_index(size.hi) for size in sizes_in(stop - first)})
+    counts = tabulate(largest, dict(zip(some, np.ix_(*[np.arange(axis.extent) for axis in some]))))
     share = float(counts.clip(0).mean()) / key.extent
-    if all(fill == -math.inf for fill in fills) or (counts.min() > 0 and inner.vars == {DOT} and not loads(inner)):
+    sees_some = counts.min() > 0 and (largest is stop - first or within(stop - first, 1, key.extent) is PROVED)
+    if all(fill == -math.inf for fill in fills) or (sees_some and inner.vars == {DOT} and not loads(inner)):
         return inner, first, stop, share
     # Where every key is lowered by a finite amount, as padding may do, all of them count again. None of a batch's rows
     # is like that if all see the first key.
     foremost = substitute(inner, {key: ZERO, DOT: arith.lift(0.0)})
-    if counts.min() > 0 and first is ZERO and foremost.vars.isdisjoint(along):
+    if sees_some and first is ZERO and foremost.vars.isdisjoint(along):
         return score, first, arith.select(foremost > _MASKING / 2, stop, key.extent), share
     return everything
 
@@ -190,7 +200,11 @@ def _choices(score: Expr, key: Var) -> Iterator[tuple[Expr, bool]]:
     """Each condition on the key's index that a select tests, and either outcome as the one that leaves a key seen."""
     selects = [node for node in nodes(score) if isinstance(node, Op) and node.op == "select"]
     tests = dict.fromkeys(part for node in selects for part in (node.args[0], *arith.conjuncts(node.args[0])))
-    return ((test, holds) for test in tests if key in test.vars and is_static(test) for holds in (True, False))
+    return ((test, holds) for test in tests if key in test.vars and _is_of_indices(test) for holds in (True, False))
+
+
+def _is_of_indices(test: Expr) -> bool:
+    return is_static(opened([test])[0][0])
 
 
 def _fill(score: Expr) -> float:

@@ -8,7 +8,7 @@ from compiler.ir.dtype import DType
 from compiler.ir.expr import TRUE, Const, Expr, Load, Op, Var
 from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import loads
+from compiler.ir.rewrite import is_constant, loads
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Operand:
 
     @property
     def constant(self) -> bool:
-        return all(load.buffer.constant for load in loads(self.value))
+        return is_constant(self.value)
 
 
 @dataclass(frozen=True)

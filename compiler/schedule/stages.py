@@ -7,7 +7,7 @@ from compiler.ir.builder import Builder
 from compiler.ir.expr import Expr, Var
 from compiler.ir.index import flatten, volume
 from compiler.ir.kernel import Kernel, Write
-from compiler.ir.rewrite import loads, substitute
+from compiler.ir.rewrite import buffers_in, substitute
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -22,6 +22,6 @@ def emit_write(builder: Builder, write: Write, point: Mapping[Var, Expr]) -> Non
 def packing(name: str, axes: Sequence[Var], value: Expr) -> Kernel:
     """For `Program.packings`: fills a new constant buffer with `value`, row-major over `axes`."""
     packed = Buffer(name, value.dtype, volume(axes), constant=True)
-    sources = tuple(dict.fromkeys(load.buffer for load in loads(value)))
+    sources = tuple(buffers_in(value))
     write = Write(packed, flatten(axes, [axis.extent for axis in axes]), value)
     return Kernel(name, sources, (packed,), tuple(axes), (), (write,))

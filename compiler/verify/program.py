@@ -1,10 +1,14 @@
 """Runs every check on a program."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from compiler.findings import Check
 from compiler.ir.buffer import Scope
-from compiler.ir.loop import Outline, Program
+from compiler.ir.index import as_index
+from compiler.ir.loop import Launch, Outline, Program, expressions
+from compiler.ir.renaming import launch_at
+from compiler.ir.rewrite import sizes_in
 from compiler.targets import Target
 from compiler.verify import addressing, resources
 from compiler.verify.accesses import accesses, sites
@@ -30,10 +34,7 @@ def verify(
     Following `pipelines` of asynchronous copies can take as long as assembling them, so a search skips that.
     """
     report, launches, kernel = Reporter(program), program.launches, program.kernel
-    scenes = []
-    for launch in launches:
-        found = list(sites(launch.body))
-        scenes.append(Scene(launch, found, [access for site in found for access in accesses(site)]))
+    scenes = list(map(_scene, launches))
     touched = [access for scene in scenes for access in scene.accesses]
     if target.is_gpu:
         shape = [
@@ -47,7 +48,11 @@ def verify(
     if shape[-1].status == "failed":
         racing = Check("races", "undecided", "Checked once the thread extents agree.")
     else:
-        racing = races(scenes, _QUICK if quick else _THOROUGH, report, pipelines)
+        fixed = [one for scene in scenes for one in _at_fixed_sizes(scene, quick)]
+        racing = races(fixed, _QUICK if quick else _THOROUGH, report, pipelines)
+        if racing.status == "passed" and any(one is not scene for one, scene in zip(fixed, scenes)):
+            sizes = "one size within its range" if quick else "both ends of its range and one size between"
+            racing = replace(racing, detail=f"{racing.detail} Checked at {sizes}.")
     held = dict.fromkeys(buffer for launch in launches for buffer in launch.buffers)
     checks = [
         *shape,
@@ -62,6 +67,20 @@ def verify(
         addressing.index_width(touched, report),
     ]
     return Verification(tuple(checks if program.outline is None else _in_outline(checks, program.outline)))
+
+
+def _scene(launch: Launch) -> Scene:
+    found = list(sites(launch.body))
+    return Scene(launch, found, [access for site in found for access in accesses(site)])
+
+
+def _at_fixed_sizes(scene: Scene, quick: bool) -> list[Scene]:
+    """Who owns an element is found by enumeration, which needs numbers."""
+    if not (sizes := sizes_in(*[value for site in scene.sites for value in expressions(site.statement)])):
+        return [scene]
+    picks = [[(size.lo + (size.hi - size.lo) // 3) | 1 for size in sizes]]
+    picks += [] if quick else [[size.lo for size in sizes], [size.hi for size in sizes]]
+    return [_scene(launch_at(scene.launch, dict(zip(sizes, map(as_index, values))))) for values in picks]
 
 
 def _in_outline(checks: list[Check], outline: Outline) -> list[Check]:

@@ -52,6 +52,8 @@ def operation(dialect: Dialect, node: Op, args: Sequence[Text]) -> Text:
             return choice(*args)
         case "cast":
             return _convert(dialect, args[0], machine_type(node.args[0]), machine_type(node))
+        case "size":
+            return _call("min", [_call("max", args[:2]), args[2]])
         case "bitcast":
             return Text(dialect.bitcast(args[0].within(), source, node.dtype))
     if source is INDEX:

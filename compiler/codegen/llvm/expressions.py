@@ -6,7 +6,7 @@ from compiler.codegen.llvm import operations
 from compiler.codegen.llvm.function import Function, Value, constant, element_type
 from compiler.codegen.llvm.indices import FOLDS, Index, lanewise, materialise, weighted_sum
 from compiler.codegen.llvm.memory import Memory
-from compiler.ir import dots
+from compiler.ir import arith, dots
 from compiler.ir.dtype import BOOL, INDEX, INT64
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Var
 from compiler.ir.index import stride
@@ -82,6 +82,8 @@ class Evaluator:
             case Op("cast", (operand,)):
                 value = self.value(operand, guard)
                 return operations.cast(self.f, self.target, value, operand.dtype, node.dtype)
+            case Op("size", (element, low, high)):
+                return self.value(arith.clamp(arith.cast(element, INDEX), low, high), None)
             case Op("bitcast", (operand,)):
                 return self.f.convert("bitcast", self.value(operand, guard), element_type(node.dtype))
             case Op("add", (total, term)) if self.target.byte_dot_lanes and (words := dots.find_bytes(term)):

@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from compiler.findings import Code, Rejected, errors
-from compiler.frontend.onnx import cut, dimensions, files
+from compiler.frontend.bounding import bounded
+from compiler.frontend.ladder import Draft, Rung, climb
+from compiler.frontend.onnx import cut, dimensions, files, state
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model
 from compiler.frontend.onnx.outline import outline
-from compiler.frontend.onnx.refusals import with_cut
+from compiler.frontend.onnx.refusals import explained
 from compiler.frontend.reading import Reading, Signature
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Workload
 from compiler.options import Options
 
@@ -23,6 +26,10 @@ def read(path: Path, options: Options) -> Reading:
 
 
 def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
+    return explained(whole, options, lambda tried: _read(whole, tried, constants))
+
+
+def _read(whole: Model, options: Options, constants: Constants) -> Reading:
     try:
         model = cut.cut(whole, options)
     except Rejected as rejection:
@@ -33,24 +40,34 @@ def read_model(whole: Model, options: Options, constants: Constants) -> Reading:
     summary = replace(summary, inputs=tuple(dimensions.resolved(x, single) for x in interface.inputs))
     if interface.findings:
         # Sizes of 1 stand in for the missing ones, so that the user learns of unsupported nodes in the same answer.
-        guess = {question.name: 1 for question in interface.questions} | dict(interface.variants()[0])
-        imported = import_graph(model, interface.placeholders(guess), constants)
-        refusals = with_cut(whole, model, [f for f in imported.findings if f.code == Code.UNSUPPORTED], options)
+        imported = import_graph(model, interface.placeholders(interface.guess()), constants)
+        refusals = [found for found in imported.findings if found.code == Code.UNSUPPORTED]
         summary = replace(summary, nodes=outline(model, imported.values, sized=False))
         return replace(summary, findings=(*interface.findings, *refusals), questions=interface.questions)
 
     names = tuple(value.name for value in model.graph.output)
-    workloads: list[Workload] = []
-    for sizes in interface.variants():
-        inputs = interface.placeholders(sizes)
-        imported = import_graph(model, inputs, constants)
-        if not workloads:
+    given = [x.name for x in interface.inputs]
+
+    def read_rung(rung: Rung) -> Workload:
+        nonlocal summary
+        inputs = interface.placeholders(rung.sizes)
+        imported = import_graph(model, inputs, constants, rung)
+        if not summary.nodes:
             summary = replace(summary, nodes=outline(model, imported.values))
         if errors(imported.findings):
-            return replace(summary, findings=tuple(with_cut(whole, model, imported.findings, options)))
-        workloads.append(Workload(model.name, tuple(inputs), tuple(imported.values[n] for n in names), names, sizes))
-    outputs = tuple(_output(workloads, position, declared) for position, declared in enumerate(summary.outputs))
-    return replace(summary, workloads=tuple(workloads), outputs=outputs)
+            raise Rejected(imported.findings)
+        return Workload(model.name, tuple(inputs), tuple(imported.values[name] for name in names), names)
+
+    try:
+        kept = state.pairs(given, names, options.state)
+        constants = replace(constants, state=kept)
+        drafts, notes = climb(interface.rungs(), read_rung)
+        workloads = bounded(drafts, kept)
+    except Rejected as rejection:
+        return replace(summary, findings=rejection.findings)
+    notes += [] if kept else state.offer(given, names)
+    outputs = tuple(_output(drafts, position, declared) for position, declared in enumerate(summary.outputs))
+    return replace(summary, workloads=tuple(workloads), outputs=outputs, findings=tuple(notes))
 
 
 def _summary(model: Model) -> Reading:
@@ -63,12 +80,12 @@ def _summary(model: Model) -> Reading:
     )
 
 
-def _output(workloads: Sequence[Workload], position: int, declared: Signature) -> Signature:
-    """An output over all combinations of sizes: an extent that varies is shown by the dimension that it follows."""
-    tensors = [workload.outputs[position] for workload in workloads]
+def _output(drafts: Sequence[Draft], position: int, declared: Signature) -> Signature:
+    """An output over all sizes: an extent that varies is shown by the dimension that it follows."""
+    tensors = [draft.workload.outputs[position] for draft in drafts]
     if len({len(tensor.shape) for tensor in tensors}) > 1:
         return Signature(declared.name, tensors[0].dtype.value, None)
-    names = {tuple(workload.dims[name] for workload in workloads): name for name in workloads[0].dims}
+    names = {tuple(draft.rung.sizes[name] for draft in drafts): name for name in drafts[0].rung.sizes}
     columns = zip(*[tensor.shape for tensor in tensors])
-    shape = tuple(extents[0] if len(set(extents)) == 1 else names.get(extents) for extents in columns)
+    shape = tuple(c[0] if len(set(c)) == 1 and not isinstance(c[0], Size) else names.get(c) for c in columns)
     return Signature(declared.name, tensors[0].dtype.value, shape)

@@ -7,11 +7,15 @@ from dataclasses import dataclass, replace
 from onnx import ValueInfoProto
 
 from compiler.findings import Action, Code, Finding, Fix, finding
-from compiler.frontend import fixes
+from compiler.frontend import fixes, ladder
+from compiler.frontend.ladder import Rung
 from compiler.frontend.onnx.cut import nearest, suggest
 from compiler.frontend.onnx.model import Model, dtype_of, type_name, uses
 from compiler.frontend.reading import Question, Signature
+from compiler.ir import formula
 from compiler.ir.dtype import DType
+from compiler.ir.formula import Formula
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor, placeholder
 from compiler.options import MAX_EXTENT, MAX_RANK, Options
 
@@ -26,14 +30,26 @@ class Interface:
     sizes: dict[str, tuple[int, ...]]
     questions: tuple[Question, ...]
     findings: tuple[Finding, ...]
+    ranges: dict[str, tuple[int, int]]
+    formulas: dict[str, Formula]  # each in names that come before it
 
     def variants(self) -> list[Sizes]:
         return [dict(zip(self.sizes, choice)) for choice in itertools.product(*self.sizes.values())]
 
+    def rungs(self) -> list[Rung]:
+        return ladder.rungs(self.variants(), self.ranges, self.formulas)
+
+    def guess(self) -> Sizes:
+        """Sizes for every dimension, with 1 for those that are still open."""
+        fixed = {question.name: 1 for question in self.questions} | dict(self.variants()[0])
+        return Rung(fixed | {name: high for name, (_, high) in self.ranges.items()}, {}, self.formulas).sizes
+
     def placeholders(self, sizes: Sizes) -> list[Tensor]:
         """The inputs that have a type of ours and a shape, given these sizes."""
         fixed = [resolved(x, sizes) for x in self.inputs if x.dtype in DType.__members__.values()]
-        shapes = [(x, [extent for extent in x.shape if isinstance(extent, int)]) for x in fixed if x.shape is not None]
+        shapes = [
+            (x, [extent for extent in x.shape if isinstance(extent, int | Size)]) for x in fixed if x.shape is not None
+        ]
         return [placeholder(shape, DType(x.dtype), x.name) for x, shape in shapes if tuple(shape) == x.shape]
 
 
@@ -67,6 +83,8 @@ def interface(whole: Model, model: Model, options: Options) -> Interface:
             misfits += _take_sizes(signature, given, sizes)
             if signature.shape is None:
                 inputs[position] = replace(signature, shape=given)
+    formulas, faults = ladder.derived(_dimensions(inputs), sizes.keys() | options.ranges.keys(), options.formulas)
+    misfits += faults
     findings = []
     questions: dict[tuple[str, str], Question] = {}
     for signature in inputs:
@@ -74,14 +92,16 @@ def interface(whole: Model, model: Model, options: Options) -> Interface:
             findings.append(problem)
         elif signature.shape is None:
             questions["shape", signature.name] = Question("shape", signature.name, f"{signature.dtype}, of any rank")
-        for name in _dimensions([signature]):
-            if name not in sizes:
+        for name in ladder.sources(_dimensions([signature]), formulas):
+            if name not in sizes and name not in options.ranges:
                 questions.setdefault(("dim", name), Question("dim", name, describe(signature)))
     # While a dimension is open, an answer that does not fit leaves it to be asked for again.
     misfits = [replace(found, code=Code.UNBOUND_DIMENSION) for found in misfits] if questions else misfits
     findings = [*misfits, *findings, *map(_asking, questions.values())]
-    used = {name: sizes[name] for name in _dimensions(inputs) if name in sizes}
-    return Interface(tuple(inputs), used, tuple(questions.values()), tuple(findings))
+    free = ladder.sources(_dimensions(inputs), formulas)
+    used = {name: sizes[name] for name in free if name in sizes}
+    ranges = {name: options.ranges[name] for name in free if name in options.ranges and name not in sizes}
+    return Interface(tuple(inputs), used, tuple(questions.values()), tuple(findings), ranges, formulas)
 
 
 def describe(signature: Signature) -> str:
@@ -100,9 +120,11 @@ def _dimensions(inputs: Sequence[Signature]) -> list[str]:
 
 
 def _unknown_names(inputs: Sequence[Signature], options: Options) -> list[Finding]:
+    dims = [*options.dims, *options.ranges, *options.formulas]
+    in_formulas = [name for text in options.formulas.values() for name in formula.names(formula.parse(text))]
     kinds = (
         ("shape", "input", options.shapes, list(dict.fromkeys(x.name for x in inputs)), fixes.CLEAR_SHAPES),
-        ("size", "open dimension", options.dims, _dimensions(inputs), fixes.CLEAR_DIMS),
+        ("size", "open dimension", dims, [*_dimensions(inputs), *in_formulas], fixes.CLEAR_DIMS),
     )
     return [
         finding(
@@ -160,5 +182,5 @@ def _asking(question: Question) -> Finding:
         fix = fixes.set_shape(question.name, "1x3x224x224")
     else:
         message = f"The dimension {question.name!r} of {question.detail} has no size."
-        advice, fix = "Give it one size, or several as in 1,8.", fixes.set_dim(question.name)
+        advice, fix = "Give it one size, several as in 1,8, or a range as in 1..512.", fixes.set_dim(question.name)
     return finding(Code.UNBOUND_DIMENSION, message, advice, fix=fix)

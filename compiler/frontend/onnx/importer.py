@@ -1,5 +1,6 @@
 """Walks a model's nodes and turns each into tensor expressions."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +10,17 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from compiler.findings import Code, Finding, Origin, finding
+from compiler.frontend.ladder import FIXED_ADVICE, Rung, can_split, needs_fixed
 from compiler.frontend.onnx import functions
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.contrib import contributed
 from compiler.frontend.onnx.model import EXPORT_AGAIN, Model, domain, opsets, subgraphs, to_array, uses
 from compiler.frontend.onnx.node import Node, TooLarge, Unsupported
 from compiler.frontend.onnx.operators import OPERATORS
+from compiler.ir import sizes
 from compiler.ir.dtype import DType
+from compiler.ir.rewrite import sizes_in
+from compiler.ir.sizes import Undecided
 from compiler.ir.tensor import Tensor, located
 from compiler.options import MAX_EXTENT, MAX_RANK
 
@@ -44,9 +49,12 @@ class Imported:
     findings: list[Finding]
 
 
-def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants) -> Imported:
-    """Import a sorted model. It goes on past a failed node; a node that lacks an input is only looked up."""
-    importer = _Importer(model, constants)
+def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants, rung: Rung | None = None) -> Imported:
+    """Import a sorted model. It goes on past a failed node; a node that lacks an input is only looked up.
+
+    With a `rung`, it raises Undecided or NeedsFlag where that must be split.
+    """
+    importer = _Importer(model, replace(constants, flags=rung.flags if rung else None))
     scope = Scope(ChainMap({**model.weights, **{x.name: x for x in inputs}}), opsets(model.proto.opset_import), {})
     findings = []
     for node in model.graph.node:
@@ -59,6 +67,12 @@ def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants) -
                     importer.convert(node, replace(scope, name=next(filter(None, node.output))))
         except Unsupported as reason:
             findings.append(finding(Code.UNSUPPORTED, f"{subject} is not supported: {reason}.", "", origin))
+        except Undecided as undecided:
+            if rung and can_split(undecided):
+                raise
+            message = f"{subject} is not supported: it {needs_fixed(undecided, rung or Rung({}))}."
+            advice = FIXED_ADVICE if all(map(sizes.is_given, sizes_in(undecided.value))) else ""
+            findings.append(finding(Code.UNSUPPORTED, message, advice, origin))
         except (TooLarge, MemoryError) as reason:
             message = f"{subject} is too large: {str(reason) or 'it does not fit in memory'}."
             findings.append(finding(Code.LIMIT, message, "Give smaller sizes, or cut the model before it.", origin))
@@ -122,12 +136,13 @@ class _Importer:
             raise Unsupported(f"only its first {len(results)} outputs can be computed")
         named = {name: result for name, result in zip(node.output, results) if name}
         for result in named.values():
-            if min(result.shape, default=0) < 0:
+            shape = list(map(sizes.most, result.shape))
+            if any(map(_is_negative, result.shape)):
                 raise ValueError(f"its result would have the shape {list(result.shape)}")
-            if len(result.shape) > MAX_RANK or max((result.size, *result.shape)) > MAX_EXTENT:
+            if len(result.shape) > MAX_RANK or max((math.prod(shape), *shape)) > MAX_EXTENT:
                 limits = f"{MAX_RANK} dimensions and {MAX_EXTENT:,} elements"
                 raise TooLarge(f"its result has the shape {list(result.shape[:20])}; the limits are {limits}")
-        is_constant = all(x is None or x.data is not None for x in inputs) and not subgraphs(node)
+        is_constant = all(x is None or self.constants.is_known(x) for x in inputs) and not subgraphs(node)
         scope.values.update({name: self.constants.fold(x) if is_constant else x for name, x in named.items()})
 
     def _results(self, node: NodeProto, inputs: Sequence[Tensor | None], scope: Scope) -> Sequence[Tensor]:
@@ -169,6 +184,16 @@ class _Importer:
         for node in graph.node:
             self.convert(node, inner)
         return [self.tensor(value.name, inner) for value in graph.output]
+
+
+def _is_negative(extent: int) -> bool:
+    """Where only some combinations of several sizes make it so, it is the run that is refused."""
+    try:
+        return extent < 0
+    except Undecided as undecided:
+        if can_split(undecided):
+            raise
+        return not sizes.agree(extent, sizes.maximum(extent, 0))
 
 
 def _require_depth(depth: int) -> int:

@@ -11,6 +11,7 @@ from onnx.defs import OpSchema
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.model import dtype_of, to_array, type_name
 from compiler.ir.dtype import DType
+from compiler.ir.sizes import whole
 from compiler.ir.tensor import Tensor
 
 
@@ -63,16 +64,19 @@ class Node:
         return next((x for formal, x in zip(self.schema.inputs, self.inputs) if formal.name.lower() == name), None)
 
     def known(self, name: str) -> np.ndarray | None:
-        """An attribute; or the input of that name, as many attributes became in later opsets. None if absent."""
+        """An attribute; or the input of that name, as many attributes became in later opsets. None if absent.
+
+        Where it follows from run-time sizes, it holds Sizes.
+        """
         if (tensor := self.input(name)) is None:
             return None if self[name] is None else np.asarray(self[name])
-        if (value := self.constants.value(tensor, specialise=True)) is None:
+        if (value := self.constants.numbers(tensor)) is None:
             raise Unsupported(f"its input `{name}` depends on the model's data, but must be known when compiling")
         return value
 
     def ints(self, name: str) -> list[int]:
         """`known`, as a list that is empty if absent."""
-        return [] if (value := self.known(name)) is None else [int(item) for item in value.flat]
+        return [] if (value := self.known(name)) is None else list(map(whole, value.flat))
 
     def number(self, name: str) -> Any:
         """`known`, as one number."""

@@ -7,6 +7,7 @@ from onnx import NodeProto
 from compiler.frontend.onnx.model import Model, uses
 from compiler.frontend.reading import ModelNode
 from compiler.ir.expr import Read
+from compiler.ir.sizes import most
 from compiler.ir.tensor import Tensor, topological
 
 OPERATOR_LENGTH = 60
@@ -17,7 +18,9 @@ def outline(model: Model, values: Mapping[str, Tensor], sized: bool = True) -> t
     """`values` has the tensors that could be imported. Unless `sized`, their shapes are guesses, and are left out."""
     varying: set[Tensor] = set()
     for tensor in topological(list(values.values())):
-        if (tensor.body is None and tensor.data is None) or not varying.isdisjoint(tensor.producers):
+        if (tensor.body is None and tensor.data is None and not tensor.sizes) or not varying.isdisjoint(
+            tensor.producers
+        ):
             varying.add(tensor)
     constants, nodes = set(model.weights), []
     for node in model.graph.node:
@@ -34,7 +37,7 @@ def outline(model: Model, values: Mapping[str, Tensor], sized: bool = True) -> t
                 label=_label(node, model),
                 inputs=inputs,
                 outputs=outputs,
-                shape=results[0].shape if results and sized else None,
+                shape=tuple(map(most, results[0].shape)) if results and sized else None,
                 constant=constant,
                 view=bool(results) and all(_is_view(result, node) for result in results),
             )

@@ -13,7 +13,7 @@ from compiler.ir.dtype import FLOAT64
 from compiler.ir.expr import Expr, Op, Read, Reduce, Reducer
 from compiler.ir.rewrite import nodes, transform
 from compiler.ir.rewrite import replace as replace_nodes
-from compiler.ir.tensor import Tensor, Workload, compute, constant, located, topological
+from compiler.ir.tensor import Tensor, Workload, constant, define, located, topological
 
 _CHANNEL = 1  # the axis of a convolution's result that its filters run along
 
@@ -161,4 +161,4 @@ def _fold(conv: Tensor, weight: Read, bias: np.ndarray, steps: Iterator[_Step]) 
     # A model's task is named after its convolution, and a script's after the last tensor that it computes.
     name = conv.name if conv.origin.node else last.name
     with located(conv.origin):
-        return last, compute(conv.shape, lambda *at: total[at] + shifts[at[_CHANNEL]], name)
+        return last, define(conv.axes, total[conv.axes] + shifts[conv.axes[_CHANNEL]], name)

@@ -46,7 +46,7 @@ def _built(tensor: Tensor) -> Tensor | None:
         return None
     if not (data == np.lib.stride_tricks.sliding_window_view(diagonals, data.shape[2])[::-1]).all():
         return None
-    axes = tuple(axis(f"i{dim}", extent) for dim, extent in enumerate(tensor.shape))
+    axes = tensor.axes or tuple(axis(f"i{dim}", extent) for dim, extent in enumerate(tensor.shape))
     diagonal = axes[-1] - axes[-2] + (rows - 1)
     within = arith.all_of(*[test(int(edge)) for test, edge in zip((diagonal.__ge__, diagonal.__lt__), edges)])
     inside, outside = (arith.const(diagonals[at].item(), tensor.dtype) for at in (edges[0] if len(edges) else 0, 0))

@@ -24,7 +24,7 @@ def normalise(workload: Workload) -> Workload:
             new[tensor] = tensor
             continue
         rewritten = _rewrite(tensor, tensor.body, new)
-        new[tensor] = seen.setdefault(_structure(rewritten), rewritten)
+        new[tensor] = seen.setdefault((_structure(rewritten), _use(tensor, workload)), rewritten)
     outputs: list[Tensor] = []
     for tensor in (new[output] for output in workload.outputs):
         outputs.append(_copy(tensor) if tensor.body is None or tensor in outputs else tensor)
@@ -45,6 +45,11 @@ def _rewrite(tensor: Tensor, body: Expr, new: dict[Tensor, Tensor]) -> Tensor:
     return replace(tensor, body=transform(body, lift))
 
 
+def _use(tensor: Tensor, workload: Workload) -> object:
+    """Equal tensors are not one if different parts of them are computed."""
+    return tensor.sizes, tuple((workload.limits.get(axis), workload.appended.get(axis)) for axis in tensor.axes)
+
+
 def _structure(tensor: Tensor) -> object:
     assert tensor.body is not None
     body = substitute(tensor.body, {axis: Var(f"axis{dim}", axis.extent) for dim, axis in enumerate(tensor.axes)})
@@ -53,5 +58,5 @@ def _structure(tensor: Tensor) -> object:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    axes = tuple(Var(f"copy{dim}", extent) for dim, extent in enumerate(tensor.shape))
+    axes = tensor.axes or tuple(Var(f"copy{dim}", extent) for dim, extent in enumerate(tensor.shape))
     return replace(tensor, axes=axes, body=Read(tensor, axes, tensor.origin), data=None)

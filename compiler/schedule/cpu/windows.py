@@ -78,7 +78,7 @@ def memory_order(value: Expr, axes: Sequence[Var]) -> list[Var]:
 
 def copying(name: str, axes: Sequence[Var], value: Expr) -> Kernel:
     """Fills a new buffer with `value`, row-major over `axes`. The buffer is constant if all that it reads is."""
-    sources = tuple(dict.fromkeys(load.buffer for load in rewrite.loads(value)))
+    sources = tuple(rewrite.buffers_in(value))
     copy = Buffer(name, value.dtype, volume(axes), constant=all(source.constant for source in sources))
     write = Write(copy, flatten(axes, [axis.extent for axis in axes]), value)
     return Kernel(name, sources, (copy,), tuple(axes), (), (write,))

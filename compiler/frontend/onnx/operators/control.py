@@ -30,15 +30,16 @@ def stack(parts: Sequence[Tensor], axis: int, name: str) -> Tensor:
     return ops.stack(parts, axis, name)
 
 
-@converts("If", limits="with a condition from data, both branches run and must give equal shapes")
+@converts("If", limits="unless shapes or an input of one bool decide it, both branches run and must give equal shapes")
 def branch(node: Node, condition: Tensor) -> list[Tensor]:
-    if (known := node.constants.value(condition)) is None:
+    if (taken := node.constants.condition(condition)) is None:
         try:
             return _both_branches(node, condition)
         except (Unsupported, ValueError):
             if (known := node.constants.value(condition, specialise=True)) is None:
                 raise
-    return node.run(node["then_branch" if known.item() else "else_branch"], [])
+            taken = bool(known.item())
+    return node.run(node["then_branch" if taken else "else_branch"], [])
 
 
 def _both_branches(node: Node, condition: Tensor) -> list[Tensor]:

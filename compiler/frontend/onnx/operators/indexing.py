@@ -51,7 +51,9 @@ def _as_run(indices: Tensor, extent: int) -> slice | None:
 def _element_axis(node: Node, x: Tensor, indices: Tensor) -> int:
     axis = normal_axis(node["axis"], len(x.shape))
     _require_indices(indices, (x.shape[axis],))
-    if any(a != axis and not agree(minimum(n, m), n) for a, (n, m) in enumerate(zip(indices.shape, x.shape, strict=True))):
+    if any(
+        a != axis and not agree(minimum(n, m), n) for a, (n, m) in enumerate(zip(indices.shape, x.shape, strict=True))
+    ):
         raise ValueError("the indices are larger than the data outside the axis")
     return axis
 

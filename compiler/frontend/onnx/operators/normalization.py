@@ -9,6 +9,7 @@ from compiler.ir import arith, tensor
 from compiler.ir.arith import apply
 from compiler.ir.dtype import FLOAT16, FLOAT32, INT32, DType
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import most
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import nn
 from compiler.ops.along import along
@@ -29,7 +30,7 @@ def _softmax_axes(node: Node, x: Tensor) -> list[int]:
 @converts("Softmax")
 def softmax(node: Node, x: Tensor) -> Tensor:
     axes = _softmax_axes(node, x)
-    if x.dtype is not FLOAT16 or math.prod(x.shape[axis] for axis in axes) > np.finfo(np.float16).max:
+    if x.dtype is not FLOAT16 or most(math.prod(x.shape[axis] for axis in axes)) > np.finfo(np.float16).max:
         return nn.softmax(x, axes, name=node.name)
     # ONNX defines it step by step in the input's type. That is followed wherever the sum cannot overflow.
     _, raised, total = nn.exponentials(x, axes, node.name)

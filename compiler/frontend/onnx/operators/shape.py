@@ -6,6 +6,7 @@ from compiler.frontend.onnx.node import Node, Unsupported, converts
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT32, FLOAT64, INDEX, INT64
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import Size, maximum, minimum
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
 from compiler.ops.elementwise import broadcast_shapes, broadcast_to, full
@@ -37,20 +38,27 @@ def constant_of_shape(node: Node, _: Tensor) -> Tensor:
 
 @converts("Shape")
 def shape(node: Node, x: Tensor) -> Tensor:
-    return node.constant(x.shape[node["start"] : node["end"]], INT64)
+    extents = x.shape[node["start"] : node["end"]]
+    return node.constants.of_elements(
+        [arith.cast(extent, INT64) for extent in extents], [len(extents)], INT64, node.name
+    )
 
 
 @converts("Size")
 def size(node: Node, x: Tensor) -> Tensor:
-    return node.constant(x.size, INT64)
+    return node.constants.of_elements([arith.cast(x.size, INT64)], [], INT64, node.name)
 
 
 @converts("Range", limits="its inputs must not depend on the data")
 def arange(node: Node, first: Tensor, *_: Tensor) -> Tensor:
     start, limit, delta = map(node.number, ("start", "limit", "delta"))
-    count = math.ceil((limit - start) / delta) if first.dtype.is_float else -((start - limit) // delta)
+    if any(isinstance(one, Size) for one in (start, limit, delta)):
+        start, limit, delta = (one if isinstance(one, Size) or one % 1 else int(one) for one in (start, limit, delta))
+    is_whole = not any(isinstance(one, float) for one in (start, limit, delta))
+    count = -((start - limit) // delta) if is_whole else math.ceil((limit - start) / delta)
     wide = FLOAT64 if first.dtype is FLOAT64 else FLOAT32 if first.dtype.is_float else INDEX
-    return compute([max(count, 0)], lambda i: arith.cast(arith.cast(i, wide) * delta + start, first.dtype), node.name)
+    shape = [maximum(count, 0)]
+    return compute(shape, lambda i: arith.cast(arith.cast(i, wide) * delta + start, first.dtype), node.name)
 
 
 @converts("EyeLike")
@@ -112,7 +120,7 @@ def concat(node: Node, *parts: Tensor) -> Tensor:
 def split(node: Node, x: Tensor, *_: Tensor | None) -> list[Tensor]:
     extent, count = x.shape[ops.normal_axis(node["axis"], len(x.shape))], len(node.proto.output)
     each = -(-extent // count)
-    sizes = node.ints("split") or [max(min(each, extent - part * each), 0) for part in range(count)]
+    sizes = node.ints("split") or [maximum(minimum(each, extent - part * each), 0) for part in range(count)]
     return ops.split(x, sizes, node["axis"], node.name)
 
 
@@ -123,7 +131,7 @@ def strided_slice(node: Node, x: Tensor, *_: Tensor | None) -> Tensor:
     slices = [slice(None)] * len(x.shape)
     for axis, start, end, step in zip(axes, starts, ends, node.ints("steps") or [1] * len(starts), strict=True):
         # Going backwards from before the first element, Python takes nothing and ONNX starts at that element.
-        slices[axis] = slice(max(start, -x.shape[axis]), end, step)
+        slices[axis] = slice(start if step > 0 else maximum(start, -x.shape[axis]), end, step)
     return ops.strided_slice(x, slices, node.name)
 
 
@@ -136,7 +144,7 @@ def pad(node: Node, x: Tensor, *_: Tensor | None) -> Tensor:
     before, after = [0] * len(x.shape), [0] * len(x.shape)
     for axis, low, high in zip(axes, amounts, amounts[len(axes) :]):
         before[axis], after[axis] = low, high
-    if node["mode"] != "constant" and min(amounts, default=0) < 0:
+    if node["mode"] != "constant" and any(amount < 0 for amount in amounts):
         # Cropping comes first, so that the edge that is repeated or mirrored is the cropped one.
         x = ops.pad(x, [min(low, 0) for low in before], [min(high, 0) for high in after], name=node.name)
         before, after = [max(low, 0) for low in before], [max(high, 0) for high in after]
