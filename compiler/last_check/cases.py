@@ -40,6 +40,13 @@ class Case:
     ) -> None:
         self.inputs = {name: np.require(array, None, ["C", "A"]) for name, array in inputs.items()}
         self.expected, self.model, self.fed = expected, model, self.inputs | (constants or {})
+        # With run-time sizes or state:
+        self.is_cut = False  # tensors fill only a corner of their room
+        self.given = self.inputs  # those that the artifact takes
+        self.earlier: list[Arrays] = []  # the inputs of the runs since a reset
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the reference's outputs
+        self.counted: dict[str, int] = {}  # for each output whose size depends on the data, an axis that does
+        self.results: Arrays = {}  # the artifact's outputs, whole
         # Later steps leave these:
         self.got: Arrays = {}  # the artifact's outputs, where they are expected
         self.exact: Exact | None = None
@@ -70,16 +77,17 @@ def _positions(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     return drawn[:_FEWER_ROWS, None] // tensor.shape[-1] * tensor.shape[-1] + columns
 
 
-def from_numpy(workload: Workload, given: Arrays | None) -> Case:
+def from_numpy(workload: Workload, given: Arrays | None, seed: int = 1) -> Case:
+    """The inputs that are not given are drawn."""
+    drawn = [tensor for tensor in workload.inputs if tensor.name not in (given or {})]
     for positive in (False, True):
-        rng = np.random.default_rng(1)
-        inputs = given or {
-            t.name: answers.random_array(t.dtype.numpy, t.size, rng, positive).reshape(t.shape) for t in workload.inputs
-        }
+        rng = np.random.default_rng(seed)
+        inputs = {t.name: answers.random_array(t.dtype.numpy, t.size, rng, positive).reshape(t.shape) for t in drawn}
+        inputs |= given or {}
         values, outputs = {tensor: inputs[tensor.name] for tensor in workload.inputs}, {}
         for name, tensor in zip(workload.output_names, workload.outputs):
             where = _positions(tensor, rng)
             outputs[name] = (where.reshape(-1), reference.sample_tensor(tensor, values, where).reshape(-1))
-        if given or all(np.isfinite(found).all() for _, found in outputs.values()):
+        if not drawn or all(np.isfinite(found).all() for _, found in outputs.values()):
             break
     return Case(inputs, Expected("NumPy", dict(outputs)))

@@ -63,7 +63,7 @@ def _suspects(case: Case, table: Sequence[TensorReport], rule: answers.Rule) -> 
     """The first stored tensor that differs, after those that lie between it and the stored ones that it comes from."""
     assert case.model is not None and case.exact is not None
     differing = [row.name for row in table if differs(row, rule)]
-    failed = [name for name, values in case.exact.outputs.items() if not rule.judge("", case.got[name], values).ok]
+    failed = [name for name, ours in case.got.items() if not rule.judge("", ours, case.exact.outputs[name]).ok]
     causes = _sources(case.model, failed, ())
     first = next((name for name in differing if name in causes), failed[0])
     agreeing = {row.name for row in table if row.stored} - {first}

@@ -33,9 +33,44 @@ def did_not_run(fault: Fault, graph: Graph) -> Finding:
     return finding(Code.RUN_FAILURE, f"{doing} failed: {fault.summary}\n{fault.text[-2000:]}", hint, origin, fix=fix)
 
 
-def disagreement(comparison: Comparison, workload: Workload) -> Finding:
+def no_peer(reason: str) -> Finding:
+    message = f"ONNX Runtime cannot run this model, so NumPy checks the artifact: {reason}"[:600]
+    hint = "NumPy evaluates the operators as Tuneyard read them; compare with your framework too."
+    return finding(Code.DISAGREEMENT, message, hint, severity="warning")
+
+
+def unanswered(reference: str, sizes: Sequence[str], reason: str) -> Finding:
+    message = f"The artifact was not checked at {_some(sizes)}, since {reference} has no answer there: {reason}"[:600]
+    hint = "If the workload has none there either, narrow the range. If it needs real inputs, give samples."
+    return finding(Code.NEVER_RUN, message, hint, severity="warning")
+
+
+def out_of_reach(sizes: Sequence[str]) -> Finding:
+    message = f"The artifact was not run at {_some(sizes)}, which would take the reference too long or too much memory."
+    return finding(Code.NEVER_RUN, message, "Compare it with your framework at those sizes.", severity="note")
+
+
+def _some(sizes: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(sizes))
+    return "; ".join(distinct[:NAMED_NODES]) + (
+        f" and {len(distinct) - NAMED_NODES} more" if distinct[NAMED_NODES:] else ""
+    )
+
+
+def at_threshold(comparison: Comparison) -> Finding:
+    message = (
+        f"The output {_worst(comparison).name} has other rows than {comparison.reference}'s, or another order. Some"
+        " values lie so close to a threshold or to each other that its own rounding changes as many."
+    )
+    return finding(Code.DISAGREEMENT, message, "Nothing needs to change.", severity="note")
+
+
+def disagreement(comparison: Comparison, workload: Workload, misshapen: str = "") -> Finding:
+    """`misshapen` is about an output whose shape is wrong."""
     worst = _worst(comparison)
     message = f"{_difference(comparison, comparison.reference)}; the tolerance is {worst.tolerance:.3g}."
+    if misshapen:
+        message = f"The output {misshapen} as {comparison.reference}'s has, {_occasion(comparison)}."
     if comparison.settled:
         message += " An exact reference confirms it."
     origin = workload.outputs[workload.output_names.index(worst.name)].origin
@@ -71,8 +106,10 @@ def _worst(comparison: Comparison) -> OutputError:
 def _difference(comparison: Comparison, reference: str) -> str:
     worst = _worst(comparison)
     amount = "a value that is not finite" if worst.error is None else f"{worst.error:.3g} relative"
+    return f"The output {worst.name} differs from {reference}'s by {amount} {_occasion(comparison)}"
+
+
+def _occasion(comparison: Comparison) -> str:
     source = f" ({comparison.samples})" if comparison.samples else ""
     sizes = "".join(f", at {name}={size}" for name, size in comparison.dims.items())
-    return (
-        f"The output {worst.name} differs from {reference}'s by {amount} on {comparison.inputs} inputs{source}{sizes}"
-    )
+    return f"on {comparison.inputs} inputs{source}{sizes}"

@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +18,7 @@ from compiler.last_check.cases import TIMING_SECONDS, Arrays, Case
 def run(case: Case, folder: Path, device: runtime.Device) -> tuple[Arrays, float]:
     """The artifact's outputs at the positions where the case expects values, and its latency in milliseconds."""
     enter("load")
-    with runtime.open_artifact(folder, device=device) as model, ExitStack() as stack:
+    with runtime.open_artifact(folder, device=device) as model:
         enter("run")
         outputs = model.run(case.inputs)
         # The second run, into poisoned outputs, is the one that is judged: it also meets what the first left behind.
@@ -31,18 +31,34 @@ def run(case: Case, folder: Path, device: runtime.Device) -> tuple[Arrays, float
             for name, (where, _) in case.expected.outputs.items()
         }
         enter("time")
-        if device.target.kind == "cuda":
-            return got, latency_ms(model, *_on_device(device, stack, case.inputs, outputs))
-        return got, latency_ms(model, case.inputs, outputs)
+        return got, latency(model, device, case.inputs, outputs, TIMING_SECONDS)
+
+
+@contextmanager
+def opened(case: Case, folder: Path, device: runtime.Device) -> Iterator[Any]:
+    """The artifact, with the state that the case starts from."""
+    with runtime.open_artifact(folder, device=device) as model:
+        for inputs in case.earlier:
+            model.run(inputs)
+        yield model
 
 
 def profile(case: Case, folder: Path, device: runtime.Device) -> list[float]:
     """The milliseconds of each kernel call, timed in place."""
-    with runtime.open_artifact(folder, device=device) as model:
-        return list(model.profile(case.inputs, TIMING_SECONDS))
+    with opened(case, folder, device) as model:
+        return list(model.profile(case.given, TIMING_SECONDS))
 
 
-def latency_ms(model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> float:
+def latency(model: Any, device: runtime.Device, inputs: Arrays, outputs: Arrays, seconds: float) -> float:
+    """In milliseconds. On CUDA the arrays are on the device."""
+    with ExitStack() as stack:
+        arrays = _on_device(device, stack, inputs, outputs) if device.target.kind == "cuda" else [inputs, outputs]
+        return latency_ms(model, arrays[0], arrays[1], seconds)
+
+
+def latency_ms(
+    model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], seconds: float = TIMING_SECONDS
+) -> float:
     """The median time of one run among several in a row, as a caller that keeps the device busy sees it."""
     run = model.bind(inputs, outputs, wait=False)
 
@@ -54,10 +70,10 @@ def latency_ms(model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
         return (time.perf_counter() - began) / count
 
     once = sample(1)
-    if once > TIMING_SECONDS:
+    if once > seconds:
         return once * 1e3
-    count = max(1, min(100, int(TIMING_SECONDS / 15 / once)))
-    return statistics.median(sample(count) for _ in range(max(3, min(15, int(TIMING_SECONDS / once))))) * 1e3
+    count = max(1, min(100, int(seconds / 15 / once)))
+    return statistics.median(sample(count) for _ in range(max(3, min(15, int(seconds / once))))) * 1e3
 
 
 def _on_device(device: runtime.Device, stack: ExitStack, *groups: Arrays) -> list[dict[str, Any]]:

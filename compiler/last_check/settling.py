@@ -7,7 +7,7 @@ among the picks of a tie: no value of ours enters the reference, so a fault of o
 
 import bisect
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -49,16 +49,18 @@ class Settlement:
     departures: tuple[Departure, ...]
 
 
-def settle(case: Case, path: Path, options: Options, rule: answers.Rule) -> Settlement:
-    """Leaves the exact reference in the case."""
+def settle(case: Case, path: Path, options: Options, rule: answers.Rule, locates: bool) -> Settlement:
+    """Leaves the exact reference in the case. `locates` looks for the node that ONNX Runtime's optimisations change."""
     assert case.model is not None
 
     def judged(right: exact.Exact) -> tuple[OutputError, ...]:
-        return tuple(rule.judge(name, case.got[name], values) for name, values in right.outputs.items())
+        errors = [rule.judge(name, case.got[name], right.outputs[name]) for name in case.got]
+        misshapen = {name for name, ours in case.results.items() if ours.shape != right.outputs[name].shape}
+        return tuple(replace(one, error=None, ok=False) if one.name in misshapen else one for one in errors)
 
     case.exact = exact.compute(case.model, case.fed)
     if all(one.ok for one in judged(case.exact)):
-        return Settlement(judged(case.exact), _optimised_away(case, path, options, rule))
+        return Settlement(judged(case.exact), _optimised_away(case, path, options, rule) if locates else ())
     enter("compare")
     arbiter = _Arbiter(case.model, rule.tolerance)
     case.exact = exact.compute(case.model, case.fed, review=arbiter.review)

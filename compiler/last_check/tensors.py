@@ -11,7 +11,7 @@ import numpy as np
 
 from compiler import runtime
 from compiler.ir.dtype import FLOAT16
-from compiler.last_check import exact
+from compiler.last_check import exact, running
 from compiler.last_check.cases import Case
 from compiler.last_check.layout import Layout, Slot
 from compiler.measure import answers
@@ -29,10 +29,14 @@ def differs(row: TensorReport, rule: answers.Rule) -> bool:
 
 def of_definition(case: Case, rule: answers.Rule, shapes: dict[str, tuple[int, ...]]) -> tuple[TensorReport, ...]:
     """Its inputs, and its outputs at the elements that were compared. `shapes` has the outputs'."""
-    rows = [_row(name, "", exact.summarise(array, 0)) for name, array in case.inputs.items()]
+    rows = [_row(name, "", exact.summarise(array, 0)) for name, array in case.given.items()]
     for name, (_, values) in case.expected.outputs.items():
         summary = exact.summarise(values, values.size)
-        rows.append(_with_ours(replace(_row(name, "", summary), shape=shapes[name]), summary, case.got[name], rule))
+        rows.append(
+            _with_ours(
+                replace(_row(name, "", summary), shape=(shapes | case.shapes)[name]), summary, case.got[name], rule
+            )
+        )
     return tuple(rows)
 
 
@@ -51,10 +55,10 @@ def of_model(
         for slot in slots[number]:
             table.add_stored(slot, slot.values(read))
 
-    with runtime.open_artifact(folder, device=device) as artifact:
-        artifact.trace(case.inputs, visit)
+    with running.opened(case, folder, device) as artifact:
+        artifact.trace(case.given, visit)
     for name, values in case.got.items():
-        if name in table.rows:
+        if name in table.rows and values.size == math.prod(table.rows[name].shape):
             table.rows[name] = table.compared(name, values)
     return tuple(table.rows.values())
 
@@ -66,6 +70,7 @@ class _Table:
         assert case.model is not None and case.exact is not None
         self.right, self.layout, self.rule, self.writers = case.exact.tensors, layout, rule, case.writers
         self.writers.update(layout.writers)
+        self.is_cut = case.is_cut
         self.nodes = {node.name: node for node in case.model.graph.node}
         self.scores = Usage(case.model).masked_scores()
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)
@@ -80,15 +85,18 @@ class _Table:
 
     def add_stored(self, slot: Slot, ours: np.ndarray) -> None:
         fitting = [
-            self.compared(name, ours)
+            self.compared(name, used)
             for name in self._candidates(slot.tensor.node or "")
             if name in self.right
-            and self.right[name].shape == ours.shape
+            and self.right[name].shape == (used := self._in_use(ours, self.right[name].shape)).shape
             and self.right[name].values.dtype.kind == ours.dtype.kind
         ]
         if fitting:
             row = min(fitting, key=lambda one: math.inf if one.error is None else one.error)
             self.rows[row.name], self.writers[row.name] = row, slot.main_node
+
+    def _in_use(self, ours: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return ours[tuple(map(slice, shape))] if self.is_cut and shape and ours.ndim == len(shape) else ours
 
     def compared(self, name: str, ours: np.ndarray) -> TensorReport:
         row, right = self.rows[name], self.right[name]

@@ -1,16 +1,18 @@
 """Runs the reference on the samples before tuning, to refuse those with which the last check could check nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from compiler import frontend
 from compiler.child import Child, Fault, enter
 from compiler.findings import Finding
 from compiler.graph import Graph
 from compiler.ir.tensor import Workload
 from compiler.last_check import cases, samples
 from compiler.last_check.cases import Arrays
+from compiler.last_check.references import at_fixed_sizes
 from compiler.options import Options
 
 DEADLINES = {"reference": 600.0}
@@ -24,16 +26,30 @@ def unusable_samples(
     """Errors in files that pass `samples.problems`. A fault of the reference is left to the last check."""
     found: list[Finding] = []
     with Child() as child:
-        for workload, graph in zip(workloads, graphs):
-            files = [(file, arrays) for file in options.samples if (arrays := samples.load(file, graph))]
+        for workload, files in sampled(
+            path, options, workloads, graphs, needs_workloads=format not in cases.MODEL_FORMATS
+        ):
             try:
                 if files and format in cases.MODEL_FORMATS:
                     found += child.call(_for_model, path, options, files, deadlines=DEADLINES)
-                elif files:
+                elif files and not workload.sizing:
                     found += child.call(_for_definition, workload, files, deadlines=DEADLINES)
             except Fault:
                 continue
     return list(dict.fromkeys(found))
+
+
+def sampled(
+    path: Path, options: Options, workloads: Sequence[Workload], graphs: Sequence[Graph], needs_workloads: bool = True
+) -> Iterator[tuple[Workload, list[Given]]]:
+    """Each workload with the samples that fit it. In place of a rung's, it is the upload read at the samples' sizes."""
+    if graphs[0].sizing is None:
+        for workload, graph in zip(workloads, graphs):
+            yield workload, [(file, arrays) for file in options.samples if (arrays := samples.load(file, graph))]
+        return
+    for one in samples.placed(options.samples, graphs):
+        fixed = frontend.read(path, at_fixed_sizes(options, one.dims)).workloads if needs_workloads else ()
+        yield next(iter(fixed), workloads[one.number]), [(one.file, one.inputs)]
 
 
 def _for_definition(workload: Workload, files: Sequence[Given]) -> list[Finding]:

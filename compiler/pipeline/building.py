@@ -118,6 +118,7 @@ def build(
         latency_ms=verdict.comparisons[0].latency_ms if verdict.comparisons else None,
         ran=verdict.ran,
         comparisons=verdict.comparisons,
+        curve=verdict.curve,
         tasks=with_shares(_with_profile(report.tasks, verdict.profile)),
         profile=verdict.profile,
         tensors=verdict.tensors,

@@ -71,8 +71,8 @@ def _diagnose(
     path: Path, options: Options, devices: Sequence[Target], said: Sequence[Finding], line: int
 ) -> tuple[Diagnosis, ...]:
     """Runs in the reading child. `said` are the errors that the user is told anyway."""
-    largest = {name: sizes[-1:] for name, sizes in options.dims.items()}
-    own = replace(options, schedule="own", dims=largest, constants={})
+    largest = {name: sizes[-1:] for name, sizes in (options.dims | options.ranges).items()}
+    own = replace(options, schedule="own", dims=largest, ranges={}, state={}, constants={})
     diagnoses = []
     for name, reading in _readings(path, own):
         start = reading.schedule_line or line
@@ -189,7 +189,8 @@ def _summary(diagnosis: Diagnosis, options: Options, several: bool) -> Iterator[
             ir_line=None,
             task=None,
         ).advised(found.advice, fix)
-    if diagnosis.checks and not errors(diagnosis.findings) and options.schedule != "own":
+    could_be_used = options.schedule != "own" and not (options.ranges or options.state)
+    if diagnosis.checks and not errors(diagnosis.findings) and could_be_used:
         wanted = {"schedule": "own"} | ({"function": diagnosis.name} if several else {})
         if target_kind(diagnosis.option) != target_kind(options.target):
             wanted["target"] = diagnosis.option

@@ -45,7 +45,7 @@ def prepare(
         findings += last_check.unusable_samples(path, options, reading.format, reading.workloads, graphs)
     findings += precision.unused_patterns(reading.workloads, target, options)
     if options.samples and target.precision == "fp16" and not errors(findings):
-        options, graphs, notes_on_precision = _guided_by_samples(reading.workloads, graphs, target, options)
+        options, graphs, notes_on_precision = _guided_by_samples(path, reading.workloads, graphs, target, options)
         findings += notes_on_precision
     cold, tasks, defaults = outgrows_cache(graphs, target), [], {}
     for use in uses(graphs, reading.nodes):
@@ -69,11 +69,11 @@ def prepare(
 
 
 def _guided_by_samples(
-    workloads: Sequence[Workload], graphs: tuple[graph.Graph, ...], target: Target, options: Options
+    path: Path, workloads: Sequence[Workload], graphs: tuple[graph.Graph, ...], target: Target, options: Options
 ) -> tuple[Options, tuple[graph.Graph, ...], list[Finding]]:
     """The options and graphs once what the samples show a narrow precision to damage is kept in float32."""
-    fitting = ([case for path in options.samples if (case := samples.load(path, one))] for one in graphs)
-    sampled = ((workload, cases) for workload, cases in zip(workloads, fitting) if cases)
+    fitting = last_check.sampled(path, options, workloads, graphs)
+    sampled = ((workload, [case for _, case in files]) for workload, files in fitting if files)
     keep, findings = precision.kept_by_samples(sampled, target, options)
     if keep != options.keep_fp32:
         graphs = tuple(graph.build(workload, target, keep) for workload in workloads)

@@ -27,16 +27,22 @@ def kept_by_samples(
     try:
         with Child() as child:
             for workload, cases in sampled:
+                if workload.sizing:
+                    return options.keep_fp32, [_untried("a flag or the data decides some sizes in this workload.")]
                 found = child.call(damage.find, workload, target, keep, cases, _tolerance(options), deadlines=DEADLINES)
                 keep, damaged = (*keep, *_patterns(found)), damaged + found
     except Fault as fault:
         if fault.transient:
             raise NodeFault(f"Trying the samples failed on this machine: {fault.summary}. Free some memory.") from None
-        message = f"The samples could not be tried in float16, so they keep nothing in float32: {fault.summary}"[:600]
-        advice = "The last check still uses them. Name the tensors to keep yourself."
-        fix = Fix("Name tensors to keep", {"keep_fp32": "*norm*"}, Action.ASK)
-        return options.keep_fp32, [finding(Code.PRECISION, message, advice, severity="warning", fix=fix)]
+        return options.keep_fp32, [_untried(fault.summary)]
     return keep, _told(damaged, "the samples", "note", "Kept in float32, as are the products that read them.", None)
+
+
+def _untried(reason: str) -> Finding:
+    message = f"The samples could not be tried in float16, so they keep nothing in float32: {reason}"[:600]
+    advice = "The last check still uses them. Name the tensors to keep yourself."
+    fix = Fix("Name tensors to keep", {"keep_fp32": "*norm*"}, Action.ASK)
+    return finding(Code.PRECISION, message, advice, severity="warning", fix=fix)
 
 
 def diagnose(workload: Workload, target: Target, options: Options, cases: Sequence[Arrays]) -> list[Finding]:

@@ -65,18 +65,20 @@ class Peer:
         self._latest = _Run(dict(inputs), self.run(inputs), time.perf_counter() - start)
         return self._latest
 
-    def timed(self, inputs: Mapping[str, np.ndarray], seconds: float) -> tuple[dict[str, np.ndarray], float]:
-        """The outputs, and the median milliseconds of at least three runs after one to warm up.
+    def timed(
+        self, inputs: Mapping[str, np.ndarray], seconds: float, runs: int = 3
+    ) -> tuple[dict[str, np.ndarray], float]:
+        """The outputs, and the median milliseconds of at least `runs` runs after one to warm up.
 
         A slow model runs only once, and not at all if `generate` has just run it on these very arrays.
         """
         first = self._latest
         if first is None or any(first.inputs.get(name) is not array for name, array in inputs.items()):
             first = self._run(inputs)
-        if first.seconds > SLOW_SECONDS:
+        if first.seconds > SLOW_SECONDS or not runs:
             return first.outputs, first.seconds * 1000
         times: list[float] = []
-        while len(times) < 3 or (sum(times) < seconds and len(times) < 1000):
+        while len(times) < runs or (sum(times) < seconds and len(times) < 1000):
             times.append(self._run(inputs).seconds)
         return first.outputs, statistics.median(times) * 1000
 
@@ -84,15 +86,24 @@ class Peer:
         """A value that the model could meet in use."""
         return lookalikes.draw(self.usage.role(name, np.dtype(dtype).kind), shape, np.dtype(dtype), random)
 
-    def generate(self, ports: Mapping[str, tuple[Sequence[int], str]]) -> dict[str, np.ndarray]:
-        """Inputs of these shapes and types. Caches hold the model's own entries, and NaN is avoided if it can be."""
-        random = np.random.default_rng(0)
+    def generate(
+        self,
+        ports: Mapping[str, tuple[Sequence[int], str]],
+        given: Mapping[str, np.ndarray] | None = None,
+        seed: int = 0,
+    ) -> dict[str, np.ndarray]:
+        """Inputs of these shapes and types, and those that are `given`.
+
+        Caches hold the model's own entries, and NaN is avoided if it can be.
+        """
+        random = np.random.default_rng(seed)
         inputs = {name: self.sample(name, shape, dtype, random) for name, (shape, dtype) in ports.items()}
         roles = {name: self.usage.role(name, array.dtype.kind) for name, array in inputs.items()}
+        inputs |= given or {}
         outputs = self._run(inputs).outputs
         if lost := _count_nan(outputs):
             # Between 0.25 and 1, logarithms, roots and inverse sines are defined.
-            plain = [name for name, array in inputs.items() if array.dtype.kind == "f" and roles[name] is None]
+            plain = [name for name, role in roles.items() if inputs[name].dtype.kind == "f" and role is None]
             positive = {name: np.asarray(random.uniform(0.25, 1, ports[name][0]), ports[name][1]) for name in plain}
             if _count_nan(others := self.run(inputs | positive)) < lost:
                 inputs, outputs = inputs | positive, others
