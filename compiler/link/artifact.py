@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from compiler import __version__
-from compiler.graph.model import Graph, Port
+from compiler.graph.model import Graph
 from compiler.ir.loop import Program
 from compiler.link import describe
 from compiler.link.arena import MemoryPlan
 from compiler.link.assembler import LEAST_DRIVER, assembler_version
 from compiler.link.destination import MANIFEST, staged
+from compiler.link.interface import context_memory, interface
 from compiler.link.library import SHIPPED, check_prefix, fill, least_glibc, write_library
 from compiler.link.linker import link
 from compiler.link.plan import ExecutionPlan
-from compiler.link.shipped.model import FORMAT
+from compiler.link.shipped.model import FORMAT, SIZED_FORMAT
 from compiler.targets import Target
 from compiler.targets.cpus import X86, triple_of
 
@@ -76,18 +77,12 @@ def write_artifact(
     return Artifact(manifest, arenas)
 
 
-def _ports(ports: Sequence[Port]) -> list[dict[str, Any]]:
-    return [{"name": port.name, "shape": list(port.shape), "dtype": port.buffer.dtype.value} for port in ports]
-
-
 def _manifest(graphs: Sequence[Graph], plan: ExecutionPlan, prefix: str, options: Json) -> dict[str, Any]:
     target = plan.target
     return {
-        "format": FORMAT,
+        "format": SIZED_FORMAT if plan.ladder else FORMAT,
         "name": graphs[0].name,
-        "inputs": _ports(graphs[0].inputs),
-        "outputs": _ports(graphs[0].outputs),
-        "variants": [{"dims": dict(g.dims), "inputs": _ports(g.inputs), "outputs": _ports(g.outputs)} for g in graphs],
+        **interface(graphs, plan.ladder),
         "target": target.to_json(),
         "options": dict(options),
         "prefix": prefix,
@@ -95,7 +90,7 @@ def _manifest(graphs: Sequence[Graph], plan: ExecutionPlan, prefix: str, options
         "machine": host_triple(target).split("-")[0],
         "least_driver": {"cuda": str(LEAST_DRIVER), "opencl": "OpenCL 1.2"}.get(target.kind),
         "least_glibc": None,
-        "memory": {"weights_bytes": plan.weights.bytes, "arena_bytes": plan.arena_bytes},
+        "memory": {"weights_bytes": plan.weights.bytes, "arena_bytes": plan.arena_bytes, **context_memory(plan.ladder)},
         "linked": False,
         "ran": False,
         "check": None,
@@ -107,6 +102,7 @@ def _write_interface(folder: Path, manifest: Json) -> None:
         "SUMMARY": "\n".join(f" *   {line}".rstrip() for line in describe.summary(manifest)),
         "INPUTS": len(manifest["inputs"]),
         "OUTPUTS": len(manifest["outputs"]),
+        "STATES": len(manifest.get("state", ())),
     }
     for name in ("model.h", "example.c"):
         (folder / name).write_text(fill(name, manifest["prefix"], values))

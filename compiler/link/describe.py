@@ -16,6 +16,8 @@ def _quoted(name: str) -> str:
 def summary(manifest: Mapping[str, Any]) -> list[str]:
     """What was built, for what, and its inputs and outputs at each size."""
     lines = [f"{_quoted(manifest['name'])} for {_quoted(manifest['target']['name'])}"]
+    if "ranges" in manifest:
+        return lines + _run_time_summary(manifest)
     for variant in manifest["variants"]:
         dims = ", ".join(f"{_quoted(name)} = {size}" for name, size in variant["dims"].items())
         lines += ["", f"With {dims}:"] if dims else [""]
@@ -25,6 +27,38 @@ def summary(manifest: Mapping[str, Any]) -> list[str]:
                     f"{role} {number}: {_quoted(tensor['name'])} {tensor['dtype']}{shape_text(tensor['shape'])}"
                 )
     return lines
+
+
+def _run_time_summary(manifest: Mapping[str, Any]) -> list[str]:
+    ranges, variants = manifest["ranges"], manifest["variants"]
+    sizes = {name: f"{least}..{most}" for name, (least, most) in ranges.items()}
+    for name in variants[0]["dims"]:
+        listed = sorted({variant["dims"][name] for variant in variants if name in variant["dims"]})
+        sizes.setdefault(name, " or ".join(map(str, listed)))
+    lines = ["", f"With {', '.join(f'{_quoted(name)} = {size}' for name, size in sizes.items())}:"] if sizes else [""]
+    for role, field in (("input", "inputs"), ("output", "outputs"), ("state", "state")):
+        for number, tensor in enumerate(manifest[field]):
+            axes = ", ".join(map(_axis, tensor["extents"], tensor["capacity"]))
+            lines.append(f"{role} {number}: {_quoted(tensor['name'])} {tensor['dtype']}[{axes}]")
+    return lines
+
+
+def _axis(extent: int | str | None, most: int) -> str:
+    if isinstance(extent, str):
+        return extent if re.fullmatch(r"(?:[\w +\-%(),]| \* | // )+", extent, re.ASCII) else _quoted(extent)
+    return f"up to {most}" if extent is None else str(extent)
+
+
+def _usage(manifest: Mapping[str, Any]) -> str:
+    """What run-time sizes add to the examples."""
+    notes = []
+    if manifest.get("ranges"):
+        notes += ["Give inputs at their true size, with no padding. In C, pass their shapes to `model_select` first."]
+    if any(tensor.get("counted") for tensor in manifest["outputs"]):
+        notes += ["The size of some outputs depends on the data. In C, `model_output` gives it after the run."]
+    if manifest.get("state"):
+        notes += ["A context keeps its state between runs. `loaded.reset()` and `model_reset` empty it."]
+    return "".join(f"{note}\n" for note in notes).replace("model_", f"{manifest['prefix']}_") + "\n" * bool(notes)
 
 
 def _needs(manifest: Mapping[str, Any]) -> str:
@@ -56,7 +90,7 @@ def readme(manifest: Mapping[str, Any]) -> str:
 {_needs(manifest)}
 {history}
 
-{"" if manifest["linked"] else linking}## From Python
+{_usage(manifest)}{"" if manifest["linked"] else linking}## From Python
 
 With NumPy, and this folder on the import path:
 

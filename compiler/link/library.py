@@ -16,6 +16,7 @@ SHIPPED = Path(__file__).parent / "shipped"
 EXPORTS = (
     *("create", "destroy", "select", "input", "output", "run", "enqueue", "wait", "last_error", "build_id"),
     *("calls", "profile", "trace", "read_arena", "follow", "precede", "capturing"),
+    *("selected", "size", "reset", "state", "read_state", "write_state", "poison"),
 )
 _LINK = ("-shared", "-I..", "-Wl,--version-script=exports.map,--no-undefined,-z,noexecstack,--as-needed")
 _OUTPUT = (*toolchain.LIBRARIES, "-o", "../libmodel.so")

@@ -1,7 +1,7 @@
 """Joins graphs and their programs into one plan: each kernel compiled once, the weights written, the arena laid out."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from compiler.ir.buffer import Buffer
 from compiler.ir.loop import Program
 from compiler.link.arena import ALIGNMENT, MemoryPlan, plan_memory
 from compiler.link.assembler import assemble
+from compiler.link.ladder import Ladder
 from compiler.link.plan import ARENA, FIRST_PORT, ExecutionPlan, Module, Place, Step, Variant
 from compiler.link.weights import WeightWriter
 from compiler.targets import Target
@@ -26,6 +27,7 @@ def link(
 ) -> tuple[ExecutionPlan, list[MemoryPlan]]:
     """`graphs` are one workload at several sizes, and `programs` is by kernel hash. Writes the weights' file."""
     _check_variants(graphs)
+    ladder = Ladder.of(graphs)
     hashes = list(dict.fromkeys(call.kernel.hash for graph in graphs for call in graph.calls))
     modules = dict(zip(hashes, _compile([programs[key] for key in hashes], target)))
     arenas = [plan_memory(graph, programs, target) for graph in graphs]
@@ -33,9 +35,8 @@ def link(
         writer = WeightWriter(file, ALIGNMENT[target.kind])
         variants = [variant_of(graph, modules, arena, writer.add) for graph, arena in zip(graphs, arenas)]
         weights = writer.finish()
-    return ExecutionPlan(
-        target, list(modules.values()), variants, max(arena.bytes for arena in arenas), weights
-    ), arenas
+    arena_bytes = max(arena.bytes for arena in arenas)
+    return ExecutionPlan(target, list(modules.values()), variants, arena_bytes, weights, ladder), arenas
 
 
 def _check_variants(graphs: Sequence[Graph]) -> None:
@@ -47,11 +48,19 @@ def _check_variants(graphs: Sequence[Graph]) -> None:
         raise Rejected(finding(Code.UNSUPPORTED, "The inputs or outputs differ in name or type between sizes.", hint))
     seen: dict[object, Graph] = {}
     for graph in graphs:
-        other = seen.setdefault(tuple(port.shape for port in graph.inputs), graph)
+        other = seen.setdefault(_told_by(graph), graph)
         if other is not graph:
             names = ", ".join(name for name in graph.dims if graph.dims[name] != other.dims.get(name))
             message = f"The inputs' shapes do not depend on {names}, so an artifact cannot tell its sizes apart."
             raise Rejected(finding(Code.AMBIGUOUS, message, hint))
+
+
+def _told_by(graph: Graph) -> Hashable:
+    """What the runtime picks it by."""
+    if not (sizing := graph.sizing):
+        return tuple(port.shape for port in graph.inputs)
+    extents = tuple(form.extents for form in sizing.inputs)
+    return tuple(sizing.ranges.items()), frozenset(sizing.flags.items()), extents, sizing.equal
 
 
 def _compile(programs: Sequence[Program], target: Target) -> list[Module]:
@@ -78,4 +87,4 @@ def variant_of(graph: Graph, modules: Mapping[str, Module], arena: MemoryPlan, p
         places = {own: known[outer] for own, outer in bound.items() if own not in constants}
         places.update({buffer: known[number, buffer] for buffer in program.workspaces})
         steps.append(Step(module, places | place_weights(program, constants)))
-    return Variant(graph.inputs, graph.outputs, steps)
+    return Variant(graph.inputs, graph.outputs, steps, arena.bytes)

@@ -12,6 +12,9 @@ from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import DType
 from compiler.ir.loop import Launch, Program, TensorMap
 from compiler.link.assembler import Binary
+from compiler.link.ladder import Ladder, Rung
+from compiler.link.ladder_tables import add_ladder, rung_text
+from compiler.link.tables import Tables, words
 from compiler.targets import Target
 from compiler.targets.cpus import FEATURES
 
@@ -63,6 +66,7 @@ class Variant:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     steps: Sequence[Step]
+    arena_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class ExecutionPlan:
     variants: Sequence[Variant]
     arena_bytes: int = 0
     weights: Weights = Weights()
+    ladder: Ladder | None = None  # a rung for each variant. Without it, every port is the caller's, at its full size.
 
     @property
     def symbols(self) -> list[str]:
@@ -117,36 +122,22 @@ def shape_text(shape: Iterable[int]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def _words(values: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(values)}Q", *values)
-
-
-class _Encoder:
+class _Encoder(Tables):
     HEADER_BYTES = 256
 
     def __init__(self, plan: ExecutionPlan) -> None:
-        self.plan, self.data = plan, bytearray(self.HEADER_BYTES)
+        super().__init__(self.HEADER_BYTES)
+        self.plan = plan
         self.launches = [(module, launch) for module in plan.modules for launch in module.program.launches]
         self.numbers = {pair: number for number, pair in enumerate(self.launches)}
         self.pieces = {region: plan.pieces(region) for region in (ARENA, WEIGHTS)}
         self.steps: dict[Step, list[tuple[int, ...]]] = {}  # Variants may share them.
 
-    def add(self, data: bytes, align: int = 8) -> int:
-        self.data += bytes(-len(self.data) % align)
-        self.data += data
-        return len(self.data) - len(data)
-
-    def text(self, text: str) -> int:
-        return self.add(text.replace("\0", "\\0").encode(errors="backslashreplace") + b"\0", 1)
-
-    def table(self, rows: Iterable[Sequence[int]]) -> tuple[int, int]:
-        encoded = [_words(row) for row in rows]
-        return self.add(b"".join(encoded)), len(encoded)
-
     def encode(self) -> bytes:
         plan, target, first = self.plan, self.plan.target, self.plan.variants[0]
         launches = [launch for _, launch in self.launches]
         codes = [module.binary.code for module in plan.modules] if target.is_gpu else []
+        rungs = plan.ladder.rungs if plan.ladder else [None] * len(plan.variants)
         header = [
             *(_KINDS.index(target.kind), self.text(target.name), target.sm, target.threads),
             *(len(first.inputs), len(first.outputs), plan.arena_bytes),
@@ -159,9 +150,10 @@ class _Encoder:
             *self.table(map(self.feature, () if target.is_gpu else target.features)),
             *self.table((self.add(code, 64), len(code)) for code in codes),
             *self.table(self.function(module, launch) for module, launch in self.launches),
-            *self.table(map(self.variant, plan.variants)),
+            *self.table(map(self.variant, plan.variants, rungs)),
+            add_ladder(self, plan.ladder, [variant.arena_bytes for variant in plan.variants]) if plan.ladder else 0,
         ]
-        self.data[: 8 * len(header)] = _words(header)
+        self.data[: 8 * len(header)] = words(header)
         return bytes(self.data)
 
     def feature(self, name: str) -> list[int]:
@@ -176,12 +168,12 @@ class _Encoder:
             *self.table(_tensor_map(launch, tensor_map) for tensor_map in launch.tensor_maps),
         ]
 
-    def variant(self, variant: Variant) -> list[int]:
-        summary = ", ".join(f"{port.name} {shape_text(port.shape)}" for port in variant.inputs)
+    def variant(self, variant: Variant, rung: Rung | None) -> list[int]:
+        summary = rung_text(rung) if rung else ", ".join(f"{p.name} {shape_text(p.shape)}" for p in variant.inputs)
         steps = [row for step in variant.steps for row in self.step(step)]
         used = {place.region for step in variant.steps for place in step.places.values()}
-        numbered = enumerate([*variant.inputs, *variant.outputs], FIRST_PORT)
-        ports = self.table(self.port(port, region in used) for region, port in numbered)
+        numbered = enumerate([*variant.inputs, *variant.outputs])
+        ports = self.table(self.port(port, FIRST_PORT + number in used, rung, number) for number, port in numbered)
         starts = itertools.accumulate((len(step.module.program.launches) for step in variant.steps), initial=0)
         return [self.text(summary), *ports, *self.table(steps), *self.table(itertools.pairwise(starts))]
 
@@ -202,9 +194,10 @@ class _Encoder:
         number = bisect.bisect_right(pieces, place.offset, key=lambda piece: piece.offset) - 1
         return before + number, place.offset - pieces[number].offset, place.bytes
 
-    def port(self, port: Port, used: bool) -> list[int]:
-        dtype, shape = port.buffer.dtype, self.table([extent] for extent in port.shape)
-        return [self.text(port.name), self.text(dtype), dtype.bytes, port.buffer.bytes, used, *shape]
+    def port(self, port: Port, used: bool, rung: Rung | None, number: int) -> list[int]:
+        dtype, shape = port.buffer.dtype, self.column(rung.forms[number].capacity if rung else port.shape)
+        size = rung.bytes(number) if rung else port.buffer.bytes
+        return [self.text(port.name), self.text(dtype), dtype.bytes, size, used, *shape]
 
 
 def _tensor_map(launch: Launch, tensor_map: TensorMap) -> list[int]:

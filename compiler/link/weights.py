@@ -50,16 +50,24 @@ class WeightWriter:
         self._file, self._alignment = file, alignment
         self._by_recipe: dict[Hashable, Place] = {}
         self._by_content: dict[bytes, Place] = {}
+        self._seen: dict[Hashable, tuple[np.ndarray, bytes]] = {}  # the array is kept so that its address stays its own
         self._digest, self._crc, self._bytes = hashlib.sha256(), 0, 0
 
     def add(self, program: Program, constants: Mapping[Buffer, np.ndarray]) -> dict[Buffer, Place]:
         """Where a program finds its weights, given the values of its kernel's constant inputs."""
-        arrays = {buffer: flat(array, buffer) for buffer, array in constants.items()}
-        keys = recipes(program, {buffer: _digest(array) for buffer, array in arrays.items()})
+        keys = recipes(program, {buffer: self._identify(array, buffer) for buffer, array in constants.items()})
         missing = [buffer for buffer, key in keys.items() if key not in self._by_recipe]
-        for buffer, array in zip(missing, packed(program, arrays, missing)):
+        for buffer, array in zip(missing, packed(program, constants, missing)):
             self._by_recipe[keys[buffer]] = self._write(array)
         return {buffer: self._by_recipe[key] for buffer, key in keys.items()}
+
+    def _identify(self, array: np.ndarray, buffer: Buffer) -> bytes:
+        """The digest of what the buffer holds. Graphs of several sizes view the same memory, which is read once."""
+        array = np.asarray(array)
+        view = array.ctypes.data, array.shape, array.strides, array.dtype, buffer.dtype, buffer.size
+        if view not in self._seen:
+            self._seen[view] = array, _digest(flat(array, buffer))
+        return self._seen[view][1]
 
     def _write(self, array: np.ndarray) -> Place:
         digest = _digest(array)

@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 
 from compiler.findings import UsageError
+from compiler.ir.ports import Role
 from compiler.link.assembler import AssemblyError, llvm_binding
 from compiler.link.plan import ExecutionPlan, Module
+from compiler.link.shipped.model import Described, Shapes
 from compiler.link.toolchain import is_native, runtime_library
 from compiler.targets.cpus import X86
 
-_NO_MEMORY, _UNSUPPORTED = 3, 5
+_SHAPE, _NO_MEMORY, _UNSUPPORTED = 2, 3, 5
 _HALF_HELPERS = ("__extendhfsf2", "__truncsfhf2", "__truncdfhf2")
 _MODULES_PER_JIT = 100
 _library_numbers = itertools.count()
@@ -43,6 +45,11 @@ def _runtime() -> ctypes.CDLL:
     library.ty_execute.argtypes = [c_void_p, c_void_p, c_void_p, c_int]
     library.ty_repeat.argtypes = [c_void_p, c_void_p, c_void_p, c_int64]
     library.ty_time_variants.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p]
+    library.ty_choose.argtypes = [c_void_p, c_void_p, c_void_p]
+    library.ty_describe.argtypes = [c_void_p, c_int, c_int, c_void_p]
+    library.ty_describe_state.argtypes = library.ty_copy_state_out.argtypes = [c_void_p, c_int, c_void_p]
+    library.ty_copy_state_in.argtypes = [c_void_p, c_int, c_void_p, c_void_p]
+    library.ty_empty_state.argtypes = library.ty_poison_unused.argtypes = [c_void_p]
     library.ty_close.argtypes, library.ty_close.restype = [c_void_p], None
     library.ty_message.restype = c_char_p
     return library
@@ -51,7 +58,7 @@ def _runtime() -> ctypes.CDLL:
 def _check(status: int) -> None:
     if status:
         message = _runtime().ty_message().decode(errors="replace")
-        raise {_NO_MEMORY: MemoryError, _UNSUPPORTED: UsageError}.get(status, DeviceError)(message)
+        raise {_SHAPE: ValueError, _NO_MEMORY: MemoryError, _UNSUPPORTED: UsageError}.get(status, DeviceError)(message)
 
 
 @lru_cache(maxsize=1)
@@ -95,7 +102,8 @@ class Session:
             raise UsageError(f"Code for {plan.target.name} ({plan.target.triple}) cannot run on this machine.")
         libraries = [_load_object(module, plan.target.triple) for module in modules]
         kernels = _pointers([code[name] for module, (code, _) in zip(modules, libraries) for name in module.symbols])
-        self._handle, self._inputs = c_void_p(), len(plan.variants[0].inputs)
+        self._handle = c_void_p()
+        self._inputs = len(plan.ladder.inputs(Role.ARRAY) if plan.ladder else plan.variants[0].inputs)
         options = (threads, device, stream, os.fsencode(weights))
         self._finalizer = weakref.finalize(self, _close, self._handle, libraries, (tables, kernels))
         self._finalizer.atexit = False
@@ -120,6 +128,36 @@ class Session:
         arguments = (*self._split(addresses), numbers.ctypes.data, len(numbers), rows.ctypes.data)
         _check(_runtime().ty_time_variants(self._handle, *arguments))
         return rows
+
+    def select(self, shapes: Sequence[Sequence[int]]) -> None:
+        """The shapes of the caller's inputs. Raises ValueError, as does a run that they no longer fit."""
+        arguments = Shapes()
+        _check(_runtime().ty_choose(self._handle, *arguments.arguments(shapes)))
+
+    def output_shape(self, number: int) -> tuple[int, ...]:
+        """As `model_output` gives it."""
+        described = Described()
+        _check(_runtime().ty_describe(self._handle, True, number, ctypes.byref(described)))
+        return tuple(described.shape[: described.rank])
+
+    def reset(self) -> None:
+        _check(_runtime().ty_empty_state(self._handle))
+
+    def read_state(self, number: int, dtype: np.dtype) -> np.ndarray:
+        described = Described()
+        _check(_runtime().ty_describe_state(self._handle, number, ctypes.byref(described)))
+        array = np.empty(described.shape[: described.rank], dtype)
+        _check(_runtime().ty_copy_state_out(self._handle, number, array.ctypes.data))
+        return array
+
+    def write_state(self, number: int, array: np.ndarray) -> None:
+        """The array is dense, and has the state's type and rank."""
+        shape = (c_int64 * array.ndim)(*array.shape)
+        _check(_runtime().ty_copy_state_in(self._handle, number, shape, array.ctypes.data))
+
+    def poison(self) -> None:
+        """With run-time sizes, each later run starts with NaN in all unused memory."""
+        _check(_runtime().ty_poison_unused(self._handle))
 
     def close(self) -> None:
         self._finalizer()

@@ -16,8 +16,8 @@
 #define HOST(pointer) (assert(((pointer) & TAG) == TAG), (void *)((pointer) & ~TAG))
 #define IN_CONTEXT assert(depth > 0)
 
-/* A kernel; or an event's node; or a wait for the first `count` entries of another stream. */
-typedef struct { CUdeviceptr a, b, out; size_t count; CUevent event; CUstream awaited; } sum;
+/* A kernel; an event's node; a wait for the first `count` entries of another stream; or one that `sets` a word to it. */
+typedef struct { CUdeviceptr a, b, out; size_t count; CUevent event; CUstream awaited; int sets; } sum;
 struct CUgraph_st { int count; sum sums[256]; CUstream joined; };
 struct CUgraphExec_st { struct CUgraph_st graph; };
 struct CUstream_st { CUgraph capturing; size_t queued, done; sum queue[4096]; };
@@ -25,7 +25,8 @@ struct CUfunc_st { int shared_limit; };
 struct CUmod_st { const char *image; struct CUfunc_st function; };
 struct CUevent_st { int microseconds; sum reached; CUgraph captured; };
 
-int mock_live, mock_kernels, mock_instantiated, mock_graph_launches, mock_maps, mock_fault, mock_lazy;
+int mock_live, mock_kernels, mock_instantiated, mock_graph_launches, mock_maps, mock_fault, mock_lazy, mock_words;
+static _Thread_local CUstreamCaptureMode capture_mode;
 static struct CUstream_st legacy;
 static CUstream blocking; /* the latest stream that keeps its order with the default one */
 static _Thread_local int depth;
@@ -42,6 +43,10 @@ static void execute(const sum *s) {
   if (s->event) {
     event_nodes++;
     s->event->microseconds = now();
+    return;
+  }
+  if (s->sets) {
+    *(unsigned *)HOST(s->out) = s->count;
     return;
   }
   float *a = HOST(s->a), *b = HOST(s->b), *out = HOST(s->out);
@@ -159,6 +164,21 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t n, CUstream 
 }
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t n, CUstream s) {
   memset(HOST(to), byte, n);
+  return 0;
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t n, CUstream s) {
+  IN_CONTEXT;
+  assert(to % 4 == 0 && n == 1);
+  submit(s, (sum){.out = to, .count = word, .sets = 1});
+  mock_words++;
+  return 0;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  CUstreamCaptureMode before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
   return 0;
 }
 

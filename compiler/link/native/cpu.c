@@ -60,6 +60,36 @@ static int cpu_allocate(ty_session *s, size_t bytes, void **memory) {
   return TY_DONE;
 }
 
+/* In small pages, so that only what is touched takes memory. */
+static int cpu_reserve(ty_session *s, size_t bytes, void **memory) {
+  (void)s;
+  size_t rounded = (bytes / 4096 + 1) * 4096;
+  if (!(*memory = aligned_alloc(4096, rounded))) return ty_fail(TY_NO_MEMORY, "cannot allocate %zu bytes", bytes);
+  if (bytes >= HUGE_PAGE / 4) madvise(*memory, rounded, MADV_NOHUGEPAGE);
+  return TY_DONE;
+}
+
+static int cpu_fill(ty_session *s, void *memory, size_t offset, uint32_t value, size_t width, size_t count) {
+  (void)s;
+  char *start = (char *)memory + offset;
+  if (width == 1) memset(start, value, count);
+  for (size_t i = 0; width == 4 && i < count; i++) memcpy(start + 4 * i, &value, 4);
+  return TY_DONE;
+}
+
+static int cpu_carry(ty_session *s, size_t port, int on_device) {
+  (void)on_device;
+  int inward = port < s->plan->inputs;
+  memcpy(inward ? s->regions[port] : s->given[port], inward ? s->given[port] : s->regions[port], s->bytes[port]);
+  return TY_DONE;
+}
+
+static int cpu_peek(ty_session *s, size_t port, int on_device, unsigned char *first_byte) {
+  (void)on_device;
+  *first_byte = *(unsigned char *)s->given[port];
+  return TY_DONE;
+}
+
 static int cpu_upload(ty_session *s, void *memory, size_t offset, const void *data, size_t bytes) {
   (void)s;
   memcpy((char *)memory + offset, data, bytes);
@@ -120,6 +150,14 @@ static int cpu_sample(ty_session *s, ty_samples *samples) {
   return TY_DONE;
 }
 
+static int cpu_run(ty_session *s) {
+  cpu_state *cpu = s->state;
+  ty_pool_keep_awake(cpu->pool, s->variant->steps.count > 1);
+  cpu_launch(s, (ty_span){0, s->variant->steps.count});
+  ty_pool_keep_awake(cpu->pool, 0);
+  return TY_DONE;
+}
+
 static int cpu_execute(ty_session *s, int on_device, const ty_work *work) {
   (void)on_device;
   const ty_plan *plan = s->plan;
@@ -127,7 +165,7 @@ static int cpu_execute(ty_session *s, int on_device, const ty_work *work) {
   TY_TRY(ty_check_pointers(s));
   for (size_t i = 0; i < s->ports; i++) {
     const ty_port *port = ty_port_at(s, i);
-    if (port->bytes && (uintptr_t)s->given[i] & (port->element_bytes - 1))
+    if (s->bytes[i] && (uintptr_t)s->given[i] & (port->element_bytes - 1))
       return ty_fail(TY_BAD_ARGUMENT, "the pointer for '%s' is not aligned for %s", TY_TEXT(plan, port->name),
                      TY_TEXT(plan, port->dtype));
   }
@@ -137,12 +175,7 @@ static int cpu_execute(ty_session *s, int on_device, const ty_work *work) {
     ty_pool_stop(inherited, 1);
     s->forks = ty_forks;
   }
-
-  if (work) return work->perform(s, work->argument);
-  ty_pool_keep_awake(cpu->pool, s->variant->steps.count > 1);
-  cpu_launch(s, (ty_span){0, s->variant->steps.count});
-  ty_pool_keep_awake(cpu->pool, 0);
-  return TY_DONE;
+  return work ? work->perform(s, work->argument) : cpu_run(s);
 }
 
 static int cpu_await(ty_session *s, void *stream) {
@@ -160,6 +193,7 @@ static void cpu_close(ty_session *s) {
 const ty_backend ty_cpu = {
     .open = cpu_open,
     .execute = cpu_execute,
+    .run = cpu_run,
     .launch = cpu_launch,
     .sample = cpu_sample,
     .await = cpu_await,
@@ -168,4 +202,8 @@ const ty_backend ty_cpu = {
     .upload = cpu_upload,
     .download = cpu_download,
     .release = cpu_release,
+    .fill = cpu_fill,
+    .carry = cpu_carry,
+    .peek = cpu_peek,
+    .reserve = cpu_reserve,
 };

@@ -23,7 +23,7 @@ typedef struct {
   void *context, *own_stream;
   void *side_stream; /* for capturing and loading weights, which must not disturb the caller's stream */
   void *handover;    /* the event by which one stream waits for another */
-  void **modules, **functions, **staging, **parameters, **arguments;
+  void **modules, **functions, **parameters, **arguments;
   cuda_tensor_map *tensor_maps;
   char *routes;
   kept_graph graphs[KEPT_GRAPHS];
@@ -125,15 +125,14 @@ static int cuda_open(ty_session *s) {
   TY_TRY(status);
 
   size_t parameters = plan->most_arguments + plan->most_tensor_maps;
-  size_t slots = plan->modules.count + plan->functions.count + 2 * parameters + (1 + KEPT_GRAPHS) * s->ports;
+  size_t slots = plan->modules.count + plan->functions.count + 2 * parameters + KEPT_GRAPHS * s->ports;
   cuda_state *gpu = s->state = calloc(1, sizeof *gpu + slots * sizeof(void *) + s->ports);
   if (!gpu) return ty_fail(TY_NO_MEMORY, "out of memory");
   gpu->modules = (void **)(gpu + 1);
   gpu->functions = gpu->modules + plan->modules.count;
   gpu->parameters = gpu->functions + plan->functions.count;
   gpu->arguments = gpu->parameters + parameters;
-  gpu->staging = gpu->arguments + parameters;
-  for (size_t i = 0; i < KEPT_GRAPHS; i++) gpu->graphs[i].pointers = gpu->staging + (1 + i) * s->ports;
+  for (size_t i = 0; i < KEPT_GRAPHS; i++) gpu->graphs[i].pointers = gpu->arguments + parameters + i * s->ports;
   gpu->routes = (char *)(gpu->modules + slots);
   gpu->tensor_maps = aligned_alloc(sizeof(cuda_tensor_map), (plan->most_tensor_maps + 1) * sizeof(cuda_tensor_map));
   if (!gpu->tensor_maps) return ty_fail(TY_NO_MEMORY, "out of memory");
@@ -147,7 +146,10 @@ static int cuda_open(ty_session *s) {
 static int cuda_allocate(ty_session *s, size_t bytes, void **memory) {
   (void)s;
   cuda_pointer pointer;
+  int mode = CUDA_CAPTURE_RELAXED; /* a port's first use may come during a capture, which a stricter mode would end */
+  driver.cuThreadExchangeStreamCaptureMode(&mode);
   int result = driver.cuMemAlloc(&pointer, bytes);
+  driver.cuThreadExchangeStreamCaptureMode(&mode);
   if (result == CUDA_OUT_OF_MEMORY) return ty_fail(TY_NO_MEMORY, "the GPU has no room for %zu more bytes", bytes);
   TY_TRY(check(result, "cuMemAlloc"));
   *memory = (void *)pointer;
@@ -164,6 +166,14 @@ static int cuda_upload(ty_session *s, void *memory, size_t offset, const void *d
 static int cuda_download(ty_session *s, void *memory, size_t offset, void *data, size_t bytes) {
   CALL(cuMemcpyDtoHAsync, data, (cuda_pointer)memory + offset, bytes, s->stream);
   CALL(cuStreamSynchronize, s->stream);
+  return TY_DONE;
+}
+
+static int cuda_fill(ty_session *s, void *memory, size_t offset, uint32_t value, size_t width, size_t count) {
+  if (width == 1)
+    CALL(cuMemsetD8Async, (cuda_pointer)memory + offset, value, count, s->stream);
+  else
+    CALL(cuMemsetD32Async, (cuda_pointer)memory + offset, value, count, s->stream);
   return TY_DONE;
 }
 
@@ -249,7 +259,8 @@ static int capture(ty_session *s, cuda_state *gpu, void **events, void **executa
   return status;
 }
 
-static int enqueue_model(ty_session *s, cuda_state *gpu) {
+static int cuda_run(ty_session *s) {
+  cuda_state *gpu = s->state;
   int capturing;
   CALL(cuStreamIsCapturing, s->stream, &capturing);
   /* The steps join the caller's own graph, and one kernel starts sooner without any. */
@@ -297,13 +308,8 @@ static int cuda_sample(ty_session *s, ty_samples *samples) {
   return status;
 }
 
-static int route(ty_session *s, cuda_state *gpu, size_t port, int on_device) {
+static int locate(ty_session *s, size_t port, int on_device, int *on_host) {
   const char *name = TY_TEXT(s->plan, ty_port_at(s, port)->name);
-  gpu->routes[port] = DIRECT;
-  if (!ty_port_at(s, port)->bytes) {
-    s->regions[port] = NULL;
-    return TY_DONE;
-  }
   int type = 0, device = 0, attributes[] = {CUDA_POINTER_MEMORY_TYPE, CUDA_POINTER_DEVICE};
   void *answers[] = {&type, &device};
   CALL(cuPointerGetAttributes, 2, attributes, answers, (cuda_pointer)s->given[port]);
@@ -311,28 +317,63 @@ static int route(ty_session *s, cuda_state *gpu, size_t port, int on_device) {
     return ty_fail(TY_BAD_ARGUMENT, "'%s' is not in device memory; only a run that waits takes host memory", name);
   if (type == CUDA_MEMORY_DEVICE && device != s->device)
     return ty_fail(TY_BAD_ARGUMENT, "'%s' is on device %d, but the context is on device %d", name, device, s->device);
-  if (type == CUDA_MEMORY_DEVICE && (uintptr_t)s->given[port] % KERNEL_ALIGNMENT == 0) return TY_DONE;
-  gpu->routes[port] = type == CUDA_MEMORY_DEVICE ? MISALIGNED : FROM_HOST;
-  if (!gpu->staging[port]) TY_TRY(cuda_allocate(s, ty_port_capacity(s, port), &gpu->staging[port]));
-  s->regions[port] = gpu->staging[port];
+  *on_host = type != CUDA_MEMORY_DEVICE;
   return TY_DONE;
+}
+
+static int route(ty_session *s, cuda_state *gpu, size_t port, int on_device) {
+  int on_host;
+  gpu->routes[port] = DIRECT;
+  if (s->staged[port] || !s->bytes[port]) {
+    s->regions[port] = NULL;
+    return TY_DONE;
+  }
+  TY_TRY(locate(s, port, on_device, &on_host));
+  if (!on_host && (uintptr_t)s->given[port] % KERNEL_ALIGNMENT == 0) return TY_DONE;
+  gpu->routes[port] = on_host ? FROM_HOST : MISALIGNED;
+  return ty_stage(s, port);
+}
+
+static int copy(ty_session *s, size_t port, int on_host) {
+  cuda_pointer ours = (cuda_pointer)s->regions[port], theirs = (cuda_pointer)s->given[port];
+  int inward = port < s->plan->inputs;
+  if (!on_host)
+    CALL(cuMemcpyDtoDAsync, inward ? ours : theirs, inward ? theirs : ours, s->bytes[port], s->stream);
+  else if (inward)
+    CALL(cuMemcpyHtoDAsync, ours, s->given[port], s->bytes[port], s->stream);
+  else
+    CALL(cuMemcpyDtoHAsync, s->given[port], ours, s->bytes[port], s->stream);
+  return TY_DONE;
+}
+
+static int cuda_carry(ty_session *s, size_t port, int on_device) {
+  int on_host;
+  TY_TRY(locate(s, port, on_device, &on_host));
+  return copy(s, port, on_host);
+}
+
+static int cuda_peek(ty_session *s, size_t port, int on_device, unsigned char *first_byte) {
+  cuda_state *gpu = s->state;
+  int on_host;
+  CALL(cuCtxPushCurrent, gpu->context);
+  int status = locate(s, port, on_device, &on_host);
+  if (!status && on_host) *first_byte = *(unsigned char *)s->given[port];
+  return leave(status || on_host ? status : cuda_download(s, s->given[port], 0, first_byte, 1));
+}
+
+static int cuda_within(ty_session *s, const ty_work *work) {
+  cuda_state *gpu = s->state;
+  CALL(cuCtxPushCurrent, gpu->context);
+  return leave(work->perform(s, work->argument));
 }
 
 static int enqueue(ty_session *s, cuda_state *gpu, int on_device, const ty_work *work) {
   for (size_t i = 0; i < s->ports; i++) TY_TRY(route(s, gpu, i, on_device));
-  for (size_t i = 0; i < s->plan->inputs; i++) {
-    cuda_pointer ours = (cuda_pointer)gpu->staging[i];
-    size_t bytes = ty_port_at(s, i)->bytes;
-    if (gpu->routes[i] == FROM_HOST) CALL(cuMemcpyHtoDAsync, ours, s->given[i], bytes, s->stream);
-    if (gpu->routes[i] == MISALIGNED) CALL(cuMemcpyDtoDAsync, ours, (cuda_pointer)s->given[i], bytes, s->stream);
-  }
-  TY_TRY(work ? work->perform(s, work->argument) : enqueue_model(s, gpu));
-  for (size_t i = s->plan->inputs; i < s->ports; i++) {
-    cuda_pointer ours = (cuda_pointer)gpu->staging[i];
-    size_t bytes = ty_port_at(s, i)->bytes;
-    if (gpu->routes[i] == FROM_HOST) CALL(cuMemcpyDtoHAsync, s->given[i], ours, bytes, s->stream);
-    if (gpu->routes[i] == MISALIGNED) CALL(cuMemcpyDtoDAsync, (cuda_pointer)s->given[i], ours, bytes, s->stream);
-  }
+  for (size_t i = 0; i < s->plan->inputs; i++)
+    if (gpu->routes[i] != DIRECT) TY_TRY(copy(s, i, gpu->routes[i] == FROM_HOST));
+  TY_TRY(work ? work->perform(s, work->argument) : cuda_run(s));
+  for (size_t i = s->plan->inputs; i < s->ports; i++)
+    if (gpu->routes[i] != DIRECT) TY_TRY(copy(s, i, gpu->routes[i] == FROM_HOST));
   return TY_DONE;
 }
 
@@ -382,8 +423,6 @@ static void cuda_close(ty_session *s) {
     if (s->stream) driver.cuStreamSynchronize(s->stream);
     for (size_t i = 0; i < KEPT_GRAPHS; i++)
       if (gpu->graphs[i].executable) driver.cuGraphExecDestroy(gpu->graphs[i].executable);
-    for (size_t i = 0; i < s->ports; i++)
-      if (gpu->staging[i]) cuda_release(s, gpu->staging[i]);
     for (size_t i = 0; i < s->plan->modules.count; i++)
       if (gpu->modules[i]) driver.cuModuleUnload(gpu->modules[i]);
     ty_drop_memory(s);
@@ -400,6 +439,7 @@ static void cuda_close(ty_session *s) {
 const ty_backend ty_cuda = {
     .open = cuda_open,
     .execute = cuda_execute,
+    .run = cuda_run,
     .launch = cuda_launch,
     .sample = cuda_sample,
     .await = cuda_await,
@@ -408,6 +448,10 @@ const ty_backend ty_cuda = {
     .upload = cuda_upload,
     .download = cuda_download,
     .release = cuda_release,
+    .fill = cuda_fill,
+    .carry = cuda_carry,
+    .peek = cuda_peek,
     .order = cuda_order,
     .capturing = cuda_capturing,
+    .within = cuda_within,
 };

@@ -66,6 +66,8 @@ typedef struct {
   X(cuMemcpyHtoDAsync, "_v2", (cuda_pointer, const void *, size_t, void *))                                        \
   X(cuMemcpyDtoHAsync, "_v2", (void *, cuda_pointer, size_t, void *))                                              \
   X(cuMemcpyDtoDAsync, "_v2", (cuda_pointer, cuda_pointer, size_t, void *))                                        \
+  X(cuMemsetD8Async, "", (cuda_pointer, unsigned char, size_t, void *))                                            \
+  X(cuMemsetD32Async, "", (cuda_pointer, unsigned, size_t, void *))                                                \
   X(cuPointerGetAttributes, "", (unsigned, int *, void **, cuda_pointer))                                          \
   X(cuStreamCreate, "", (void **, unsigned))                                                                       \
   X(cuStreamDestroy, "_v2", (void *))                                                                              \
@@ -73,6 +75,7 @@ typedef struct {
   X(cuStreamIsCapturing, "", (void *, int *))                                                                      \
   X(cuStreamBeginCapture, "_v2", (void *, int))                                                                    \
   X(cuStreamEndCapture, "", (void *, void **))                                                                     \
+  X(cuThreadExchangeStreamCaptureMode, "", (int *))                                                                \
   X(cuEventCreate, "", (void **, unsigned))                                                                        \
   X(cuEventDestroy, "_v2", (void *))                                                                               \
   X(cuStreamWaitEvent, "", (void *, void *, unsigned))                                                             \

@@ -16,6 +16,7 @@ struct ty_samples {
 
 typedef struct {
   double seconds, *milliseconds;
+  size_t room; /* the calls that the caller knows of */
 } profiling;
 
 typedef struct {
@@ -76,6 +77,8 @@ static int profile(ty_session *s, void *argument) {
   const profiling *asked = argument;
   size_t calls = s->variant->calls.count;
   if (!calls) return TY_DONE;
+  if (calls > asked->room)
+    return ty_fail(TY_BAD_SHAPE, "this run makes more calls than the last; select the shapes and count them again");
   ty_samples samples = {ty_milliseconds() + 1e3 * asked->seconds, calls + 1, LEAST_RUNS, 0, NULL};
   samples.rows = malloc(KEPT_RUNS * samples.width * sizeof(float));
   if (!samples.rows) return ty_fail(TY_NO_MEMORY, "out of memory");
@@ -93,7 +96,8 @@ int ty_time_calls(ty_session *s, const void *const *inputs, void *const *outputs
                   double *milliseconds) {
   if (!(seconds >= 0 && seconds <= 3600)) return ty_fail(TY_BAD_ARGUMENT, "seconds is %g; give 0 to 3600", seconds);
   if (!milliseconds) return ty_fail(TY_BAD_ARGUMENT, "the place for the times is NULL");
-  return ty_perform(s, inputs, outputs, 0, &(ty_work){profile, &(profiling){seconds, milliseconds}});
+  profiling asked = {seconds, milliseconds, s ? s->variant->calls.count : 0};
+  return ty_perform(s, inputs, outputs, 0, &(ty_work){profile, &asked});
 }
 
 static int compare(ty_session *s, void *argument) {

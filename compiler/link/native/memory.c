@@ -128,7 +128,23 @@ int ty_copy_arena(ty_session *s, size_t offset, void *data, size_t bytes) {
   return copy(s, s->plan->arena_pieces, s->regions + s->ports, offset, data, bytes, 0);
 }
 
+/* It has room for the largest variant, so that its address never changes. */
+int ty_stage(ty_session *s, size_t port) {
+  size_t most = 0;
+  for (size_t v = 0; v < s->plan->variants.count && !s->staging[port]; v++) {
+    const ty_variant *variant = TY_ITEMS(s->plan, ty_variant, s->plan->variants) + v;
+    const ty_port *about = TY_ITEMS(s->plan, ty_port, variant->ports) + port;
+    if (about->bytes > most) most = about->bytes;
+  }
+  if (most) TY_TRY(s->backend->allocate(s, most, &s->staging[port]));
+  s->regions[port] = s->staging[port];
+  return TY_DONE;
+}
+
 void ty_drop_memory(ty_session *s) {
+  for (size_t i = 0; i < s->ports; i++)
+    if (s->staging[i]) s->backend->release(s, s->staging[i]);
+  ty_release_state(s);
   release_pieces(s, s->plan->arena_pieces, s->regions + s->ports);
   if (!s->weights) return;
   ty_lock();

@@ -11,7 +11,7 @@ enum { MOST_DEVICES = 64 };
 
 typedef struct {
   void *device, *context, *queue;
-  void **programs, **kernels, **staging;
+  void **programs, **kernels;
   void **views; /* most_arguments for each step of each variant, made on first use */
   size_t view_count;
 } opencl_state;
@@ -169,13 +169,12 @@ static size_t views_before(const ty_plan *plan, const ty_variant *end) {
 static int opencl_open(ty_session *s) {
   const ty_plan *plan = s->plan;
   size_t views = views_before(plan, TY_ITEMS(plan, ty_variant, plan->variants) + plan->variants.count);
-  size_t slots = plan->modules.count + plan->functions.count + s->ports + views;
+  size_t slots = plan->modules.count + plan->functions.count + views;
   opencl_state *gpu = s->state = calloc(1, sizeof *gpu + slots * sizeof(void *));
   if (!gpu) return ty_fail(TY_NO_MEMORY, "out of memory");
   gpu->programs = (void **)(gpu + 1);
   gpu->kernels = gpu->programs + plan->modules.count;
-  gpu->staging = gpu->kernels + plan->functions.count;
-  gpu->views = gpu->staging + s->ports;
+  gpu->views = gpu->kernels + plan->functions.count;
   gpu->view_count = views;
 
   ty_lock();
@@ -203,6 +202,32 @@ static int opencl_upload(ty_session *s, void *memory, size_t offset, const void 
 
 static int opencl_download(ty_session *s, void *memory, size_t offset, void *data, size_t bytes) {
   CALL(clEnqueueReadBuffer, s->stream, memory, 1, offset, bytes, data, 0, NULL, NULL);
+  return TY_DONE;
+}
+
+static int opencl_fill(ty_session *s, void *memory, size_t offset, uint32_t value, size_t width, size_t count) {
+  unsigned char byte = value;
+  const void *pattern = width == 1 ? (void *)&byte : &value;
+  CALL(clEnqueueFillBuffer, s->stream, memory, pattern, width, offset, width * count, 0, NULL, NULL);
+  return TY_DONE;
+}
+
+static int opencl_carry(ty_session *s, size_t port, int on_device) {
+  void *ours = s->regions[port], *theirs = s->given[port];
+  size_t bytes = s->bytes[port];
+  int inward = port < s->plan->inputs;
+  if (on_device)
+    CALL(clEnqueueCopyBuffer, s->stream, inward ? theirs : ours, inward ? ours : theirs, 0, 0, bytes, 0, NULL, NULL);
+  else if (inward)
+    CALL(clEnqueueWriteBuffer, s->stream, ours, 0, 0, bytes, theirs, 0, NULL, NULL);
+  else
+    CALL(clEnqueueReadBuffer, s->stream, ours, 0, 0, bytes, theirs, 0, NULL, NULL);
+  return TY_DONE;
+}
+
+static int opencl_peek(ty_session *s, size_t port, int on_device, unsigned char *first_byte) {
+  if (on_device) return opencl_download(s, s->given[port], 0, first_byte, 1);
+  *first_byte = *(unsigned char *)s->given[port];
   return TY_DONE;
 }
 
@@ -246,6 +271,8 @@ static int enqueue_span(ty_session *s, ty_span steps, void *queue, void **events
 
 static int opencl_launch(ty_session *s, ty_span steps) { return enqueue_span(s, steps, s->stream, NULL); }
 
+static int opencl_run(ty_session *s) { return opencl_launch(s, (ty_span){0, s->variant->steps.count}); }
+
 static int time_run(ty_session *s, void *queue, void **events, float *times) {
   int status = enqueue_span(s, (ty_span){0, s->variant->steps.count}, queue, events), waited = cl.clFinish(queue);
   TY_TRY(status ? status : check(waited, "running the model"));
@@ -277,27 +304,25 @@ static int opencl_sample(ty_session *s, ty_samples *samples) {
   return status;
 }
 
-static int enqueue(ty_session *s, opencl_state *gpu, int on_device, const ty_work *work) {
+static int enqueue(ty_session *s, int on_device, const ty_work *work) {
   const ty_plan *plan = s->plan;
   for (size_t i = 0; i < s->ports && !on_device; i++) {
+    if (s->staged[i]) continue;
+    s->regions[i] = s->staging[i];
     /* Verification sees only what kernels take, so an unread input may be more than one allocation holds. */
-    size_t bytes = i >= plan->inputs || ty_port_at(s, i)->used ? ty_port_at(s, i)->bytes : 0;
-    if (bytes && !gpu->staging[i]) TY_TRY(opencl_allocate(s, ty_port_capacity(s, i), &gpu->staging[i]));
-    s->regions[i] = gpu->staging[i];
-    if (bytes && i < plan->inputs)
-      CALL(clEnqueueWriteBuffer, gpu->queue, gpu->staging[i], 0, 0, bytes, s->given[i], 0, NULL, NULL);
+    if (!s->bytes[i] || (i < plan->inputs && !ty_port_at(s, i)->used)) continue;
+    TY_TRY(ty_stage(s, i));
+    if (i < plan->inputs) TY_TRY(opencl_carry(s, i, 0));
   }
-  TY_TRY(work ? work->perform(s, work->argument) : opencl_launch(s, (ty_span){0, s->variant->steps.count}));
-  for (size_t i = plan->inputs; i < s->ports && !on_device; i++) {
-    size_t bytes = ty_port_at(s, i)->bytes;
-    if (bytes) CALL(clEnqueueReadBuffer, gpu->queue, gpu->staging[i], 0, 0, bytes, s->given[i], 0, NULL, NULL);
-  }
+  TY_TRY(work ? work->perform(s, work->argument) : opencl_run(s));
+  for (size_t i = plan->inputs; i < s->ports && !on_device; i++)
+    if (s->bytes[i] && !s->staged[i]) TY_TRY(opencl_carry(s, i, 0));
   return TY_DONE;
 }
 
 static int opencl_execute(ty_session *s, int on_device, const ty_work *work) {
   if (!on_device) TY_TRY(ty_check_pointers(s));
-  int status = enqueue(s, s->state, on_device, work);
+  int status = enqueue(s, on_device, work);
   /* Wait after a failure too: the caller may free its arrays as soon as we return. */
   int waited = on_device ? cl.clFlush(s->stream) : cl.clFinish(s->stream);
   return status ? status : check(waited, "running the model");
@@ -316,7 +341,6 @@ static void opencl_close(ty_session *s) {
   for (size_t i = 0; i < s->plan->modules.count; i++)
     if (gpu->programs[i]) cl.clReleaseProgram(gpu->programs[i]);
   for (size_t i = 0; i < gpu->view_count; i++) opencl_release(s, gpu->views[i]);
-  for (size_t i = 0; i < s->ports; i++) opencl_release(s, gpu->staging[i]);
   ty_drop_memory(s);
   if (gpu->queue) cl.clReleaseCommandQueue(gpu->queue);
   free(gpu);
@@ -325,6 +349,7 @@ static void opencl_close(ty_session *s) {
 const ty_backend ty_opencl = {
     .open = opencl_open,
     .execute = opencl_execute,
+    .run = opencl_run,
     .launch = opencl_launch,
     .sample = opencl_sample,
     .await = opencl_await,
@@ -333,4 +358,7 @@ const ty_backend ty_opencl = {
     .upload = opencl_upload,
     .download = opencl_download,
     .release = opencl_release,
+    .fill = opencl_fill,
+    .carry = opencl_carry,
+    .peek = opencl_peek,
 };

@@ -51,6 +51,8 @@ enum {
   X(int, clReleaseMemObject, (void *))                                                                              \
   X(int, clEnqueueWriteBuffer, (void *, void *, unsigned, size_t, size_t, const void *, unsigned, void *, void *))  \
   X(int, clEnqueueReadBuffer, (void *, void *, unsigned, size_t, size_t, void *, unsigned, void *, void *))         \
+  X(int, clEnqueueCopyBuffer, (void *, void *, void *, size_t, size_t, size_t, unsigned, void *, void *))           \
+  X(int, clEnqueueFillBuffer, (void *, void *, const void *, size_t, size_t, size_t, unsigned, void *, void *))     \
   X(int, clEnqueueNDRangeKernel,                                                                                    \
     (void *, void *, unsigned, const size_t *, const size_t *, const size_t *, unsigned, void *, void *))           \
   X(int, clGetEventProfilingInfo, (void *, unsigned, size_t, void *, size_t *))                                     \

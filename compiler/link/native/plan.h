@@ -54,12 +54,62 @@ typedef struct {
   uint64_t first, end;
 } ty_span;
 
-/* The model at one set of input shapes. */
+/* The model at one set of input shapes. With run-time sizes, at one rung: its ports' shapes are then capacities. */
 typedef struct {
   uint64_t summary; /* its input shapes, as text */
   ty_list ports, steps;
   ty_list calls; /* ty_span */
 } ty_variant;
+
+typedef struct {
+  int64_t least, most;
+} ty_range;
+
+/* A dimension whose size is read from one axis of an input. */
+typedef struct {
+  uint64_t name, port, axis;
+  ty_range range; /* over all rungs */
+  uint64_t grows; /* with the state */
+} ty_dimension;
+
+enum { TY_GIVEN, TY_NUMBER, TY_ADD, TY_SUB, TY_MUL, TY_FLOORDIV, TY_FLOORMOD, TY_MIN, TY_MAX };
+
+/* Every formula and part of one is a term. The dimensions come first, then the counts. After them, each is the number
+ * `a`, or an operation on the earlier terms `a` and `b`. */
+typedef struct {
+  uint64_t operation;
+  int64_t a, b;
+  uint64_t counted; /* it depends on a count */
+  uint64_t text;
+} ty_term;
+
+typedef struct {
+  uint64_t left, right; /* terms */
+} ty_equation;
+
+/* A tensor of the state: its two ports, and the memory that it takes. */
+typedef struct {
+  uint64_t input, output, bytes;
+} ty_carried;
+
+/* The sizes that a variant serves. */
+typedef struct {
+  ty_list ranges;   /* ty_range, for each dimension */
+  ty_list extents;  /* for each port, a ty_list of terms */
+  ty_list equal;    /* ty_equation */
+  ty_list in_place; /* uint64_t, for each tensor of the state */
+  uint64_t flag_mask, flag_values, arena_bytes;
+} ty_rung;
+
+/* The caller's arrays come first among the inputs and among the outputs. A port that is absent is UINT64_MAX. */
+typedef struct {
+  uint64_t array_inputs, array_outputs, sizes_port, most_rank;
+  ty_list dimensions, terms;
+  ty_list states;        /* ty_carried */
+  ty_list counts, flags; /* their ports */
+  ty_list rungs;         /* one for each variant */
+  ty_list first_shapes;  /* what a new session selects: for each array input, a ty_list of int64_t */
+} ty_sizing;
 
 typedef struct {
   uint64_t name, leaf, subleaf, reg, bit;
@@ -73,6 +123,7 @@ typedef struct {
   ty_list features; /* ty_feature */
   ty_list modules;  /* ty_list of bytes: a cubin or OpenCL source */
   ty_list functions, variants;
+  uint64_t sizing; /* ty_sizing, or 0 where sizes are fixed and there is no state */
 } ty_plan;
 
 #endif

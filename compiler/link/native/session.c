@@ -20,6 +20,14 @@ int ty_fail(int status, const char *format, ...) {
   return status;
 }
 
+void ty_add(const char *format, ...) {
+  size_t used = strlen(message);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message + used, sizeof message - used, format, arguments);
+  va_end(arguments);
+}
+
 const char *ty_message(void) { return message; }
 void ty_lock(void) { pthread_mutex_lock(&shared); }
 void ty_unlock(void) { pthread_mutex_unlock(&shared); }
@@ -35,14 +43,31 @@ const ty_port *ty_port_at(const ty_session *s, size_t port) {
   return TY_ITEMS(s->plan, ty_port, s->variant->ports) + port;
 }
 
-size_t ty_port_capacity(const ty_session *s, size_t port) {
-  size_t most = 0;
-  for (size_t v = 0; v < s->plan->variants.count; v++) {
-    const ty_variant *variant = TY_ITEMS(s->plan, ty_variant, s->plan->variants) + v;
-    size_t bytes = TY_ITEMS(s->plan, ty_port, variant->ports)[port].bytes;
-    if (bytes > most) most = bytes;
-  }
-  return most;
+static size_t arrays(const ty_plan *plan, int outputs) {
+  const ty_sizing *sizing = TY_AT(plan, ty_sizing, plan->sizing);
+  if (!plan->sizing) return outputs ? plan->outputs : plan->inputs;
+  return outputs ? sizing->array_outputs : sizing->array_inputs;
+}
+
+void ty_describe_port(const ty_session *s, size_t port, ty_description *description) {
+  const ty_port *about = ty_port_at(s, port);
+  *description = (ty_description){TY_TEXT(s->plan, about->name), TY_TEXT(s->plan, about->dtype), about->shape.count,
+                                  TY_ITEMS(s->plan, int64_t, about->shape), about->bytes};
+  if (s->sizes) ty_describe_sized(s, port, description);
+}
+
+int ty_describe(const ty_session *s, int is_output, int index, ty_description *description) {
+  if (!s || !description) return ty_fail(TY_BAD_ARGUMENT, "the context or the place for the tensor is NULL");
+  int count = arrays(s->plan, is_output);
+  if (index < 0 || index >= count) return ty_fail(TY_BAD_ARGUMENT, "index is %d, but there are %d", index, count);
+  ty_describe_port(s, (is_output ? s->plan->inputs : 0) + index, description);
+  return TY_DONE;
+}
+
+int ty_rung_number(const ty_session *s, int *number) {
+  if (!s || !number) return ty_fail(TY_BAD_ARGUMENT, "the context or the place for the number is NULL");
+  *number = s->variant - TY_ITEMS(s->plan, ty_variant, s->plan->variants);
+  return TY_DONE;
 }
 
 void *ty_address(const ty_session *s, const ty_place *place) {
@@ -60,7 +85,7 @@ int ty_open(ty_session **session, const ty_plan *plan, const ty_kernel *kernels,
 
   size_t ports = plan->inputs + plan->outputs;
   size_t regions = ports + plan->arena_pieces.count + plan->weight_pieces.count;
-  ty_session *s = calloc(1, sizeof *s + (ports + regions) * sizeof(void *));
+  ty_session *s = calloc(1, sizeof *s + (2 * ports + regions) * sizeof(void *) + ports * (sizeof(size_t) + 1));
   if (!s) return ty_fail(TY_NO_MEMORY, "out of memory");
   s->plan = plan;
   s->variant = TY_ITEMS(plan, ty_variant, plan->variants);
@@ -73,8 +98,12 @@ int ty_open(ty_session **session, const ty_plan *plan, const ty_kernel *kernels,
   s->ports = ports;
   s->given = (void **)(s + 1);
   s->regions = s->given + ports;
+  s->staging = s->regions + regions;
+  s->bytes = (size_t *)(s->staging + ports);
+  s->staged = (char *)(s->bytes + ports);
   s->forks = ty_forks;
-  int status = s->backend->open(s);
+  int status = plan->sizing ? ty_open_sizes(s) : TY_DONE;
+  if (!status) status = s->backend->open(s);
   if (status)
     ty_close(s);
   else
@@ -88,6 +117,7 @@ void ty_close(ty_session *s) {
   if (!s) return;
   /* A driver's handles belong to the parent, and touching them here could hang. */
   if (s->state && !inherited_gpu(s)) s->backend->close(s);
+  free(s->sizes);
   free(s);
 }
 
@@ -123,7 +153,8 @@ static int takes(const ty_plan *plan, const ty_variant *variant, const int *rank
 int ty_choose(ty_session *s, const int *ranks, const int64_t *const *shapes) {
   TY_TRY(claim(s));
   const ty_plan *plan = s->plan;
-  if (plan->inputs && (!ranks || !shapes)) return finish(s, ty_fail(TY_BAD_ARGUMENT, "ranks or shapes is NULL"));
+  if (arrays(plan, 0) && (!ranks || !shapes)) return finish(s, ty_fail(TY_BAD_ARGUMENT, "ranks or shapes is NULL"));
+  if (s->sizes) return finish(s, ty_choose_sizes(s, ranks, shapes));
   const ty_variant *variants = TY_ITEMS(plan, ty_variant, plan->variants);
   for (size_t v = 0; v < plan->variants.count; v++) {
     if (!takes(plan, &variants[v], ranks, shapes)) continue;
@@ -131,26 +162,27 @@ int ty_choose(ty_session *s, const int *ranks, const int64_t *const *shapes) {
     return finish(s, TY_DONE);
   }
   ty_fail(TY_BAD_SHAPE, "the library was not built for these input shapes; it holds");
-  for (size_t v = 0; v < plan->variants.count; v++) {
-    size_t used = strlen(message);
-    snprintf(message + used, sizeof message - used, "%s %s", v ? ";" : "", TY_TEXT(plan, variants[v].summary));
-  }
+  for (size_t v = 0; v < plan->variants.count; v++) ty_add("%s %s", v ? ";" : "", TY_TEXT(plan, variants[v].summary));
   return finish(s, TY_BAD_SHAPE);
 }
 
 /* Kernels assume that no output shares memory with another array. */
 int ty_check_pointers(const ty_session *s) {
   for (size_t i = s->plan->inputs; i < s->ports; i++) {
-    const ty_port *output = ty_port_at(s, i);
-    for (size_t j = 0; j < i && output->bytes; j++) {
-      const ty_port *other = ty_port_at(s, j);
+    for (size_t j = 0; j < i && s->bytes[i]; j++) {
       uintptr_t a = (uintptr_t)s->given[i], b = (uintptr_t)s->given[j];
-      if (other->bytes && a < b + other->bytes && b < a + output->bytes)
+      if (s->bytes[j] && a < b + s->bytes[j] && b < a + s->bytes[i])
         return ty_fail(TY_BAD_ARGUMENT, "the output '%s' overlaps '%s'; give each output its own memory",
-                       TY_TEXT(s->plan, output->name), TY_TEXT(s->plan, other->name));
+                       TY_TEXT(s->plan, ty_port_at(s, i)->name), TY_TEXT(s->plan, ty_port_at(s, j)->name));
     }
   }
   return TY_DONE;
+}
+
+int ty_give(ty_session *s, size_t port, const void *pointer) {
+  s->regions[port] = s->given[port] = (void *)pointer;
+  if (pointer || !s->bytes[port]) return TY_DONE;
+  return ty_fail(TY_BAD_ARGUMENT, "the pointer for '%s' is NULL", TY_TEXT(s->plan, ty_port_at(s, port)->name));
 }
 
 static int bind_ports(ty_session *s, const void *const *inputs, void *const *outputs) {
@@ -158,27 +190,37 @@ static int bind_ports(ty_session *s, const void *const *inputs, void *const *out
   if ((first_output && !inputs) || (s->plan->outputs && !outputs))
     return ty_fail(TY_BAD_ARGUMENT, "the list of inputs or of outputs is NULL");
   for (size_t i = 0; i < s->ports; i++) {
-    s->given[i] = i < first_output ? (void *)inputs[i] : outputs[i - first_output];
-    s->regions[i] = s->given[i];
-    if (!s->given[i] && ty_port_at(s, i)->bytes)
-      return ty_fail(TY_BAD_ARGUMENT, "the pointer for '%s' is NULL", TY_TEXT(s->plan, ty_port_at(s, i)->name));
+    s->bytes[i] = ty_port_at(s, i)->bytes;
+    TY_TRY(ty_give(s, i, i < first_output ? inputs[i] : outputs[i - first_output]));
   }
   return TY_DONE;
 }
 
-int ty_perform(ty_session *s, const void *const *inputs, void *const *outputs, int on_device, const ty_work *work) {
+static int perform(ty_session *s, const void *const *inputs, void *const *outputs, int on_device, const ty_work *work,
+                   int advances) {
   TY_TRY(claim(s));
+  if (s->sizes) return finish(s, ty_perform_sized(s, inputs, outputs, on_device, work, advances));
   int status = bind_ports(s, inputs, outputs);
   return finish(s, status ? status : s->backend->execute(s, on_device, work));
 }
 
+/* The only run that moves the state on. */
 int ty_execute(ty_session *s, const void *const *inputs, void *const *outputs, int on_device) {
-  return ty_perform(s, inputs, outputs, on_device, NULL);
+  return perform(s, inputs, outputs, on_device, NULL, 1);
+}
+
+int ty_perform(ty_session *s, const void *const *inputs, void *const *outputs, int on_device, const ty_work *work) {
+  return perform(s, inputs, outputs, on_device, work, 0);
+}
+
+int ty_between_runs(ty_session *s, const ty_work *work) {
+  TY_TRY(claim(s));
+  return finish(s, s->backend->within ? s->backend->within(s, work) : work->perform(s, work->argument));
 }
 
 /* For timing: no call into the library comes between the runs. */
 int ty_repeat(ty_session *s, const void *const *inputs, void *const *outputs, int64_t count) {
-  while (count-- > 0) TY_TRY(ty_execute(s, inputs, outputs, 1));
+  while (count-- > 0) TY_TRY(ty_perform(s, inputs, outputs, 1, NULL));
   return TY_DONE;
 }
 

@@ -1,4 +1,4 @@
-/* Runs the model once.
+/* Runs the model once, at the shapes that a new context has.
  *
  *   cc example.c -L. -lmodel -Wl,-rpath,'$ORIGIN' -o example
  *   ./example                        on inputs of all ones; prints the start of each output
@@ -92,6 +92,7 @@ int main(int argc, char **argv) {
   model_context *context;
   check(model_create(&context, NULL));
 
+  /* For other shapes, call model_select here. With state, each further model_run goes on from the last. */
   model_tensor tensor;
   const void *inputs[MODEL_INPUTS + 1] = {0};
   void *outputs[MODEL_OUTPUTS + 1] = {0};
@@ -110,7 +111,7 @@ int main(int argc, char **argv) {
   check(model_run(context, inputs, outputs));
 
   for (int i = 0; i < MODEL_OUTPUTS; i++) {
-    check(model_output(context, i, &tensor));
+    check(model_output(context, i, &tensor)); /* again, since its size may depend on the data */
     print(&tensor, (const char *)outputs[i]);
     if (files > MODEL_INPUTS) save(&tensor, (const char *)outputs[i], argv[1 + MODEL_INPUTS + i]);
     free(outputs[i]);

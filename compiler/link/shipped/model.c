@@ -40,23 +40,46 @@ int model_select(model_context *context, const int *ranks, const int64_t *const 
   return ty_choose((ty_session *)context, ranks, shapes);
 }
 
-static int describe(const model_context *context, int first, int count, int index, model_tensor *tensor) {
-  if (!context || !tensor) return ty_fail(TY_BAD_ARGUMENT, "the context or the place for the tensor is NULL");
-  if (index < 0 || index >= count) return ty_fail(TY_BAD_ARGUMENT, "index is %d, but there are %d", index, count);
-  const ty_plan *plan = ((const ty_session *)context)->plan;
-  const ty_port *port = ty_port_at((const ty_session *)context, first + index);
-  *tensor = (model_tensor){TY_TEXT(plan, port->name), TY_TEXT(plan, port->dtype), port->shape.count,
-                           TY_ITEMS(plan, int64_t, port->shape), port->bytes};
-  return TY_DONE;
+int model_selected(const model_context *context, int *variant) {
+  return ty_rung_number((const ty_session *)context, variant);
+}
+
+int model_size(const model_context *context, const char *name, int64_t *size) {
+  return ty_size_of((const ty_session *)context, name, size);
+}
+
+static int describe(int status, const ty_description *about, model_tensor *tensor) {
+  if (!status) *tensor = (model_tensor){about->name, about->dtype, about->rank, about->shape, about->bytes};
+  return status;
 }
 
 int model_input(const model_context *context, int index, model_tensor *tensor) {
-  return describe(context, 0, MODEL_INPUTS, index, tensor);
+  ty_description about;
+  return describe(ty_describe((const ty_session *)context, 0, index, tensor ? &about : NULL), &about, tensor);
 }
 
 int model_output(const model_context *context, int index, model_tensor *tensor) {
-  return describe(context, MODEL_INPUTS, MODEL_OUTPUTS, index, tensor);
+  ty_description about;
+  return describe(ty_describe((const ty_session *)context, 1, index, tensor ? &about : NULL), &about, tensor);
 }
+
+int model_state(const model_context *context, int index, model_tensor *tensor) {
+  ty_description about;
+  return describe(ty_describe_state((const ty_session *)context, index, tensor ? &about : NULL), &about, tensor);
+}
+
+int model_reset(model_context *context) { return ty_empty_state((ty_session *)context); }
+
+int model_read_state(model_context *context, int index, void *data) {
+  return ty_copy_state_out((ty_session *)context, index, data);
+}
+
+int model_write_state(model_context *context, int index, const int64_t *shape, const void *data) {
+  return ty_copy_state_in((ty_session *)context, index, shape, data);
+}
+
+/* For Tuneyard's own checks, so model.h leaves it out. */
+int model_poison(model_context *context) { return ty_poison_unused((ty_session *)context); }
 
 int model_run(model_context *context, const void *const *inputs, void *const *outputs) {
   return ty_execute((ty_session *)context, inputs, outputs, 0);

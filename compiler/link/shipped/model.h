@@ -16,11 +16,12 @@ extern "C" {
 
 #define MODEL_INPUTS @INPUTS@
 #define MODEL_OUTPUTS @OUTPUTS@
+#define MODEL_STATES @STATES@
 
 enum {
   MODEL_OK = 0,
   MODEL_ERROR_ARGUMENT = 1,    /* a pointer, index or option is wrong */
-  MODEL_ERROR_SHAPE = 2,       /* the library was not built for these input shapes */
+  MODEL_ERROR_SHAPE = 2,       /* the library was not built for these input shapes, or the state is full */
   MODEL_ERROR_MEMORY = 3,      /* the host or the device is out of memory */
   MODEL_ERROR_WEIGHTS = 4,     /* weights.bin is missing, damaged or another build's */
   MODEL_ERROR_UNSUPPORTED = 5, /* this CPU, GPU or driver cannot run the library */
@@ -43,7 +44,7 @@ typedef struct {
   const char *name;
   const char *dtype; /* NumPy's name, such as "float32" */
   int rank;
-  const int64_t *shape;
+  const int64_t *shape; /* with run-time sizes, the context's own: a selection or a run changes it */
   size_t bytes;
 } model_tensor;
 
@@ -51,10 +52,18 @@ typedef struct {
 int model_create(model_context **context, const model_options *options);
 void model_destroy(model_context *context);
 
-/* Where the library holds several sizes, picks the one with these input shapes. A new context has the first. */
+/* Where the library holds several sizes or a range, says which shapes the inputs of later runs have. A new context has
+ * those of the manifest's `inputs`. After an error, the earlier shapes stay. */
 int model_select(model_context *context, const int *ranks, const int64_t *const *shapes);
 
-/* Describes an input or an output at the selected size. */
+/* The position among the manifest's `variants` of the one that was last selected or run. */
+int model_selected(const model_context *context, int *variant);
+
+/* The size of a dimension that has a range: as selected, or if only the state has it, as the state is now. */
+int model_size(const model_context *context, const char *name, int64_t *size);
+
+/* Describes an input or an output at the selected size. Where an output's shape depends on the data, it is the room to
+ * give it after model_select, and what the run wrote there after a run. */
 int model_input(const model_context *context, int index, model_tensor *tensor);
 int model_output(const model_context *context, int index, model_tensor *tensor);
 
@@ -63,8 +72,18 @@ int model_output(const model_context *context, int index, model_tensor *tensor);
 int model_run(model_context *context, const void *const *inputs, void *const *outputs);
 
 /* Puts a run on the context's stream and returns. Pointers are to device memory; on OpenCL, each is a cl_mem.
- * On a CPU it is model_run. */
+ * On a CPU it is model_run. It waits for the stream where an input's value picks a branch of the model, and for the
+ * kernels where an output's size depends on the data. */
 int model_enqueue(model_context *context, const void *const *inputs, void *const *outputs);
+
+/* State is what the context keeps between runs. Each model_run or model_enqueue that succeeds moves it on, and nothing
+ * else does. model_reset makes it as in a new context: a growing axis at its least, and all zeros. */
+int model_reset(model_context *context);
+
+/* Describes a tensor of the state as it is now, copies it to host memory, or replaces it with one of the same rank. */
+int model_state(const model_context *context, int index, model_tensor *tensor);
+int model_read_state(model_context *context, int index, void *data);
+int model_write_state(model_context *context, int index, const int64_t *shape, const void *data);
 
 /* Waits for `stream`, or with NULL for the context's. */
 int model_wait(model_context *context, void *stream);

@@ -16,7 +16,7 @@ import platform
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 FORMAT = 1
-_UNSUPPORTED = 5
+SIZED_FORMAT = 2  # with run-time sizes or state, which a reader of the first would get wrong
+_SHAPE, _UNSUPPORTED = 2, 5
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 _DEFAULT_STREAM = 1  # as both array protocols and the driver spell it
 _Visitor = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
@@ -40,6 +41,16 @@ class ModelError(RuntimeError):
 
 class _Options(ctypes.Structure):
     _fields_ = [("threads", c_int), ("device", c_int), ("stream", c_void_p), ("weights", c_char_p)]
+
+
+class Described(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("rank", c_int),
+        ("shape", POINTER(c_int64)),
+        ("bytes", c_size_t),
+    ]
 
 
 class _DLTensor(ctypes.Structure):
@@ -78,10 +89,27 @@ class _Binding(NamedTuple):
     inputs: Any
     outputs: Any
     results: dict[str, Any]
-    owners: object  # keeps the memory alive
+    owners: list[_Array]  # the inputs, then the outputs; they keep the memory alive
     streams: set[Callable[[], int | None]]
     handshakes: list[Any]
     enqueues: bool
+    wanted: list[_Tensor]  # the outputs, with the room that they were given
+
+
+class Shapes:
+    """The arguments of `model_select`, kept from one call to the next."""
+
+    def __init__(self) -> None:
+        self._ranks: list[int] | None = None
+
+    def arguments(self, shapes: Sequence[Sequence[int]]) -> tuple[Any, Any]:
+        ranks = [len(shape) for shape in shapes]
+        if ranks != self._ranks:
+            self._ranks, self._extents = ranks, (c_int64 * sum(ranks))()
+            starts = [ctypes.addressof(self._extents) + 8 * sum(ranks[:number]) for number in range(len(ranks))]
+            self._arguments = (c_int * len(ranks))(*ranks), (c_void_p * len(ranks))(*starts)
+        self._extents[:] = [extent for shape in shapes for extent in shape]
+        return self._arguments
 
 
 def load(
@@ -106,6 +134,14 @@ class Model:
         }
         self._inputs, self._selected = _tensors(self.inputs), next(iter(self._variants))
         self._input_names = {tensor.name for tensor in self._inputs}
+        self.ranges = {name: tuple(ends) for name, ends in self.manifest.get("ranges", {}).items()}
+        self.state = self.manifest.get("state", [])
+        self._sized, self._outputs = self.manifest["format"] == SIZED_FORMAT, _tensors(self.outputs)
+        self._counted = {tensor["name"] for tensor in self.outputs if tensor.get("counted")}
+        self._shaped_by_run = bool(self._counted) or any(variant.get("flags") for variant in self.manifest["variants"])
+        self._shapes, self._described = Shapes(), Described()
+        if self._sized:
+            self._selected = ()
         self._kind, self._device, self._stream = self.manifest["target"]["kind"], device, stream or _DEFAULT_STREAM
         self._c = _functions(_open_library(folder, self.manifest), self.manifest["prefix"])
         # Reentrant, so that a visitor of `trace` that runs the model gets an error rather than waiting for ever.
@@ -136,10 +172,13 @@ class Model:
 
         On CUDA, any array may be on the device, and the run takes its turn on the stream that the array's library is
         using. If all are, `wait=False` returns once the run is on the stream; keep the arrays alive until `wait()`.
-        Raises ValueError for a wrong name, type or shape, and ModelError.
+        An output whose size depends on the data comes back at that size, as a view of the array given for it.
+        Raises ValueError for a wrong name, type or shape and when the state is full, and ModelError.
         """
         with self._lock:
-            return self._call(self._bind(inputs, outputs, wait, ""))
+            bound = self._bind(inputs, outputs, wait, "")
+            self._call(bound)
+            return self._results(bound, outputs or ()) if self._shaped_by_run else bound.results
 
     def bind(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, wait: bool = True
@@ -151,11 +190,72 @@ class Model:
         def run() -> dict[str, Any]:
             with self._lock:
                 self._check_open()
-                if bound.shapes != self._selected:
-                    self._select(bound.shapes)
-                return self._call(bound)
+                if (self.state or bound.shapes != self._selected) and self._select(bound.shapes) != bound.wanted:
+                    raise ValueError("The outputs' shapes have changed with the state. Bind again, or use `run`.")
+                self._call(bound)
+                return self._results(bound, bound.results) if self._shaped_by_run else bound.results
 
         return run
+
+    def reset(self) -> None:
+        """Empties the state, as in a new context."""
+        with self._lock:
+            self._check_open()
+            if self.state:
+                self._check(self._c["reset"](self._context))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Each dimension of `ranges`: as in the last run, or if only the state has it, as the state is now."""
+        with self._lock:
+            self._check_open()
+            sizes, size = {}, c_int64()
+            for name in self.ranges:
+                encoded = name.replace("\0", "\\0").encode(errors="backslashreplace")
+                self._check(self._c["size"](self._context, encoded, ctypes.byref(size)))
+                sizes[name] = size.value
+            return sizes
+
+    @property
+    def variant(self) -> int:
+        """The position among the manifest's `variants` of the one that ran last."""
+        with self._lock:
+            self._check_open()
+            if not self._sized:
+                return list(self._variants).index(self._selected)
+            number = c_int()
+            self._check(self._c["selected"](self._context, ctypes.byref(number)))
+            return number.value
+
+    def read_state(self) -> dict[str, np.ndarray]:
+        """A copy of the state, by the names of the inputs that it stands for."""
+        with self._lock:
+            self._check_open()
+            state = {t.name: np.empty(self._shape("state", n), t.dtype) for n, t in enumerate(_tensors(self.state))}
+            for number, array in enumerate(state.values()):
+                self._check(self._c["read_state"](self._context, number, array.ctypes.data))
+            return state
+
+    def write_state(self, state: Mapping[str, Any]) -> None:
+        """Replaces the whole state with host arrays, such as those of `read_state`. Raises ValueError."""
+        tensors = _tensors(self.state)
+        if state.keys() != {tensor.name for tensor in tensors}:
+            _refuse_names("state tensor", state, tensors, [t.name for t in tensors if t.name not in state])
+        arrays = [self._array(_host_array(state[tensor.name], tensor), tensor, "") for tensor in tensors]
+        for described, array in zip(self.state, arrays):
+            most = tuple(described["capacity"])
+            if len(array.shape) != len(most) or any(a > b for a, b in zip(array.shape, most)):
+                raise ValueError(f"The state {described['name']!r} has shape {array.shape}; it must fit in {most}.")
+        with self._lock:
+            self._check_open()
+            for number, array in enumerate(arrays):
+                shape = (c_int64 * len(array.shape))(*array.shape)
+                self._check(self._c["write_state"](self._context, number, shape, array.address))
+
+    def _poison(self) -> None:
+        """For tests and checks: with run-time sizes, each later run starts with NaN in all unused memory."""
+        if self._sized:
+            self._check(self._c["poison"](self._context))
 
     def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> list[float]:
         """The median milliseconds of each kernel call, in call order, over whole runs that take about `seconds`."""
@@ -166,7 +266,8 @@ class Model:
             self._follow(bound)
             times = (c_double * count.value)()
             self._check(function(self._context, bound.inputs, bound.outputs, seconds, times))
-            return list(times)
+            self._check(self._c["calls"](self._context, ctypes.byref(count)))  # a branch may make fewer
+            return list(times[: count.value])
 
     def trace(
         self, inputs: Mapping[str, Any], visit: Callable[[int, Callable[[int, int], np.ndarray]], object]
@@ -190,7 +291,7 @@ class Model:
             if raised:
                 raise raised.pop()
             self._check(status)
-            return bound.results
+            return self._results(bound, ()) if self._shaped_by_run else bound.results
 
     def _read_arena(self, offset: int, size: int) -> np.ndarray:
         held = self.manifest["memory"]["arena_bytes"]
@@ -222,7 +323,9 @@ class Model:
         results = {t.name: outputs[t.name] if outputs and t.name in outputs else _empty(t) for t in wanted}
         targets = [self._array(results[tensor.name], tensor, "Output") for tensor in wanted]
         for tensor, target in zip(wanted, targets):
-            if target.shape != tensor.shape:
+            if self._shaped_by_run:
+                self._check_room(tensor, results[tensor.name], target.shape)
+            elif target.shape != tensor.shape:
                 raise ValueError(f"Output {tensor.name!r} has shape {target.shape}; it must have {tensor.shape}.")
         # OpenCL's device arrays are not pointers, so from Python it always copies and waits.
         enqueues, arrays = not wait and self._kind == "cuda", sources + targets
@@ -233,15 +336,36 @@ class Model:
         if enqueues and self._stream == _DEFAULT_STREAM and any(array.unguarded for array in arrays):
             function = self._enqueue_and_wait
         addresses = _addresses(sources), _addresses(targets)
-        return _Binding(function, shapes, *addresses, results, arrays, streams, handshakes, enqueues)
+        return _Binding(function, shapes, *addresses, results, arrays, streams, handshakes, enqueues, wanted)
 
-    def _call(self, bound: _Binding) -> dict[str, Any]:
+    def _check_room(self, tensor: _Tensor, array: Any, shape: tuple[int, ...]) -> None:
+        if math.prod(shape) < math.prod(tensor.shape):
+            raise ValueError(f"Output {tensor.name!r} has shape {shape}; it must have room for {tensor.shape}.")
+        if not hasattr(array, "reshape") and (tensor.name in self._counted or shape != tensor.shape):
+            raise ValueError(f"Output {tensor.name!r} is cut to size after the run, so its array must have `reshape`.")
+
+    def _results(self, bound: _Binding, in_place: Container[str]) -> dict[str, Any]:
+        """The outputs at the sizes that the run gave them. Ours are copied if a view would keep much else alive."""
+        results = dict(bound.results)
+        for number, (name, array) in enumerate(bound.results.items()):
+            shape, target = self._shape("output", number), bound.owners[len(self._inputs) + number]
+            if shape != target.shape:
+                size = math.prod(shape)
+                view = array.reshape(-1)[:size].reshape(shape)
+                results[name] = view.copy() if name not in in_place and 2 * size < array.size else view
+        return results
+
+    def _shape(self, role: str, number: int) -> tuple[int, ...]:
+        described = self._described
+        self._check(self._c[role](self._context, number, ctypes.addressof(described)))
+        return tuple(described.shape[: described.rank])
+
+    def _call(self, bound: _Binding) -> None:
         others = self._follow(bound) if bound.streams or bound.handshakes else ()
         self._check(bound.function(self._context, bound.inputs, bound.outputs))
         for stream in others if bound.enqueues else ():
             precede = self._c.get("precede")
             self._check(precede(self._context, stream) if precede else self._c["wait"](self._context, None))
-        return bound.results
 
     def _follow(self, bound: _Binding) -> set[int | None]:
         """Puts the next run after the work that is pending on its arrays. Returns the other streams that have some."""
@@ -276,13 +400,21 @@ class Model:
 
     def _check(self, status: int) -> None:
         if status:
-            raise ModelError(self._c["last_error"]().decode(errors="replace"), status)
+            message = self._c["last_error"]().decode(errors="replace")
+            raise (
+                ValueError(f"{message[:1].upper()}{message[1:]}.") if status == _SHAPE else ModelError(message, status)
+            )
 
     def _check_open(self) -> None:
         if not self._destroy.alive:
             raise ValueError("The model is closed. Load it again.")
 
     def _select(self, shapes: tuple[tuple[int, ...], ...]) -> list[_Tensor]:
+        """Returns the outputs, each with the room that it needs."""
+        if self._sized:
+            self._check(self._c["select"](self._context, *self._shapes.arguments(shapes)))
+            self._selected = shapes
+            return [_Tensor(t.name, self._shape("output", n), t.dtype) for n, t in enumerate(self._outputs)]
         if shapes not in self._variants:
             given, *held = [
                 ", ".join(f"{tensor.name!r} {list(shape)}" for tensor, shape in zip(self._inputs, each))
@@ -290,10 +422,7 @@ class Model:
             ]
             raise ValueError(f"The artifact was not built for the shapes {given}. It holds: {'; '.join(held)}.")
         if shapes != self._selected:
-            extents = [(c_int64 * len(shape))(*shape) for shape in shapes]
-            pointers = (c_void_p * len(shapes))(*map(ctypes.addressof, extents))
-            ranks = (c_int * len(shapes))(*map(len, shapes))
-            self._check(self._c["select"](self._context, ranks, pointers))
+            self._check(self._c["select"](self._context, *self._shapes.arguments(shapes)))
             self._selected = shapes
         return self._variants[shapes]
 
@@ -419,8 +548,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         found = manifest["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ModelError(f"{folder} has no readable manifest.json ({error}). Copy the whole artifact.") from None
-    if found != FORMAT:
-        raise ModelError(f"The artifact has format {found!r}, and this model.py reads {FORMAT}. Use the one beside it.")
+    if found not in (FORMAT, SIZED_FORMAT):
+        reads = f"this model.py reads {FORMAT} and {SIZED_FORMAT}"
+        raise ModelError(f"The artifact has format {found!r}, and {reads}. Use the one beside it.")
     return manifest
 
 
@@ -473,6 +603,14 @@ def _functions(library: ctypes.CDLL, prefix: str) -> dict[str, Any]:
         "profile": [c_void_p, c_void_p, c_double, c_void_p],
         "trace": [c_void_p, c_void_p, _Visitor, c_void_p],
         "read_arena": [c_size_t, c_size_t, c_void_p],
+        "output": [c_int, c_void_p],
+        "selected": [c_void_p],
+        "size": [c_char_p, c_void_p],
+        "reset": [],
+        "state": [c_int, c_void_p],
+        "read_state": [c_int, c_void_p],
+        "write_state": [c_int, c_void_p, c_void_p],
+        "poison": [],
     }
     for name, arguments in added.items():
         if hasattr(library, f"{prefix}_{name}"):
