@@ -181,7 +181,8 @@ SPELT_OUT = {
     ),
     "y, y1 = ms.SkipGroupNorm<groups=2, activation=1>(x, g, b, s, b)": (
         f"""o = Constant<value_ints=[1,2]>()  u = Unsqueeze(s, o)  a = Sum(x, u, b)  t = {FIRST}(a)
-        n = GroupNormalization<num_groups=2>(t, g, b)  e = ms.QuickGelu<alpha=1.0>(n)  y = {LAST}(e)  y1 = Identity(a)""",
+        n = GroupNormalization<num_groups=2>(t, g, b)  e = ms.QuickGelu<alpha=1.0>(n)  y = {LAST}(e)
+        y1 = Identity(a)""",
         NHWC,
     ),
     f'y = ms.MultiHeadAttention<{HEADS}>(p, "", "", b)': (

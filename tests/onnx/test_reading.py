@@ -20,12 +20,12 @@ BATCHED = model(
     rest=np.array([-1]),
 )
 DETECTOR = model(
-    """(float[batch, 8, 4] x) => (int64[?, 3] kept, int64[?, ?] places, float[batch, 8, 4] other) {
+    """(float[batch, 8, 4] x) => (int64[?, 3] kept, int64[?] places, float[batch, 8, 4] other) {
         boxes = Sigmoid(x)
         best = ReduceMax<axes=[2]>(x)
         scores = Transpose<perm=[0, 2, 1]>(best)
-        [suppress] kept = NonMaxSuppression(boxes, scores)
-        [nonzero] places = NonZero(kept)
+        [suppress] kept = own.Suppress(boxes, scores)
+        [unique] places = Unique(kept)
         other = Relu(x)
     }""",
     opset=13,
@@ -76,7 +76,7 @@ def test_every_unsupported_node_is_listed_even_while_a_dimension_is_open():
     assert [(f.code, f.node) for f in read(DETECTOR).findings] == [
         ("unbound-dimension", None),
         ("unsupported", "suppress"),
-        ("unsupported", "nonzero"),
+        ("unsupported", "unique"),
     ]
 
 
@@ -104,7 +104,7 @@ def test_an_inner_input_takes_its_shape_from_the_models_own():
 
 
 def test_nodes_out_of_order_are_sorted_and_dead_ones_dropped():
-    proto = model("(float[2] x) => (float[2] y) { y = Neg(a) dead = NonZero(x) a = Abs(x) }")
+    proto = model("(float[2] x) => (float[2] y) { y = Neg(a) dead = Unique(x) a = Abs(x) }")
     assert evaluate(read(proto).workloads[0], {"x": np.float32([-1, 2])})[0].tolist() == [-1, -2]
 
 

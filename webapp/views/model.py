@@ -64,7 +64,7 @@ def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
     placed = findings.of_run(run, [one for one in run.findings if one.node], {task.name: task.pk for task in tasks})
     flags: dict[str, str] = {}
     for finding, _ in placed:
-        flags.setdefault(finding.node or "", finding.severity)
+        flags = dict.fromkeys((finding.node or "", *finding.other_nodes), finding.severity) | flags
     placed.sort(key=lambda pair: (node is None or pair[0].node != node.name, pair[0].fix is None))
     return {
         "drawing": drawing.draw(structure, view, run.reading, shade, flags, position),

@@ -7,7 +7,7 @@ from compiler.frontend.onnx.contrib import contributes
 from compiler.frontend.onnx.node import Node, Unsupported
 from compiler.ir import arith, sizes
 from compiler.ir.dtype import INDEX
-from compiler.ir.expr import TRUE, ZERO, Expr
+from compiler.ir.expr import TRUE, Expr
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import attention
 from compiler.ops.attention import join_heads, split_heads
@@ -218,6 +218,8 @@ def group_query_attention(
     if (past_key is None) != (past_value is None):
         raise ValueError("past keys and past values must come together")
     past = past_key.shape[2] if past_key else 0
+    # A lone sequence's state grows in place, which holds only while it has no padding.
+    appends = past_key is not None and past_key.name in node.constants.state and batch == 1
     keys = _cache_length(node, total, past, length)
     last = reshape(last_keys, (batch,), name)
 
@@ -225,7 +227,7 @@ def group_query_attention(
         return arith.clamp(arith.cast(last[b], INDEX) + 1, 1, keys)
 
     def start(b: Expr) -> Expr:
-        return arith.clamp(end(b) - length, 0, past) if past_key else ZERO
+        return sizes.expression(past) if appends else arith.clamp(end(b) - length, 0, past)
 
     if node["do_rotary"]:
         if cos is None or sin is None:
@@ -241,7 +243,9 @@ def group_query_attention(
 
         how = (cos, sin, row, cos.shape[-1], bool(node["rotary_interleaved"]), name)
         query, key = attention.rotate(query, *how), attention.rotate(key, *how)
-    if past_key and past_value:
+    if past_key and past_value and appends:
+        key, value = concat([past_key, key], 2, name), concat([past_value, value], 2, name)
+    elif past_key and past_value:
         key, value = (_inserted(old, new, start, keys, name) for old, new in ((past_key, key), (past_value, value)))
     added = bias and broadcast_to(bias, (batch, heads, length, bias.shape[-1]), name)
 
@@ -263,20 +267,24 @@ def group_query_attention(
     weights = attention.weights(attention.scores(query, key, score, name), sinks, name)
     mixed = attention.weighted(weights, value, name)
 
-    def unless_blind(b: Expr, h: Expr, i: Expr, c: Expr) -> Expr:
-        """The window of a query far into the padding holds no key."""
-        return arith.select(start(b) + i - window < end(b) - 1, mixed[b, h, i, c], 0)
+    def result(b: Expr, h: Expr, i: Expr, c: Expr) -> Expr:
+        sees_any = start(b) + i - window < end(b) - 1 if window > 0 else TRUE  # not so far into the padding
+        is_in_order = arith.equal(arith.maximum(end(b) - length, 0), past) if appends else TRUE
+        return arith.select(is_in_order, arith.select(sees_any, mixed[b, h, i, c], 0), math.nan)
 
-    return [join_heads(compute(mixed.shape, unless_blind, name) if window > 0 else mixed, name), key, value]
+    return [join_heads(compute(mixed.shape, result, name), name), key, value]
 
 
 def _cache_length(node: Node, total: Tensor, past: int, length: int) -> int:
     """A cache that has room for the new keys keeps its length."""
-    if (known := node.constants.value(total)) is None:
+    if (known := node.constants.numbers(total)) is None:
         return past + length
-    if not length <= known.item() <= past + length:
-        raise ValueError(f"the total length, {known.item()}, does not fit {past} past keys and {length} new ones")
-    return max(known.item(), past)
+    wanted = sizes.whole(known.item())
+    if sizes.most(wanted - past) <= 0 <= sizes.most(wanted - length):
+        return past
+    if not sizes.agree(wanted, past + length):
+        raise ValueError(f"the total length, {wanted}, does not fit {past} past keys and {length} new ones")
+    return past + length
 
 
 def _inserted(past: Tensor, new: Tensor, start: Callable[[Expr], Expr], keys: int, name: str) -> Tensor:
