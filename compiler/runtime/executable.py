@@ -68,7 +68,9 @@ class Executable:
         return [data.view(port.buffer.dtype.numpy).reshape(port.shape) for port, data in zip(self.outputs, results)]
 
     def _run_sized(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        arrays = [np.require(x, port.buffer.dtype.numpy, "AC") for port, x in zip(self.inputs, inputs, strict=True)]
+        arrays = [
+            np.require(x, port.buffer.dtype.numpy, ["A", "C"]) for port, x in zip(self.inputs, inputs, strict=True)
+        ]
         self._session.select([array.shape for array in arrays])
         dtypes = [port.buffer.dtype.numpy for port in self.outputs]
         rooms = [math.prod(self._session.output_shape(n)) * dtype.itemsize for n, dtype in enumerate(dtypes)]
@@ -89,7 +91,7 @@ class Executable:
 
     def write_state(self, state: Mapping[str, np.ndarray]) -> None:
         for number, port in enumerate(self.state):
-            array = np.require(state[port.name], port.buffer.dtype.numpy, "AC")
+            array = np.require(state[port.name], port.buffer.dtype.numpy, ["A", "C"])
             if array.ndim != self._ranks[number]:
                 raise ValueError(f"The state {port.name!r} has {self._ranks[number]} axes, not {array.ndim}.")
             self._session.write_state(number, array)

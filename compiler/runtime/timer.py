@@ -1,6 +1,6 @@
 """Runs and times one kernel's candidates on a device, keeping its buffers from one candidate to the next."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 
@@ -45,13 +45,19 @@ class Candidate:
         self._backend, self._runner, self._program, self._memory = backend, runner, program, memory
         self.run_ms: float | None = None  # of the last `run`: rough, and cold if it was the first
 
-    def run(self) -> list[np.ndarray]:
-        """The kernel's outputs, flat. An element that it fails to write has every bit set: NaN, or -1."""
-        outputs = self._program.kernel.outputs
-        for buffer in (*outputs, *self._program.workspaces):
-            self._backend.poison(self._memory[buffer], _size(buffer))
+    def run(self, used: Mapping[Buffer, int] | None = None) -> list[np.ndarray]:
+        """The kernel's outputs, flat. An element that it fails to write has every bit set: NaN, or -1.
+
+        Of the buffers in `used`, only so many elements are poisoned and returned.
+        """
+        outputs, ends = self._program.kernel.outputs, used or {}
+        sizes = {
+            b: min(_size(b), ends.get(b, b.size + 1) * b.dtype.bytes) for b in (*outputs, *self._program.workspaces)
+        }
+        for buffer, size in sizes.items():
+            self._backend.poison(self._memory[buffer], size)
         self.run_ms = self._runner.run() * 1e3
-        return [self._backend.read(self._memory[b], _size(b)).view(b.dtype.numpy)[: b.size] for b in outputs]
+        return [self._backend.read(self._memory[b], sizes[b]).view(b.dtype.numpy)[: b.size] for b in outputs]
 
     def _rotate_weights(self, copies: np.ndarray) -> None:
         packings = {buffer for packing in self._program.packings for buffer in packing.outputs}
@@ -124,6 +130,14 @@ class KernelTimer:
             module = Module(program, binary, prefix)
             runner = stack.enter_context(closing(backend.bind(module, [memory[buffer] for buffer in used])))
             yield Candidate(backend, runner, program, memory)
+
+    def rewrite(self, inputs: Mapping[Buffer, np.ndarray]) -> None:
+        """Other flat values for some inputs that are no constants. Those that it holds already cost nothing."""
+        for buffer, array in inputs.items():
+            if not buffer.constant and not np.may_share_memory(array, self._arrays[buffer]):
+                self._arrays[buffer] = array
+                if buffer in self._own and array.size:
+                    self._backend.write(self._own[buffer], array.view(np.uint8))
 
     def _place(self, buffer: Buffer, array: np.ndarray | None) -> Any:
         memory = self._backend.allocate(_size(buffer))

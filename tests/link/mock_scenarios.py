@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,11 @@ from compiler import codegen, link, runtime
 from compiler.graph import Call, Graph, Port
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT32
+from compiler.ir.dtype import FLOAT32, INT32
 from compiler.ir.expr import Var
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Loop, Program, TensorMap
+from compiler.ir.ports import Form, Role, Sizing
 from compiler.link.shipped import model
 from compiler.targets.profiles import PROFILES
 
@@ -42,6 +44,20 @@ def write(out):
     x, bias, between, y = (Buffer(name, FLOAT32, SIZE) for name in "xbty")
     calls = Call(program.kernel, (x, bias), (between,)), Call(program.kernel, (between, bias), (y,))
     graph = Graph("twice", (Port("x", (SIZE,), x),), (Port("y", (SIZE,), y),), calls, {bias: BIAS})
+    link.write_artifact(out, [graph], {program.kernel.hash: program}, PROFILES["h100"])
+
+
+def write_sized(out):
+    """`total` is state, to which a run adds `x[n]`. `seen` is the sizes as a kernel reads them, added to zeros."""
+    program, ends = addition(), {"n": (0, SIZE), "width": (SIZE, SIZE)}
+    x, total, zeros, y, after = (Buffer(name, FLOAT32, SIZE) for name in ("x", "total", "zeros", "y", "after"))
+    sizes, seen = Buffer("sizes", INT32, SIZE), Buffer("seen", INT32, SIZE)
+    pairs = {y: (x, total), after: (x, total), seen: (sizes, zeros)}
+    calls = tuple(Call(program.kernel, operands, (result,)) for result, operands in pairs.items())
+    part, state = Form((SIZE,), ("n",)), Form((SIZE,), ("width",), Role.STATE)
+    forms = (part, state, Form((2,), (2,), Role.SIZES)), (part, Form((SIZE,), (1,)), replace(state, becomes="total"))
+    ports = [tuple(Port(b.name, (SIZE,), b) for b in side) for side in ((x, total, sizes), (y, seen, after))]
+    graph = Graph("sums", *ports, calls, {zeros: 0 * BIAS}, sizing=Sizing(ends, *forms))
     link.write_artifact(out, [graph], {program.kernel.hash: program}, PROFILES["h100"])
 
 
@@ -91,6 +107,23 @@ def device_arrays(folder):
             np.testing.assert_array_equal(y.host, X + n + BIAS + BIAS)
         np.testing.assert_array_equal(loaded.run({"x": ByDlpack(X)})["y"], WANT)
     assert counter("live").value == 0
+
+
+def run_time_sizes(folder):
+    write_sized(folder.with_name("sized"))
+    with model.load(folder.with_name("sized")) as loaded:
+        for step, n in enumerate([SIZE, 7, 7, 7, 5, 0], 1):
+            x, y = OnDevice(X, step % 3, shape=(n,)), OnDevice(-9, shape=(n,))
+            got = loaded.run({"x": x if step % 2 else X[:n]}, {"y": y})
+            np.testing.assert_allclose(y.host, [*step * X[:n], *[-9] * (SIZE - n)], rtol=1e-6)
+            assert got["seen"].tolist() == [n]
+        assert [counter(name).value for name in ("instantiated", "words")] == [2, 5]  # a graph for each way round
+        loaded.write_state({"total": BIAS})
+        loaded.profile({"x": X}, 0)
+        np.testing.assert_array_equal(loaded.read_state()["total"], BIAS)
+        loaded.reset()
+        np.testing.assert_array_equal(loaded.run({"x": X})["y"], X)
+    assert counter("live").value == 0 and ctypes.CDLL("libcuda.so.1").mock_depth() == 0
 
 
 def inspection(folder):

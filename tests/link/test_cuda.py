@@ -34,7 +34,9 @@ def mocked(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("scenario", ["host_arrays", "device_arrays", "inspection", "refusals", "too_old", "timer"])
+@pytest.mark.parametrize(
+    "scenario", ["host_arrays", "device_arrays", "run_time_sizes", "inspection", "refusals", "too_old", "timer"]
+)
 def test_on_a_mock_driver(mocked, scenario):
     environment = {**os.environ, "LD_LIBRARY_PATH": str(mocked)}
     run(sys.executable, "-m", "tests.link.mock_scenarios", scenario, mocked / "artifact", cwd=ROOT, env=environment)
