@@ -109,7 +109,7 @@ def load(folder: Path, **options: Any) -> Any:
 
 def host_timer(run: Callable[[], object], seconds: float = 0.15) -> Timer:
     def sample() -> float:
-        _wait_until_idle()
+        wait_until_idle()
         run()  # wakes this contender's threads
         times: list[float] = []
         while len(times) < 3 or sum(times) < seconds:
@@ -121,7 +121,7 @@ def host_timer(run: Callable[[], object], seconds: float = 0.15) -> Timer:
     return sample
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Every contender's threads spin for a while after a run, on the cores that the next one needs."""
     for _ in range(200):
         before = time.process_time()
