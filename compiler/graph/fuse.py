@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from compiler.graph.traits import MOST_DEPTH, MOST_OPERANDS, arithmetic, is_contraction, is_view, operands
 from compiler.ir.choice import is_choice
-from compiler.ir.expr import Expr, Read, Reduce, Var
+from compiler.ir.expr import Expr, Op, Read, Reduce, Var
 from compiler.ir.index import volume
 from compiler.ir.prove import is_static
-from compiler.ir.rewrite import nodes, substitute
+from compiler.ir.rewrite import nodes, sizes_in, substitute
 from compiler.ir.tensor import Tensor, topological
 
 # These keep one kernel's expression, and so its compile time, bounded.
@@ -118,6 +118,8 @@ class _Fusion:
             return True
         if is_choice(tensor.body) or any(is_choice(use.group.root.body) for use in uses):
             return False  # a choice has a kernel to itself, and reads its items again and again
+        if any(_divides_by_size(index) for use in uses for index in use.indices):
+            return False  # its reader's axes would hide its own
         if isinstance(tensor.body, Reduce):
             return _joins(tensor, uses)
         if tensor in self.epilogues and tensor.size <= uses[0].count:
@@ -140,6 +142,11 @@ class _Fusion:
             return True
         is_prologue = len(uses) == 1 and all(producer.body is None for producer in tensor.producers)
         return is_prologue and arithmetic(tensor) <= _CHEAP
+
+
+def _divides_by_size(index: Expr) -> bool:
+    divisions = (node for node in nodes(index) if isinstance(node, Op) and node.op in ("floordiv", "floormod"))
+    return any(node.vars and sizes_in(node.args[1]) for node in divisions)
 
 
 def _has_room(tensor: Tensor, use: _Use) -> bool:

@@ -28,7 +28,7 @@ class Varying:
         self.in_place = {tensor for tensor, form in zip(workload.outputs, forms) if form.in_place}
 
     def points(self, tensor: Tensor) -> tuple[tuple[Var, ...], tuple[Expr, ...]]:
-        """The axes that a stored tensor's kernel runs over, and the element that it computes at each of their points."""
+        """The axes that a stored tensor's kernel runs over, and the element that it computes at each point."""
         appended = self.workload.appended if tensor in self.in_place else {}
         steps = [appended.get(axis, (ZERO, axis)) for axis in tensor.axes]
         return tuple(axis for _, axis in steps), tuple(

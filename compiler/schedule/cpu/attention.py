@@ -25,7 +25,7 @@ def _attention(chain: Chain, lanes: int) -> Attention | None:
     found = describe(chain)
     if found is None or 0 in found.sizes:
         return None
-    return found.along_last() if found.is_banded or volume(found.queries[-1:]) >= lanes else found
+    return found.along_last() if found.is_banded or found.limits or volume(found.queries[-1:]) >= lanes else found
 
 
 def space(chain: Chain, target: Target) -> Iterator[Knobs]:

@@ -8,13 +8,14 @@ from math import prod
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
-from compiler.ir.expr import ZERO, Expr, Load, Var
+from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.cpu import map as mapping
+from compiler.schedule.cpu.in_use import Count, InUse, count_of, most, pieces
 from compiler.schedule.cpu.product import PACK_GROUP, ProductTiling
 from compiler.schedule.cpu.tile import Tile
 from compiler.schedule.stages import ceil_div, emit_write
@@ -37,6 +38,12 @@ class _Side:
         return ceil_div(volume(self.group), self.width)
 
 
+def _steps_in_use(tiling: ProductTiling) -> Count:
+    """Iterations of the first loop over `k`."""
+    first = tiling.product.k[0]
+    return pieces(tiling.product.sum.kernel.limit(first), first.extent // tiling.digits[0][0])
+
+
 def _pack(
     b: Builder,
     tiling: ProductTiling,
@@ -49,8 +56,10 @@ def _pack(
     """Packs one block, given as its number and size in panels and in steps. `place(panel, step)` says where to."""
     product, total = tiling.product, tiling.product.sizes[3]
     assert side.packed is not None
-    over_panels = loops.block(b, "panel", *panels, side.panels)
-    over_groups = loops.block(b, "group", steps[0], ceil_div(steps[1], PACK_GROUP), ceil_div(total, PACK_GROUP))
+    used = InUse.of(side.group, product.sum.kernel.limit).with_gaps.count
+    groups = pieces(_steps_in_use(tiling) * prod(tiling.digits[0][1:]), PACK_GROUP)
+    over_panels = loops.block(b, "panel", *panels, pieces(used, side.width))
+    over_groups = loops.block(b, "group", steps[0], ceil_div(steps[1], PACK_GROUP), groups)
     along_panels = any(stride(load.index, axis) == 1 for load in loads(side.value) for axis in side.group[-1:])
     with ExitStack() as stack:
         # The loop that follows the source's memory goes inside.
@@ -74,8 +83,10 @@ def _pack_launch(tiling: ProductTiling, side: _Side, target: Target) -> Launch:
     assert side.packed is not None
     b, (batches, _, _, total) = Builder(), tiling.product.sizes
     panels, steps = min(side.panels, 16), min(ceil_div(total, PACK_GROUP), 64) * PACK_GROUP
-    grid = [batches, ceil_div(side.panels, panels), ceil_div(total, steps)]
-    with loops.shared_out(b, grid, 4 * target.threads) as (batch, across, down):
+    used = tiling.product.in_use("batch")
+    grid = [used.count, ceil_div(side.panels, panels), ceil_div(total, steps)]
+    with loops.shared_out(b, grid, 4 * target.threads) as (number, across, down):
+        batch = used.place(number)
 
         def place(panel: Expr, step: Expr) -> Expr:
             return flatten([batch, panel, step], [batches, side.panels, total]) * side.width
@@ -88,10 +99,19 @@ class _Unit:
     """Emits one block of the output."""
 
     def __init__(
-        self, b: Builder, tiling: ProductTiling, sides: list[_Side], batch: Expr, down: Expr, across: Expr
+        self,
+        b: Builder,
+        tiling: ProductTiling,
+        sides: list[_Side],
+        batch: Expr,
+        down: Expr,
+        across: Expr,
+        height: Count,
     ) -> None:
         self.b, self.tiling, self.product = b, tiling, tiling.product
         self.batch, self.down, self.across = batch, down, across
+        self.rows, self.height = tiling.rows_in_use, height  # of the block, in tiles
+        self.columns = self.product.in_use("n").with_gaps.count
         self.left, self.right = sides
         self.dtype = self.product.sum.dtype
         self.k_blocks = ceil_div(tiling.digits[0][0], tiling.depth)
@@ -104,7 +124,7 @@ class _Unit:
 
     def emit(self) -> None:
         b, tiling = self.b, self.tiling
-        _, m, n, _ = self.product.sizes
+        n = self.product.sizes[2]
         with b.loop("depth", self.k_blocks) as depth:
             if tiling.b == "task":
 
@@ -113,15 +133,31 @@ class _Unit:
 
                 _pack(b, tiling, self.right, self.batch, (self.across, tiling.block_n), (depth, tiling.steps), place)
             with (
-                loops.block(b, "tile_m", self.down, tiling.block_m, tiling.tiles[0]) as tile_m,
-                loops.block(b, "tile_n", self.across, tiling.block_n, tiling.tiles[1]) as tile_n,
+                loops.block(b, "tile_m", self.down, self.height, pieces(self.rows.count, tiling.rows)) as tile_m,
+                loops.block(b, "tile_n", self.across, tiling.block_n, pieces(self.columns, tiling.width)) as tile_n,
             ):
-                for top, rows in loops.tiles(b, tile_m, tiling.rows, m):
+                for top, rows in self._heights(tile_m):
                     for first, width in loops.tiles(b, tile_n, tiling.width, n):
                         tile = Tile(rows, width, self.product.lanes, self.product.multiply)
                         self._tile(tile, depth, (tile_m, tile_n), (top, first))
         if self.product.transposed:
             self._finish_transposed()
+
+    def _heights(self, which: Expr) -> Iterator[tuple[Expr, int]]:
+        """As `loops.tiles`. A short last tile is half as high if that is enough, and its spare rows repeat the last."""
+        rows = self.tiling.rows
+        if not self.tiling.follows_rows:
+            yield from loops.tiles(self.b, which, rows, self.product.sizes[1])
+            return
+        with self.b.either(self.rows.count - which * rows > rows // 2 if rows > 2 else TRUE) as sides:
+            for is_whole in sides:
+                yield which * rows, rows if is_whole else rows // 2
+
+    def _row(self, number: Expr) -> Expr:
+        """The place of a tile's row along `m`."""
+        if not self.tiling.follows_rows:
+            return number
+        return self.rows.place(arith.minimum(number, arith.maximum(as_index(self.rows.count), 1) - 1))
 
     def _panel_place(self, side: _Side, depth: Expr, panel: Expr, step: Expr) -> Expr:
         tiling, (batches, _, _, total) = self.tiling, self.product.sizes
@@ -131,7 +167,7 @@ class _Unit:
 
     def _sum_place(self, tiles: tuple[Expr, Expr], row: Expr, column: Expr) -> Expr:
         tiling = self.tiling
-        within = [tiles[1] - self.across * tiling.block_n, tiles[0] - self.down * tiling.block_m, row, column]
+        within = [tiles[1] - self.across * tiling.block_n, tiles[0] - self.down * self.height, row, column]
         return flatten(within, [tiling.block_n, tiling.block_m, tiling.rows, tiling.width])
 
     @contextmanager
@@ -141,7 +177,7 @@ class _Unit:
         lines = rolled - tiling.by_lines
         is_dense = prod(extents[rolled:]) * tiling.width * self.dtype.bytes >= self._turns(tiles)[0] * costs.CACHE_LINE
         with ExitStack() as stack:
-            digits = [stack.enter_context(loops.block(b, "k", depth, tiling.depth, extents[0]))]
+            digits = [stack.enter_context(loops.block(b, "k", depth, tiling.depth, _steps_in_use(tiling)))]
             for level, extent in enumerate(extents[1:], 1):
                 if level == (rolled if is_dense else lines):
                     self._prefetch_weights(depth, tiles, digits)
@@ -153,6 +189,9 @@ class _Unit:
     def _turns(self, tiles: tuple[Expr, Expr]) -> tuple[int, Expr]:
         """How many tiles in a row use one piece of a panel, and which of them this is."""
         tiling = self.tiling
+        if self.rows.varies:
+            least = pieces(as_index(self.rows.count).lo, tiling.rows)
+            return min(max(most(least), 2), tiling.block_m), tiles[0] - self.down * self.height
         if tiling.major == "n" and self.k_blocks == 1:
             return tiling.tiles[0], tiles[0]
         return tiling.block_m, tiles[0] - self.down * tiling.block_m
@@ -178,7 +217,7 @@ class _Unit:
             share = ceil_div(tiling.rows, tiling.block_n)
             first = (tiles[0] + 1) * tiling.rows + (tiles[1] - self.across * tiling.block_n) * share
             for row in range(share):
-                point = {**self.product.sum.at(batch=self.batch, m=first + row), **tiling.k_point(digits)}
+                point = {**self.product.sum.at(batch=self.batch, m=self._row(first + row)), **tiling.k_point(digits)}
                 loops.prefetch(self.b, rows.buffer, substitute(rows.index, point))
 
     def _prefetch_epilogue(self, tile: Tile, corner: tuple[Expr, Expr]) -> None:
@@ -189,7 +228,7 @@ class _Unit:
             if whole and stride(access.index, c.n[-1]) == 1 and not loads(access.index):
                 with self.b.loop("row", tile.rows, Loop.UNROLL) as row:
                     for column in range(0, tile.width, costs.CACHE_LINE // access.dtype.bytes):
-                        point = c.at(batch=self.batch, m=corner[0] + row, n=corner[1] + column)
+                        point = c.at(batch=self.batch, m=self._row(corner[0] + row), n=corner[1] + column)
                         loops.prefetch(self.b, access.buffer, substitute(access.index, point))
 
     def _tile(self, tile: Tile, depth: Expr, tiles: tuple[Expr, Expr], corner: tuple[Expr, Expr]) -> None:
@@ -205,9 +244,12 @@ class _Unit:
         with self._steps(depth, tiles) as digits:
             point = {**self.product.sum.at(batch=self.batch), **tiling.k_point(digits)}
 
+            def bind_at(side: _Side, which: int, within: Expr) -> dict[Var, Expr]:
+                return dict(bind(side.group, corner[1] + within if which else self._row(corner[0] + within)))
+
             def reader(side: _Side, which: int) -> Callable[[Expr], Expr]:
                 if (packed := side.packed) is None:
-                    return lambda within: substitute(side.value, {**point, **bind(side.group, corner[which] + within)})
+                    return lambda within: substitute(side.value, point | bind_at(side, which, within))
                 start = self._panel_place(side, depth, tiles[which], flatten(digits, tiling.digits[0]))
                 return lambda within: packed[start + within]
 
@@ -222,7 +264,7 @@ class _Unit:
 
     def _write(self, row: Expr, column: Expr, total: Expr) -> None:
         c = self.product.sum
-        point = {**c.at(batch=self.batch, m=row, n=column), c.kernel.reductions[0].results[0]: total}
+        point = {**c.at(batch=self.batch, m=self._row(row), n=column), c.kernel.reductions[0].results[0]: total}
         for write in c.kernel.writes:
             emit_write(self.b, write, point)
 
@@ -232,10 +274,11 @@ class _Unit:
             spilled = b.allocate("finished", self.dtype, tile.size)
             for row, column in tile.cells(b):
                 b.store(spilled, tile.slot(row, column), acc[tile.slot(row, column)])
-            acc, cells = (
-                spilled,
-                tile.cells_abreast(b) if self.product.has_plain_epilogue else tile.cells(b, Loop.SERIAL),
-            )
+            acc, cells = spilled, tile.cells(b, Loop.SERIAL)
+            if self.tiling.follows_rows and len(self.product.sum.n) == 1:
+                cells = tile.cells_abreast(b, most_rows=1)
+            elif self.product.has_plain_epilogue and not self.tiling.follows_rows:
+                cells = tile.cells_abreast(b)
         for row, column in cells:
             self._write(corner[0] + row, corner[1] + column, acc[tile.slot(row, column)])
 
@@ -245,9 +288,9 @@ class _Unit:
         _, m, n, _ = self.product.sizes
         height, group = tiling.block_m * tiling.rows, min(PACK_GROUP, lanes)
         with (
-            loops.block(b, "panel", self.across, tiling.block_n, tiling.tiles[1]) as panel,
+            loops.block(b, "panel", self.across, tiling.block_n, pieces(self.columns, tiling.width)) as panel,
             loops.block(b, "group", panel, tiling.width // group, ceil_div(n, group)) as columns,
-            loops.block(b, "piece", self.down, ceil_div(height, lanes), ceil_div(m, lanes)) as piece,
+            loops.block(b, "piece", self.down, ceil_div(height, lanes), pieces(self.rows.count, lanes)) as piece,
         ):
             start = (panel - self.across * tiling.block_n) * height * tiling.width - panel * tiling.width
             for _, count in loops.tiles(b, columns, group, n):
@@ -283,13 +326,25 @@ def lower(kernel: Kernel, target: Target, tiling: ProductTiling) -> Program:
                     else _pack_launch(tiling, side, target)
                 )
     b = Builder()
-    blocks = [ceil_div(tiling.tiles[0], tiling.block_m), ceil_div(tiling.tiles[1], tiling.block_n)]
+    across = pieces(product.in_use("n").with_gaps.count, tiling.block_n * tiling.width)
+    (down, height), batches = _row_blocks(tiling, target, most(across)), product.in_use("batch")
     order = 1 if tiling.major == "m" else -1
-    with loops.shared_out(b, [product.sizes[0], *blocks[::order]], most_tasks(target)) as (batch, *position):
-        _Unit(b, tiling, sides, batch, *position[::order]).emit()
+    with loops.shared_out(b, [batches.count, *[down, across][::order]], most_tasks(target)) as (batch, *position):
+        top, left = position[::order]
+        _Unit(b, tiling, sides, batches.place(batch), top, left, height).emit()
     workspaces = tuple(copy.outputs[0] for copy in copies if not copy.outputs[0].constant)
     packings = tuple(copy for copy in copies if copy.outputs[0].constant)
     return Program(kernel, (*launches, b.finish("contract")), workspaces, packings)
+
+
+def _row_blocks(tiling: ProductTiling, target: Target, across: int) -> tuple[Count, Count]:
+    """The number of blocks of rows, and their tiles. At run time they are made equal, and enough for all threads."""
+    tiles = pieces(tiling.rows_in_use.count, tiling.rows)
+    if not tiling.follows_rows:
+        return pieces(tiles, tiling.block_m), tiling.block_m
+    least = ceil_div(target.threads, across * tiling.product.sizes[0])
+    blocks = arith.maximum(as_index(pieces(tiles, tiling.block_m)), least)
+    return count_of(blocks), count_of(arith.minimum(as_index(pieces(tiles, blocks)), tiling.block_m))
 
 
 def most_tasks(target: Target) -> int:

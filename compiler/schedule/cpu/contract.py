@@ -13,12 +13,14 @@ from compiler.ir.loop import Program
 from compiler.ir.rewrite import loads
 from compiler.schedule.cpu import blocked, costs, tile, windows
 from compiler.schedule.cpu import map as mapping
-from compiler.schedule.cpu.product import Product, ProductTiling, product_of, tiling_of
+from compiler.schedule.cpu.product import Product, ProductTiling, product_of, shared_product, tiling_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 _FEW_STEPS = 8
+_ROOMY_ROWS = 512  # Blocks shrink to fit the rows in use, so they may be planned for this many.
+_MANY_ROWS = 2520  # which every height of tile divides
 _IN_PLACE = 2.5  # the most cycles that reading one vector in place may cost
 
 
@@ -27,7 +29,8 @@ def _placements(product: Product) -> tuple[list[str], list[str]]:
     c, (_, m, n, _) = product.sum, product.sizes
     if c.a.load is c.a.value:
         strided = stride(c.a.load.index, product.k[-1]) != 1 and not product.a_slides
-        left = ["direct", "panels"] if m > 1 and (strided or n >= 512) else ["direct"]
+        packs = m > 1 and (strided or (n >= 512 and not product.in_use("m").varies))
+        left = ["direct", "panels"] if packs else ["direct"]
     else:
         left = ["staged", "direct"] if n <= 4 * product.lanes else ["staged"]
     if c.b.constant:
@@ -43,6 +46,9 @@ def _placements(product: Product) -> tuple[list[str], list[str]]:
 
 def _products(kernel: Kernel, target: Target) -> Iterator[tuple[bool, Product]]:
     """Lanes follow the output, or go across it where that leaves them idle or makes packing dear."""
+    if shared := shared_product(kernel, target):
+        yield shared
+        return
     usual, swapped = product_of(kernel, target, False), product_of(kernel, target, True)
     if usual is not None:
         yield False, usual
@@ -54,7 +60,8 @@ def _products(kernel: Kernel, target: Target) -> Iterator[tuple[bool, Product]]:
 
 
 def _blockings(product: Product, target: Target, rows: int, vectors: int) -> Iterator[tuple[int, int, int, str]]:
-    batches, m, n, k = product.sizes
+    batches, m, n, k = product.typical
+    m = min(product.sizes[1], max(m, _ROOMY_ROWS))
     width, size = vectors * product.lanes, product.sum.dtype.bytes
     down, across = ceil_div(m, rows), ceil_div(n, width)
     multiple = product.lanes // gcd(product.lanes, rows) if product.transposed else 1
@@ -73,6 +80,9 @@ def _blockings(product: Product, target: Target, rows: int, vectors: int) -> Ite
             sums = block_n * width * size * block_m * rows if k_blocks > 1 or product.transposed else 0
             blocks = ceil_div(down, block_m), ceil_div(across, block_n)
             idle = batches * prod(blocks) < min(target.threads, across) and batches * m * n * k > 1 << 22
+            if product.in_use("m").varies and product.constant_weights:
+                # At few rows, threads must share out the weights.
+                idle = batches * blocks[1] % min(target.threads, across) > 0 and block_n > 1
             if (panels <= target.l2_bytes or block_n == 1) and sums <= target.l2_bytes and not idle:
                 for major in ("m", "n")[: 1 + (min(blocks) > 1)]:
                     yield block_m, block_n, k_blocks, major
@@ -81,6 +91,9 @@ def _blockings(product: Product, target: Target, rows: int, vectors: int) -> Ite
 def _shapes(product: Product, target: Target) -> list[tuple[int, int]]:
     """The best tiles, and a narrower one if with those several threads would have to fetch the same weights."""
     _, m, n, _ = product.sizes
+    if shared_product(product.sum.kernel, target):
+        ((rows, vectors),) = tile.shapes(target, _MANY_ROWS, n, product.sum.dtype, 1)
+        return [(min(rows, m), vectors)]
     ranked = tile.shapes(target, m, n, product.sum.dtype, 8)
     narrowest = min(vectors for _, vectors in ranked[:3])
     is_shared = product.constant_weights and ceil_div(n, narrowest * product.lanes) < target.threads
@@ -107,12 +120,14 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
 @lru_cache(maxsize=1024)
 def _reading(product: Product, target: Target, side: str, mode: str) -> tuple[float, float, float, int]:
     """Cycles to prepare an operand in a launch, to pack one vector of it and to read one in place; and its bytes."""
-    c, (batches, m, n, k) = product.sum, product.sizes
+    c, (batches, m, n, k) = product.sum, product.typical
     operand, group, extent = (c.a, c.m, m) if side == "a" else (c.b, c.n, n)
     full = batches * extent * k * c.dtype.bytes
     if mode == "staged":
         copy = product.staged(side)[0]
-        return 0.0 if operand.constant else mapping.best(copy, target)[1], 0.0, 0.0, copy.outputs[0].bytes
+        share = batches * extent / (product.sizes[0] * volume(group))
+        cycles = 0.0 if operand.constant else mapping.best(copy, target)[1]
+        return cycles * share, 0.0, 0.0, round(copy.outputs[0].bytes * share)
     accesses = loads(operand.value)
     if mode == "direct":
         extra = costs.vector_cycles([operand.value], (), group if side == "b" else (), product.lanes) - 0.5
@@ -142,7 +157,7 @@ def _reading(product: Product, target: Target, side: str, mode: str) -> tuple[fl
 @lru_cache(maxsize=4096)
 def _tile_work(product: Product, rows: int, vectors: int, unroll: int) -> tuple[float, int]:
     """Cycles in the tiles' inner loops if every load hit the first cache, and how many tiles there are."""
-    batches, m, n, k = product.sizes
+    batches, m, n, k = product.typical
     tiles = batches * ceil_div(m, rows) * ceil_div(n, vectors * product.lanes)
     entries = volume(product.k[:-1]) if product.k[-1].extent > unroll else 0
     dtype, grouped = product.sum.dtype, product.multiply is not arith.mul
@@ -161,23 +176,24 @@ def _rows_share_a_set(product: Product) -> bool:
 
 def _far_bytes(tiling: ProductTiling, target: Target, a_bytes: float, b_bytes: float) -> float:
     """What one batch reads from beyond a core's own caches."""
-    down, across = ceil_div(tiling.tiles[0], tiling.block_m), ceil_div(tiling.tiles[1], tiling.block_n)
+    tiles_m = ceil_div(tiling.product.typical[1], tiling.rows)
+    down, across = ceil_div(tiles_m, tiling.block_m), ceil_div(tiling.tiles[1], tiling.block_n)
     a_block, b_block = a_bytes / down, b_bytes / across
     room = 0.48 * target.l2_bytes - 0.5 * b_block / tiling.k_blocks * tiling.fetches_weights
     if b_block / tiling.k_blocks > room:
-        return a_bytes * across + b_bytes * tiling.tiles[0]
+        return a_bytes * across + b_bytes * tiles_m
     passing = b_block / tiling.k_blocks
     a_stays = a_bytes + passing <= room or (tiling.major == "m" and a_block + passing <= room)
     b_stays = b_bytes <= room or (tiling.major == "n" and b_block <= room)
     sides = [(down, a_block), (across, b_block)][:: 1 if tiling.major == "m" else -1]
-    each_thread_once = costs.shared_out_bytes(target.threads / tiling.product.sizes[0], *sides)
+    each_thread_once = costs.shared_out_bytes(target.threads / tiling.product.typical[0], *sides)
     return max(a_bytes * (1 if a_stays else across) + b_bytes * (1 if b_stays else down), each_thread_once)
 
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     tiling = tiling_of(kernel, target, knobs)
     product, rows, vectors = tiling.product, tiling.rows, tiling.vectors
-    batches, m, n, k = product.sizes
+    batches, m, n, k = product.typical
     a_launch, _, a_extra, a_bytes = _reading(product, target, "a", tiling.a)
     b_launch, b_pack, b_extra, b_bytes = _reading(product, target, "b", tiling.b)
     if tiling.k_blocks * _FEW_STEPS >= k:
@@ -185,7 +201,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     if tiling.a == "direct" and rows > 4 and _rows_share_a_set(product):
         a_extra += 0.03
     inner, tiles = _tile_work(product, rows, vectors, tiling.unroll)
-    tiles_m, tiles_n = tiling.tiles
+    tiles_m, tiles_n = ceil_div(m, rows), tiling.tiles[1]
     down, across = ceil_div(tiles_m, tiling.block_m), ceil_div(tiles_n, tiling.block_n)
     size = product.sum.dtype.bytes
     panel_bytes = tiling.width * size * k / tiling.k_blocks
@@ -210,12 +226,15 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
         b_pack += 20 / (tiling.block_n * vectors) * (b_bytes > target.l2_bytes)  # a miss at the start of each short run
     packing = b_pack * batches * down * k * ceil_div(n, product.lanes)
     units = batches * down * across
-    uneven = down * tiling.block_m / tiles_m * across * tiling.block_n / tiles_n
+    height = ceil_div(tiles_m, down) if tiling.follows_rows else min(tiling.block_m, tiles_m)
+    uneven = down * height / tiles_m * across * tiling.block_n / tiles_n
     work = (inner + stalls + ends + packing + 50 * units) * (1 + (uneven - 1) * min(1, 2 * target.threads / units))
     compute = costs.launch_cycles(target, work, ceil_div(units, ceil_div(units, blocked.most_tasks(target))))
-    cycles = costs.overlap(compute, costs.memory_cycles(target, kernel.traffic)) + a_launch + b_launch
+    share = batches * m / prod(product.sizes[:2])
+    cycles = costs.overlap(compute, costs.memory_cycles(target, kernel.traffic * share)) + a_launch + b_launch
     features = {"inner": inner, "near": near, "far": far, "ends": ends, "packing": packing + a_launch + b_launch}
-    return Estimate(cycles / costs.HERTZ, {**features, "units": units, "block": panel_bytes * tiling.block_n})
+    # Other families are estimated at the capacity.
+    return Estimate(cycles / share / costs.HERTZ, {**features, "units": units, "block": panel_bytes * tiling.block_n})
 
 
 def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:

@@ -1,7 +1,7 @@
 """A rough model of a CPU core, which the families' estimates share. Work is counted in cycles of one thread."""
 
 from collections.abc import Iterable, Sequence
-from math import lcm
+from math import lcm, prod
 
 from compiler.ir.arith import MATHS
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX, DType
@@ -117,7 +117,8 @@ def shared_out_bytes(threads: float, outer: tuple[int, float], inner: tuple[int,
 
 def worth_streaming(kernel: Kernel, target: Target) -> bool:
     """Whether the outputs are so large that the caches could not keep them for whoever reads them next."""
-    return sum(buffer.bytes for buffer in kernel.outputs) >= max(target.l3_bytes // 2, 8 << 20)
+    least = prod(limit.lo / axis.extent for axis, limit in kernel.limits.items())
+    return least * sum(buffer.bytes for buffer in kernel.outputs) >= max(target.l3_bytes // 2, 8 << 20)
 
 
 def launch_cycles(target: Target, work: float, tasks: int) -> float:

@@ -1,40 +1,52 @@
 """Loop shapes that the CPU families share. A ragged end gets its own copy of the code, so that nothing is masked."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from math import gcd, prod
+from types import MappingProxyType
 
 from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32, INDEX
 from compiler.ir.expr import FALSE, TRUE, Expr, Load, Op, Var
-from compiler.ir.index import as_index, linear, parts, stride, unflatten
+from compiler.ir.index import as_index, linear, parts, stride
 from compiler.ir.loop import Loop, Region
 from compiler.ir.rewrite import loads, nodes, substitute
 from compiler.schedule.cpu.costs import CACHE_LINE
+from compiler.schedule.cpu.in_use import Count, count_of, digits, most
 from compiler.schedule.stages import ceil_div
 
 Point = dict[Var, Expr]
+_NONE: Mapping[Var, Expr] = MappingProxyType({})
 _AHEAD = 8
 _LINE = CACHE_LINE // FLOAT32.bytes
 
 
 @contextmanager
-def block(b: Builder, name: str, which: Expr, size: int, total: int) -> Iterator[Expr]:
+def block(b: Builder, name: str, which: Expr, size: Count, total: Count) -> Iterator[Expr]:
     """A loop over block `which` of `range(total)` in blocks of `size`. Yields the position in the whole range."""
-    with b.loop(name, size, stop=total - which * size) as step:
+    stop = total - which * size
+    with b.loop(name, most(size), stop=stop if isinstance(size, int) else arith.minimum(stop, size)) as step:
         yield which * size + step
 
 
 @contextmanager
-def shared_out(b: Builder, extents: Sequence[int], tasks: int) -> Iterator[tuple[Expr, ...]]:
+def shared_out(b: Builder, extents: Sequence[Count], tasks: int) -> Iterator[tuple[Expr, ...]]:
     """Every position in a grid, shared among at most that many tasks in runs of neighbours."""
-    total = prod(extents)
-    grain = ceil_div(total, tasks)
-    with b.loop("task", ceil_div(total, grain), Loop.PARALLEL) as task, block(b, "step", task, grain, total) as flat:
-        yield unflatten(flat, extents)
+    total = count_of(prod(extents, start=as_index(1)))
+    if isinstance(total, int):
+        grain = ceil_div(total, tasks)
+        with b.loop("task", ceil_div(total, grain), Loop.PARALLEL) as task, block(b, "step", task, grain, total) as at:
+            yield digits(at, extents)
+        return
+    # Each thread starts on a run of the tasks, so those with nothing to do are spread among the others.
+    tasks = min(tasks, total.hi)
+    with b.loop("task", tasks, Loop.PARALLEL) as task:
+        first, stop = ((total * end + tasks - 1) // tasks for end in (task, task + 1))
+        with b.loop("step", ceil_div(total.hi, tasks), stop=stop - first) as step:
+            yield digits(first + step, extents)
 
 
 def tiles(b: Builder, which: Expr, size: int, total: int) -> Iterator[tuple[Expr, int]]:
@@ -64,14 +76,17 @@ def vectors(b: Builder, count: int, lanes: int, abreast: bool = False) -> Iterat
 
 
 @contextmanager
-def nest(b: Builder, axes: Sequence[Var], unrolled: int = 1) -> Iterator[Point]:
+def nest(b: Builder, axes: Sequence[Var], unrolled: int = 1, limits: Mapping[Var, Expr] = _NONE) -> Iterator[Point]:
     """A loop for each axis. The innermost ones are unrolled, up to that many iterations in all."""
     kinds = []
     for axis in reversed(axes):
         unrolled //= max(axis.extent, 1)
         kinds.append(Loop.UNROLL if unrolled else Loop.SERIAL)
     with ExitStack() as stack:
-        yield {axis: stack.enter_context(b.loop("k", axis.extent, kind)) for axis, kind in zip(axes, reversed(kinds))}
+        yield {
+            axis: stack.enter_context(b.loop("k", axis.extent, kind, limits.get(axis) if kind is Loop.SERIAL else None))
+            for axis, kind in zip(axes, reversed(kinds))
+        }
 
 
 def odd_lines(elements: int) -> int:

@@ -17,6 +17,8 @@ from compiler.ir.index import as_index, bind, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.schedule.cpu import costs, loops
+from compiler.schedule.cpu.in_use import Count, InUse, count_of, pieces
+from compiler.schedule.cpu.product import shared_product
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
@@ -51,6 +53,18 @@ class _MapTiling:
         }
         return {**extents, None: max(ceil_div(volume(self.along) // self.width, self.segment), 1)}
 
+    def grid_in_use(self, kernel: Kernel) -> list[Count]:
+        *outer, segments = self.grid(kernel)
+        extents = [
+            pieces(kernel.limit(axis), self.rows if axis is self.across else 1) for axis in outer if axis is not None
+        ]
+        used = pieces(self.length(kernel), self.segment * self.width)
+        return [*extents, count_of(arith.minimum(as_index(used), self.grid(kernel)[segments]))]
+
+    def length(self, kernel: Kernel) -> Count:
+        """How much of the vector axis is in use."""
+        return InUse.of(self.along, kernel.limit).with_gaps.count
+
 
 def _tiling(kernel: Kernel, target: Target, knobs: Knobs) -> _MapTiling:
     named = {axis.name: axis for axis in kernel.axes}
@@ -70,6 +84,7 @@ def _vector_choices(kernel: Kernel, lanes: int) -> Iterator[tuple[tuple[Var, ...
     for count in (2, 3):
         if (
             len(axes) >= count
+            and kernel.limits.keys().isdisjoint(axes[1 - count :])
             and (least := costs.period(axes[-count:], lanes) // lanes) <= 7
             and axes[-1].extent % lanes
         ):
@@ -87,6 +102,8 @@ def _row_choices(kernel: Kernel, along: tuple[Var, ...]) -> Iterator[tuple[Var |
 
 
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
+    if shared_product(kernel, target):
+        return
     lanes = costs.kernel_lanes(kernel, target)
     for along, unrolls in _vector_choices(kernel, lanes):
         for across, rows in _row_choices(kernel, along):
@@ -194,14 +211,15 @@ def _emit_stages(b: Builder, kernel: Kernel, tile: _Tile, known: dict[Expr, Expr
         with tile.cells(b) as (slot, _):
             b.assign(buffers, slot, reduction.reducer.identity)
         cheap = len(rewrite.nodes(*reduction.sources)) <= 40
-        with loops.nest(b, reduction.axes, _MOST_TAPS if cheap else 1) as inner, tile.cells(b) as (slot, point):
+        unrolled = _MOST_TAPS if cheap else 1
+        with loops.nest(b, reduction.axes, unrolled, kernel.limits) as inner, tile.cells(b) as (slot, point):
             point = with_results(slot, point | inner)
             for load in loops.far_loads(reduction.sources, reduction.axes):
                 loops.prefetch(b, load.buffer, rewrite.substitute(load.index, point))
             sources = [rewrite.substitute(rewrite.replace(source, known), point) for source in reduction.sources]
             b.assign(buffers, slot, rewrite.combine(reduction.reducer, [acc[slot] for acc in buffers], sources))
     for axes in dict.fromkeys(write.axes for write in kernel.writes):
-        with loops.nest(b, axes) as inner, tile.cells(b) as (slot, point):
+        with loops.nest(b, axes, 1, kernel.limits) as inner, tile.cells(b) as (slot, point):
             for write in kernel.writes:
                 if write.axes == axes:
                     simpler = replace(write, value=rewrite.replace(write.value, known))
@@ -212,7 +230,9 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
     tiling, b = _tiling(kernel, target, knobs), Builder()
     grid, extent = tiling.grid(kernel), volume(tiling.along)
     whole, rest = divmod(extent, tiling.width)
-    with loops.shared_out(b, list(grid.values()), knobs["tasks"]) as (*position, segment):
+    length = as_index(tiling.length(kernel))
+    used = count_of(arith.minimum(as_index(pieces(length, tiling.width)), whole))
+    with loops.shared_out(b, tiling.grid_in_use(kernel), knobs["tasks"]) as (*position, segment):
         if knobs["stream"]:
             b.intrinsic(intrinsics.STREAM_STORES)
         point = {axis: at for axis, at in zip(grid, position) if axis is not None}
@@ -221,9 +241,9 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
             loops.tiles(b, point[across], tiling.rows, across.extent) if across is not None else [(ZERO, 1)]
         ):
             corner = {**point, across: first} if across is not None else point
-            with loops.block(b, "tile", segment, tiling.segment, whole) as tile:
+            with loops.block(b, "tile", segment, tiling.segment, used) as tile:
                 _emit_tile(b, kernel, _Tile(tiling, corner, rows, tile * tiling.width, tiling.unroll, tiling.lanes))
-            with b.when(segment >= grid[None] - 1):
+            with b.when((segment >= grid[None] - 1) & (length > extent - rest)):
                 for start, count, lanes in loops.spans(rest, tiling.lanes):
                     _emit_tile(b, kernel, _Tile(tiling, corner, rows, as_index(extent - rest + start), count, lanes))
     return b.finish(name)

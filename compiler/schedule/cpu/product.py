@@ -6,16 +6,18 @@ from math import prod
 
 from compiler.ir import arith, rewrite
 from compiler.ir.expr import Expr, Var
-from compiler.ir.index import bind, flatten, stride, volume
+from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.schedule.contraction import Contraction, recognise
 from compiler.schedule.cpu import costs, narrow, windows
+from compiler.schedule.cpu.in_use import InUse
 from compiler.schedule.cpu.tile import unroll_factor
 from compiler.schedule.family import Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 PACK_GROUP = 4  # steps that are packed together, which is what one transposition yields
+_LEAST_SHARED = 1 << 10  # elements. Smaller weights may be stored in several forms.
 _LINE_STEPS = costs.CACHE_LINE // 4
 
 
@@ -34,6 +36,14 @@ class Product:
     @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
         return self.sum.sizes
+
+    def in_use(self, group: str) -> InUse:
+        return InUse.of(getattr(self.sum, group), self.sum.kernel.limit)
+
+    @cached_property
+    def typical(self) -> tuple[int, int, int, int]:
+        """The sizes at which schedules are compared."""
+        return self.in_use("batch").typical, self.in_use("m").typical, *self.sizes[2:]
 
     @cached_property
     def constant_weights(self) -> bool:
@@ -68,8 +78,8 @@ class Product:
     def staged(self, side: str) -> tuple[Kernel, Expr]:
         c = self.sum
         if side == "a":
-            return windows.stage("staged_a", c.a.value, c.m, c.k, None)
-        return windows.stage("staged_b", c.b.value, c.n, c.k, c.n[-1])
+            return windows.stage("staged_a", c.kernel, c.a.value, c.m, c.k, None)
+        return windows.stage("staged_b", c.kernel, c.b.value, c.n, c.k, c.n[-1])
 
     def panels(self, side: str, width: int) -> Kernel:
         """Packs an operand as [batch][panel][k][width]."""
@@ -93,6 +103,20 @@ def product_of(kernel: Kernel, target: Target, swap: bool) -> Product | None:
     axis = max(reversed(c.k), key=lambda axis: axis not in taps)
     c, multiply = narrow.grouped(c, axis, target)
     return Product(c, costs.lanes_of(target, [c.dtype]), multiply) if c.n else None
+
+
+def shared_product(kernel: Kernel, target: Target) -> tuple[bool, Product] | None:
+    """If its weights are also those of other sizes: whether to swap, and the product that has them as `b`.
+
+    Only `contract` then takes the kernel, with panels whose width follows from the weights alone.
+    """
+    if not any(buffer.shared and buffer.size >= _LEAST_SHARED for buffer in kernel.inputs):
+        return None
+    for swap in (False, True):
+        if (product := product_of(kernel, target, swap)) and product.constant_weights:
+            weights = [load.buffer for load in rewrite.loads(product.sum.b.value)]
+            return (swap, product) if any(one.shared and one.size >= _LEAST_SHARED for one in weights) else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -120,13 +144,24 @@ class ProductTiling:
         _, m, n, _ = self.product.sizes
         return ceil_div(m, self.rows), ceil_div(n, self.width)
 
+    @cached_property
+    def rows_in_use(self) -> InUse:
+        """Rows are taken with no gaps between them, unless vectors run along them."""
+        rows = self.product.in_use("m")
+        return rows.with_gaps if self.a == "panels" or self.product.transposed else rows
+
+    @property
+    def follows_rows(self) -> bool:
+        """Whether the tiles, and the height of the blocks, are fitted to the number of rows at run time."""
+        return self.rows_in_use.varies and self.a != "panels" and not self.product.transposed
+
     @property
     def fetches_weights(self) -> bool:
         """Whether the next block of constant weights is prefetched. Many rows make up for the wait on their own."""
         batches, _, n, k = self.product.sizes
         several = batches > 1 or self.k_blocks > 1 or self.block_n < self.tiles[1]
         large = self.b == "panels" and self.product.constant_weights and batches * n * k >= 1 << 15
-        return several and large and self.block_m > 1 and self.tiles[0] <= 64
+        return several and large and self.block_m > 1 and as_index(self.rows_in_use.count).lo <= 64 * self.rows
 
     @property
     def by_lines(self) -> bool:

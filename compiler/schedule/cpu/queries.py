@@ -11,12 +11,13 @@ from compiler.ir import arith
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32, INT32
-from compiler.ir.expr import ZERO, Expr
-from compiler.ir.index import stride
+from compiler.ir.expr import ZERO, Const, Expr
+from compiler.ir.index import as_index, stride
 from compiler.ir.loop import Launch, Loop
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.attention import DOT, WEIGHTED, Attention
 from compiler.schedule.cpu import loops
+from compiler.schedule.cpu.in_use import Count, InUse, pieces
 from compiler.schedule.cpu.product import PACK_GROUP
 from compiler.schedule.cpu.tile import Tile, unroll_factor
 from compiler.schedule.stages import ceil_div, emit_write
@@ -46,6 +47,10 @@ class AttentionTiling:
     def tiles(self) -> int:
         """Of queries."""
         return ceil_div(self.attention.sizes[1], self.width)
+
+    @property
+    def tiles_in_use(self) -> Count:
+        return pieces(InUse.of(self.attention.queries, self.attention.limit).with_gaps.count, self.width)
 
     @property
     def span(self) -> int:
@@ -83,9 +88,12 @@ class _Staged:
         b, tiling, found = self.b, self.tiling, self.tiling.attention
         keys = found.sizes[2]
 
+        used = as_index(pieces(found.limit(found.keys[0]), tiling.rows)) * tiling.rows - block * tiling.span
+        stop = None if self.along_keys or isinstance(found.limit(found.keys[0]), Const) else used
+
         def copy(count: int, first: Expr | int, value: Callable[[Expr, Expr], Expr | float]) -> None:
             shape = (self.size, count) if self.along_keys else (count, self.size)
-            for cell in Tile(*shape, tiling.lanes).cells(b, Loop.SERIAL):
+            for cell in Tile(*shape, tiling.lanes).cells(b, Loop.SERIAL, stop):
                 key, element = cell[::-1] if self.along_keys else cell
                 b.store(self.buffer, self.place(first + key, element), value(key, element))
 
@@ -133,7 +141,7 @@ class _Unit:
 
     def _tiles(self) -> Iterator["_Queries"]:
         tiling = self.tiling
-        with loops.block(self.b, "tile", self.block, tiling.block_q, tiling.tiles) as which:
+        with loops.block(self.b, "tile", self.block, tiling.block_q, tiling.tiles_in_use) as which:
             for start, count in loops.tiles(self.b, which, tiling.width, self.count):
                 yield _Queries(tiling, which - self.block * tiling.block_q, start, count)
 
@@ -316,7 +324,7 @@ class _Queries:
 
 
 def launch(tiling: AttentionTiling, target: Target) -> Launch:
-    b, grid = Builder(), [tiling.attention.sizes[0], ceil_div(tiling.tiles, tiling.block_q)]
-    with loops.shared_out(b, grid, 64 * target.threads) as (batch, block):
-        _Unit(b, tiling, batch, block).emit()
+    b, batches = Builder(), InUse.of(tiling.attention.batch, tiling.attention.limit)
+    with loops.shared_out(b, [batches.count, pieces(tiling.tiles_in_use, tiling.block_q)], 64 * target.threads) as at:
+        _Unit(b, tiling, batches.place(at[0]), at[1]).emit()
     return b.finish("attention")

@@ -12,6 +12,7 @@ from compiler.ir.loop import Program
 from compiler.ir.rewrite import combine, substitute
 from compiler.schedule.cpu import costs, row
 from compiler.schedule.cpu import map as mapping
+from compiler.schedule.cpu.product import shared_product
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -53,8 +54,12 @@ def _split(kernel: Kernel, parts: int) -> tuple[Kernel, Kernel]:
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     if len(kernel.reductions) != 1 or any(write.axes for write in kernel.writes) or not volume(kernel.axes):
         return
+    if shared_product(kernel, target):
+        return
     axes, outputs = kernel.reductions[0].axes, volume(kernel.axes)
     most = min(axes[0].extent, volume(axes) // _LEAST_PART) if axes and outputs < 256 * target.threads else 1
+    # Parts are cut from the capacity, so a sum that is often far shorter stays whole.
+    most = 1 if axes and 4 * kernel.limit(axes[0]).lo < axes[0].extent else most
     for split in sorted({1, *[n for n in (target.threads, 8 * target.threads, 64 * target.threads) if n <= most]}):
         if split > 1:
             yield {"split": split, "lanes": "outputs", "unroll": 1, "rows": 1, "tasks": 0}

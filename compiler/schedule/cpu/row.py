@@ -9,10 +9,11 @@ from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import ZERO, Expr, Load, Op, Var
-from compiler.ir.index import flatten, stride, volume
+from compiler.ir.index import as_index, flatten, stride, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Launch, Program
 from compiler.schedule.cpu import costs, loops
+from compiler.schedule.cpu.in_use import InUse, pieces
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
@@ -64,7 +65,9 @@ def _keeping(kernel: Kernel) -> tuple[Kernel, tuple[Kept, ...]]:
     for n in range(len(reductions)):
         axes = reductions[n].axes
         later = [source for r in reductions[n + 1 :] for source in r.sources] + [write.value for write in writes]
-        needed = set(rewrite.nodes(*later)) if volume(axes) <= _MOST_KEPT else set()
+        # Stages with their lanes along different axes would skip different points.
+        may_keep = volume(axes) <= _MOST_KEPT and (len(axes) == 1 or kernel.limits.keys().isdisjoint(axes))
+        needed = set(rewrite.nodes(*later)) if may_keep else set()
         values = dict.fromkeys(part for source in reductions[n].sources for part in _reusable(source, needed, axes))
         place = flatten(axes, [axis.extent for axis in axes])
         slots = {v: Buffer(f"kept{n}_{m}", v.dtype, volume(axes), Scope.SHARED)[place] for m, v in enumerate(values)}
@@ -121,20 +124,30 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     return Estimate(cycles / costs.HERTZ, {"work": work, "memory": memory, "cells": unroll * rows})
 
 
-def _sweep(b: Builder, axes: Sequence[Var], axis: Var, lanes: int, unroll: int) -> Iterator[tuple[Expr, loops.Point]]:
+def _sweep(
+    b: Builder, kernel: Kernel, axes: Sequence[Var], axis: Var, lanes: int, unroll: int
+) -> Iterator[tuple[Expr, loops.Point]]:
     """Covers the axes with tiles along `axis`. Yields, inside each run's loops, the place in the tile and the point."""
     width = lanes * unroll
     whole, rest = divmod(axis.extent, width)
-    with loops.nest(b, [other for other in axes if other is not axis]) as outer:
-        with b.loop("tile", whole) as tile, loops.vectors(b, unroll, lanes, abreast=True) as slot:
+    used = as_index(pieces(kernel.limit(axis), width))
+    with loops.nest(b, [other for other in axes if other is not axis], 1, kernel.limits) as outer:
+        with b.loop("tile", whole, stop=used) as tile, loops.vectors(b, unroll, lanes, abreast=True) as slot:
             yield slot, {**outer, axis: tile * width + slot}
         for start, count, short in loops.spans(rest, lanes):
-            with loops.vectors(b, count, short) as slot:
+            with b.when(used > whole), loops.vectors(b, count, short) as slot:
                 yield start + slot, {**outer, axis: whole * width + start + slot}
 
 
 def _reduce(
-    b: Builder, reduction: Reduction, kept: Kept, rows: list[loops.Point], lanes: int, unroll: int, ahead: list[Load]
+    b: Builder,
+    kernel: Kernel,
+    reduction: Reduction,
+    kept: Kept,
+    rows: list[loops.Point],
+    lanes: int,
+    unroll: int,
+    ahead: list[Load],
 ) -> None:
     """Adds the reduction's results to each row's point."""
     axis, reducer = _lane_axis(reduction, lanes)[0], reduction.reducer
@@ -144,7 +157,7 @@ def _reduce(
     with loops.vectors(b, unroll, lanes, abreast=True) as slot:
         for buffers in totals:
             b.assign(buffers, slot, reducer.identity)
-    for slot, inner in _sweep(b, reduction.axes, axis, lanes, unroll):
+    for slot, inner in _sweep(b, kernel, reduction.axes, axis, lanes, unroll):
         for row, buffers in zip(rows, totals):
             point = row | inner
             for load in ahead:
@@ -179,7 +192,7 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
     # The costliest stage leaves memory idle, so it is the one that fetches the next row.
     busiest = max(staged.reductions, key=lambda reduction: _lane_axis(reduction, lanes)[1])
     last = kernel.axes[-1] if kernel.axes else Var("row", 1)
-    grid = [*[axis.extent for axis in kernel.axes[:-1]], ceil_div(last.extent, together)]
+    grid = [*InUse.of(kernel.axes[:-1], kernel.limit).extents, pieces(kernel.limit(last), together)]
     with loops.shared_out(b, grid, knobs["tasks"]) as position:
         if knobs.get("stream"):
             b.intrinsic(intrinsics.STREAM_STORES)
@@ -187,17 +200,17 @@ def launch(kernel: Kernel, target: Target, knobs: Knobs, name: str) -> Launch:
             rows = [{**dict(zip(kernel.axes, position)), last: first + n} for n in range(count)]
             for reduction, stores in zip(staged.reductions, kept):
                 ahead = _next_row(staged, reduction, lanes) if knobs.get("prefetch") and reduction is busiest else []
-                _reduce(b, reduction, stores, rows, lanes, knobs["unroll"], ahead)
+                _reduce(b, kernel, reduction, stores, rows, lanes, knobs["unroll"], ahead)
             for row in rows:
-                _write(b, staged.writes, row, lanes)
+                _write(b, staged, row, lanes)
     done = b.finish(name)
     return replace(done, allocations=(*done.allocations, *[load.buffer for stores in kept for load, _ in stores]))
 
 
-def _write(b: Builder, writes: Sequence[Write], row: loops.Point, lanes: int) -> None:
-    for axes in dict.fromkeys(write.axes for write in writes):
-        group = [write for write in writes if write.axes == axes]
-        points = _sweep(b, axes, _write_axis(group[0], lanes)[0], lanes, 2) if axes and volume(axes) else []
+def _write(b: Builder, kernel: Kernel, row: loops.Point, lanes: int) -> None:
+    for axes in dict.fromkeys(write.axes for write in kernel.writes):
+        group = [write for write in kernel.writes if write.axes == axes]
+        points = _sweep(b, kernel, axes, _write_axis(group[0], lanes)[0], lanes, 2) if axes and volume(axes) else []
         for _, inner in points if axes else [(ZERO, {})]:
             for write in group:
                 emit_write(b, write, row | inner)

@@ -34,19 +34,19 @@ class Tile:
     def slot(self, row: Expr, column: Expr) -> Expr:
         return row * (self.vectors * self.lanes) + column
 
-    def cells(self, b: Builder, kind: Loop = Loop.UNROLL) -> Iterator[tuple[Expr, Expr]]:
+    def cells(self, b: Builder, kind: Loop = Loop.UNROLL, stop: Expr | None = None) -> Iterator[tuple[Expr, Expr]]:
         """Yields the row and column inside the loops over the tile, once for each run of vectors."""
-        with b.loop("row", self.rows, kind) as row:
+        with b.loop("row", self.rows, kind, stop) as row:
             for start, count, lanes in loops.spans(self.width, self.lanes):
                 with loops.vectors(b, count, lanes) as column:
                     yield row, start + column
 
-    def cells_abreast(self, b: Builder) -> Iterator[tuple[Expr, Expr]]:
+    def cells_abreast(self, b: Builder, most_rows: int = MOST_LANES) -> Iterator[tuple[Expr, Expr]]:
         """The same with a few rows as one wide vector, whose instructions alternate and so hide long latencies."""
         if (most := min(_ABREAST * self.lanes, MOST_LANES) // self.width) < 1 or self.width % self.lanes:
             yield from self.cells(b, Loop.SERIAL)
             return
-        height = unroll_factor(self.rows, most)
+        height = unroll_factor(self.rows, min(most, most_rows))
         with b.loop("row", self.rows // height) as rows, b.loop("lane", height * self.width, Loop.VECTOR) as lane:
             yield rows * height + lane // self.width, lane % self.width
 

@@ -1,7 +1,7 @@
 """Finds the sliding windows in an operand, so that it can be copied once with its padding, and never as im2col."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import gcd
 
@@ -9,7 +9,7 @@ from compiler.ir import arith, rewrite
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import INDEX
 from compiler.ir.expr import ZERO, Expr, Linear, Var
-from compiler.ir.index import flatten, linear, stride, volume
+from compiler.ir.index import as_index, flatten, linear, stride, volume
 from compiler.ir.kernel import Kernel, Write
 from compiler.schedule.stages import ceil_div
 
@@ -86,9 +86,9 @@ def copying(name: str, axes: Sequence[Var], value: Expr) -> Kernel:
 
 @lru_cache(maxsize=256)
 def stage(
-    name: str, value: Expr, positions: tuple[Var, ...], taps: tuple[Var, ...], vector: Var | None
+    name: str, whole: Kernel, value: Expr, positions: tuple[Var, ...], taps: tuple[Var, ...], vector: Var | None
 ) -> tuple[Kernel, Expr]:
-    """A kernel that evaluates the operand once at each distinct element, and the load that then stands for it.
+    """A kernel that evaluates an operand of `whole` once at each distinct element, and the load that stands for it.
 
     The copy is contiguous along `vector`: a strided window is dealt out into one row for each remainder.
     """
@@ -108,4 +108,11 @@ def stage(
         places[vector] = places.pop(vector)
     places = {axis: place for axis, place in places.items() if axis.extent > 1}
     kernel = copying(name, list(places), value)
+    # A sum's masked steps are copied too, as zeros.
+    limits = {axis: limit for axis, limit in whole.limits.items() if axis in whole.axes}
+    for window in windows:
+        last = rewrite.substitute(window.index, {window.position: whole.limit(window.position) - 1})
+        limits[window.source] = rewrite.substitute(last, {window.tap: as_index(window.tap.extent - 1)}) + 1
+    used = {axis: arith.maximum(n, 0) for axis, n in limits.items() if axis in places and n.lo < axis.extent}
+    kernel = kernel if kernel.outputs[0].constant or not used else replace(kernel, limits=used)
     return kernel, kernel.outputs[0][flatten(list(places.values()), [axis.extent for axis in places])]

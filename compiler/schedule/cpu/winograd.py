@@ -14,13 +14,14 @@ from compiler.ir.loop import Program
 from compiler.schedule.cpu import costs, patches, tile
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.convolution import WinogradTiling, convolution_of
+from compiler.schedule.cpu.product import shared_product
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
-    if (conv := convolution_of(kernel, target)) is None:
+    if (conv := convolution_of(kernel, target)) is None or kernel.limits or shared_product(kernel, target):
         return
     for patch in (2, 4):
         count = volume(conv.images) * conv.grid(patch)[0] * conv.grid(patch)[1]
