@@ -5,10 +5,10 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from threading import Lock
 from typing import Any
 
@@ -23,17 +23,19 @@ from compiler.findings import (
     errors,
     finding,
 )
-from compiler.frontend import fixes, listing
+from compiler.frontend import fixes, ladder, listing
 from compiler.frontend.primitives import script as primitives
 from compiler.frontend.reading import Question, Reading, Signature
-from compiler.frontend.script import command_line, drivers, networks, offers, syntax, versions
+from compiler.frontend.script import command_line, drivers, networks, offers, ranges, syntax, versions
 from compiler.frontend.script.interpreter import Interpreter
 from compiler.frontend.script.selection import NoWorkload, Selector, Unanswered, fingerprint, unique
 from compiler.frontend.script.session import Offer, OutOfSteps, Session
 from compiler.frontend.script.template import Config
 from compiler.frontend.script.values import MAX_SECONDS, MAX_STEPS, Dim, Failure
+from compiler.ir import formula
 from compiler.ir.blocks import BlockProgram
 from compiler.ir.manual import ManualSchedule, Template
+from compiler.ir.sizes import Undecided
 from compiler.ir.tensor import Tensor, Workload, topological
 from compiler.options import Options
 from compiler.targets.profiles import parse_target
@@ -50,33 +52,56 @@ def read(text: str, options: Options) -> Reading:
     except Rejected as rejected:
         return Reading("definition", findings=rejected.findings)
     variants = [dict(zip(options.dims, sizes)) for sizes in itertools.product(*options.dims.values())]
+    if refusal := ranges.own_schedule_refusal(options):
+        return Reading("definition", findings=(refusal,))
+    formulas, largest = _formulas(options), {name: most for name, (_, most) in options.ranges.items()}
     readings = []
     for sizes in variants:
-        readings.append(_read_once(text, tree, options, sizes))
+        readings.append(_read_once(text, tree, options, ladder.Rung(sizes | largest, {}, formulas).sizes))
         if not readings[-1].ready:
             return readings[-1]
     findings = dict.fromkeys(found for reading in readings for found in reading.findings)
-    return replace(readings[0], workloads=tuple(r.workloads[0] for r in readings), findings=tuple(findings))
+    reading = replace(readings[0], workloads=tuple(r.workloads[0] for r in readings), findings=tuple(findings))
+    if not (options.ranges or options.state):
+        return reading
+    planned = ladder.rungs(variants, options.ranges, formulas)
+    return ranges.read(
+        reading, planned, options, partial(_read_once, text, tree, options, inputs=[x.name for x in reading.inputs])
+    )
 
 
-def _read_once(text: str, tree: syntax.Syntax, options: Options, sizes: Mapping[str, int]) -> Reading:
+def _formulas(options: Options) -> dict[str, formula.Formula]:
+    return ladder.derived((), (), options.formulas)[0]
+
+
+def _read_once(
+    text: str, tree: syntax.Syntax, options: Options, sizes: Mapping[str, int], inputs: Sequence[str] = ()
+) -> Reading:
     """The arguments are the workload's function's if it can take them, and otherwise the script's command line."""
-    reading = (reader := _Reader(text, tree, options, sizes)).read()
+    reading = (reader := _Reader(text, tree, options, sizes, inputs=inputs)).read()
     if options.args is None or not reader.session.argv_reads:
         return reading
     if reading.ready or any(question.option == "dim" for question in reading.questions):
         message = "the arguments went to the workload's function, and not to the script's command line"
         note = finding(Code.AMBIGUOUS, message, "Check that they are in its order.", Origin(reader.line), "note")
         return replace(reading, findings=(*reading.findings, note))
-    return _Reader(text, tree, options, sizes, command_line=True).read()
+    return _Reader(text, tree, options, sizes, command_line=True, inputs=inputs).read()
 
 
 class _Reader:
-    """Reads the script once, at one size for each dimension."""
+    """Reads the script once, with an int or a Size for each dimension."""
 
     def __init__(
-        self, text: str, tree: syntax.Syntax, options: Options, sizes: Mapping[str, int], command_line: bool = False
+        self,
+        text: str,
+        tree: syntax.Syntax,
+        options: Options,
+        sizes: Mapping[str, int],
+        command_line: bool = False,
+        inputs: Sequence[str] = (),
     ) -> None:
+        """`inputs` names those that other sizes need, which stay inputs even if these sizes do not."""
+        self.inputs = inputs
         self.text, self.tree, self.options, self.command_line = text, tree, options, command_line
         argv = tuple(map(str, options.args or ())) if command_line else ()
         self.session = Session(
@@ -87,7 +112,9 @@ class _Reader:
         self.line = 1  # of the workload that was chosen
 
     def _again(self, sizes: Mapping[str, int]) -> "_Reader":
-        return _Reader(self.text, self.tree, self.options, {**self.session.sizes, **sizes}, self.command_line)
+        return _Reader(
+            self.text, self.tree, self.options, {**self.session.sizes, **sizes}, self.command_line, self.inputs
+        )
 
     def choose(self) -> Offer:
         self.interpreter.module(self.tree.script)
@@ -103,6 +130,9 @@ class _Reader:
                 reading = Reading("", findings=unanswered.findings, questions=(unanswered.question,))
             except (Rejected, Failure, OutOfSteps, RecursionError) as error:
                 reading = self._refusal(error)
+            except Undecided as undecided:
+                raise ranges.Unsettled(undecided, self.session.line) from None
+            self._check_settled(reading)
             if reading.format:  # read again, with the sizes that --shape gives
                 return reading
             self._notice_variables()
@@ -116,6 +146,12 @@ class _Reader:
             suggested={key: value for key, (value, _) in self.session.suggested.items()},
             schedule_line=self.session.schedule_line,
         )
+
+    def _check_settled(self, reading: Reading) -> None:
+        """Raises Unsettled, unless only driver code needed one size of a range."""
+        for line, undecided in self.session.undecided.items():
+            if found := next((one for one in reading.findings if str(undecided) in one.message), None):
+                raise ranges.Unsettled(self.session.undecided.get(found.line or line, undecided), found.line or line)
 
     def _refusal(self, error: Exception) -> Reading:
         found = self._findings(error)
@@ -156,6 +192,9 @@ class _Reader:
         if offer.target and self.session.keeps_schedule:  # each of a script's schedules may be for another
             self.session.suggested["target"] = offer.target
         inputs, outputs = offers.signature(offer.tensors)
+        if len(inputs) < len(self.inputs):
+            named = {x.name: x for x in (*self.session.declared, *inputs)}
+            inputs = [named[name] for name in self.inputs if name in named]
         outputs = outputs if offer.config else offers.stored(offer, outputs)  # a template's points must agree on them
         offer = replace(offer, dims=self._used_dims(offer))
         names = unique([x.name for x in inputs + outputs])
@@ -165,7 +204,10 @@ class _Reader:
         types = [x.dtype.value for x in inputs]
         if offer.dims:
             shown = [tuple(_shown(size, offer.dims) for size in shape) for shape in declared.values()]
-            return _asking(offer.dims, tuple(map(Signature, declared, types, shown)))
+            formulas = _formulas(self.options)
+            behind = {one: line for name, line in offer.dims.items() for one in ladder.sources([name], formulas)}
+            wanted = {name: line for name, line in behind.items() if name not in self.session.sizes}
+            return _asking(wanted, tuple(map(Signature, declared, types, shown)))
         template = self.session.keeps_schedule and offer.config is not None and bool(offer.config.space)
         # One failing point does not condemn a template.
         offers.check(offer, outputs, self.session.keeps_schedule and not template)
@@ -202,7 +244,7 @@ class _Reader:
         return {name: line for name, line in offer.dims.items() if name not in unused}
 
     def _outline(self) -> Any:
-        with self.session.active(), suppress(Rejected, Failure, OutOfSteps, RecursionError):
+        with self.session.active(), suppress(Rejected, Failure, OutOfSteps, RecursionError, Undecided):
             return fingerprint(self.choose())
 
     def _sizes_from_shapes(self, declared: Mapping[str, tuple[int, ...]], offer: Offer) -> dict[str, int]:
@@ -210,7 +252,8 @@ class _Reader:
         origin, sizes = Origin(offer.line or 1), dict[str, int]()
         if not declared:
             return {}
-        if strays := [name for name in self.options.dims if name not in self.session.dim_names]:
+        known = {*self.session.dim_names, *ladder.sources(self.session.dim_names, _formulas(self.options))}
+        if strays := [name for name in self.options.dimensions if name not in known]:
             hint = f"Its dimensions are: {', '.join(self.session.dim_names) or 'none; te.var declares one'}."
             raise Rejected(
                 finding(Code.INVALID, f"the file has no dimension {strays[0]}", hint, origin, fix=fixes.CLEAR_DIMS)
@@ -292,7 +335,10 @@ def _shown(size: int, unsized: Mapping[str, int]) -> int | str:
 def _asking(dims: Mapping[str, int], inputs: tuple[Signature, ...]) -> Reading:
     findings, questions = [], []
     for name, line in list(dims.items())[:MAX_FINDINGS]:
-        message, hint = f"the dimension {name} has no size", "Give it one size, or several as in 1,8."
+        message, hint = (
+            f"the dimension {name} has no size",
+            "Give it one size, several as in 1,8, or a range as in 1..512.",
+        )
         findings.append(finding(Code.UNBOUND_DIMENSION, message, hint, Origin(line), fix=fixes.set_dim(name)))
         questions.append(Question("dim", name, ", ".join(x.name for x in inputs if name in (x.shape or ()))))
     return Reading("", findings=tuple(findings), questions=tuple(questions), inputs=inputs)

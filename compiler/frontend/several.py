@@ -77,6 +77,11 @@ def _together(named: dict[str, Candidate], options: Options, kind: str) -> Readi
         message, hint = "the file's own schedules are built one at a time", "Pick one workload, or use our schedules."
         origin = Origin(next(iter(named.values())).choice.line or 1)
         return Reading(kind, findings=(finding(Code.INVALID, message, hint, origin, fix=USE_OUR_SCHEDULES),))
+    if options.ranges or options.formulas or options.state:
+        message = "workloads that are built together take only exact sizes, and no ranges, formulas or state"
+        fix = Fix("Choose a workload", {"function": next(iter(named))}, Action.ASK)
+        found = finding(Code.UNSUPPORTED, message, "Pick one workload, or list the sizes.", Origin(1), fix=fix)
+        return Reading(kind, findings=(found,))
     own = {name: _share(options, name) for name in named}
     probes = {name: one.read(own[name]) for name, one in named.items()}
     dims = {name: [q.name for q in probe.questions if q.option == "dim"] for name, probe in probes.items()}

@@ -11,7 +11,7 @@ from compiler.frontend.script import drivers, operators, scalars, te
 from compiler.frontend.script.functions import Class, Function, Instance, Method, call
 from compiler.frontend.script.session import Offer, current
 from compiler.frontend.script.values import Failure, Namespace, Record, Unknown, describe, leaves, unsupported
-from compiler.frontend.tvmscript.buffers import Size
+from compiler.frontend.tvmscript.buffers import Symbol
 from compiler.ir.dtype import DType
 from compiler.ir.tensor import Tensor, located
 
@@ -20,7 +20,7 @@ SPEC = Namespace("nn.spec")
 
 def described(shape: Any, dtype: Any = None) -> TensorType:
     """A string in the shape names a dimension."""
-    sizes = tuple(Size(size) if isinstance(size, str) else scalars.whole(size) for size in operators.items(shape))
+    sizes = tuple(Symbol(size) if isinstance(size, str) else scalars.whole(size) for size in operators.items(shape))
     return TensorType(sizes, scalars.dtype_of(dtype or "float32").value)
 
 
@@ -31,7 +31,7 @@ def _object(*_args: Any, **_keywords: Any) -> None:
 
 
 SPEC.add("Tensor", described)
-SPEC["Int"] = Size("")
+SPEC["Int"] = Symbol("")
 SPEC["ModuleSpec"] = Record(Namespace("nn.spec.ModuleSpec"))
 SPEC["ModuleSpec"].fields.add("from_raw", lambda spec, module: spec, "tolerant")
 

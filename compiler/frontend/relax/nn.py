@@ -17,6 +17,7 @@ from compiler.frontend.script.signatures import named
 from compiler.frontend.script.topi import Operators, as_tensor
 from compiler.frontend.script.values import Builtin, Host, Namespace, Record, Unknown, leaves, unsupported
 from compiler.frontend.script.windows import SPATIAL, per_axis
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 _OPERATORS, _CONTAINERS = Operators("nn"), Namespace("nn", "builder")
@@ -98,7 +99,7 @@ _add("group_norm", _group_norm)
 _add("tensor_expr_op", _tensor_expr_op)
 _add(
     "tensor_ir_op",
-    lambda func, name_hint, args, out: call_tir(func, [x for x in leaves(args) if not isinstance(x, int)], out),
+    lambda func, name_hint, args, out: call_tir(func, [x for x in leaves(args) if not isinstance(x, int | Size)], out),
 )
 _OPERATORS.add("extern", lambda name, args, out: call_tir(name, args, out))
 

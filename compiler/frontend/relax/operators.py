@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-from compiler.frontend.script import operators, relay, scalars, topi
+from compiler.frontend.script import operators, relay, scalars, topi, varying
 from compiler.frontend.script.scalars import dtype_of, whole, wholes
 from compiler.frontend.script.signatures import named
 from compiler.frontend.script.topi import TOPI, Operators, as_tensor, axes_of, mapped
 from compiler.frontend.script.topi_nn import result_type
-from compiler.ir import arith, tensor
+from compiler.ir import arith, sizes, tensor
 from compiler.ir.dtype import INT64
 from compiler.ir.expr import Const
 from compiler.ir.tensor import Tensor
@@ -113,7 +113,7 @@ RELAX.add("shape_of", lambda expr: as_tensor(expr).shape, "pure")
 
 
 def _take(x: Any, indices: Any, axis: Any, mode: Any) -> Tensor:
-    places = indices if isinstance(indices, Tensor) else elementwise.full((), whole(indices), INT64)
+    places = indices if isinstance(indices, Tensor) else _full((), whole(indices), "int64")
     return TOPI["take"].function(x, places, axis=axis, mode=mode)
 
 
@@ -124,7 +124,7 @@ def _split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     if not isinstance(cuts, list | tuple):
         step = -(-extent // whole(cuts))
         cuts = [n * step for n in operators.items(range(1, whole(cuts)))]
-    return TOPI["split"].function(x, [min(cut, extent) for cut in wholes(cuts)], axis)
+    return TOPI["split"].function(x, [sizes.minimum(cut, extent) for cut in wholes(cuts)], axis)
 
 
 @RELAX.define("concat")
@@ -193,10 +193,10 @@ for _name, _value in (("zeros", 0), ("ones", 1)):
 @RELAX.define("arange")
 def _arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
     first, last, step = map(number, (0, start, step) if end is None else (start, end, step))
-    kind = dtype_of(stated(dtype) or ("int64" if all(isinstance(v, int) for v in (first, last, step)) else "float32"))
-    count = max(0, -int((first - last) // step))
+    kind = dtype_of(stated(dtype) or ("float32" if any(isinstance(v, float) for v in (first, last, step)) else "int64"))
+    count = sizes.maximum(0, -sizes.whole((first - last) // step))
     return tensor.compute(
-        [count], lambda i: arith.cast(i, kind) * arith.const(step, kind) + arith.const(first, kind), "arange"
+        [count], lambda i: arith.cast(i, kind) * arith.cast(step, kind) + arith.cast(first, kind), "arange"
     )
 
 
@@ -204,6 +204,8 @@ def number(value: Any) -> int | float:
     """A Python number, or a constant that holds one, as `T.float32(0.5)` does."""
     if isinstance(value, int | float):
         return value
+    if varying.varies(value) and scalars.expression(value).dtype.is_integer:
+        return whole(value)
     if not isinstance(constant := scalars.expression(value), Const):
         raise TypeError("a number is needed, not a value that is only known when it runs")
     return constant.value

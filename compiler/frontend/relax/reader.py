@@ -22,7 +22,7 @@ from compiler.frontend.script.values import (
     too_large,
     unsupported,
 )
-from compiler.frontend.tvmscript.buffers import Size
+from compiler.frontend.tvmscript.buffers import Symbol
 from compiler.frontend.tvmscript.programs import Graph
 from compiler.frontend.tvmscript.statements import size_text
 from compiler.ir.tensor import Tensor, located
@@ -32,7 +32,7 @@ _IGNORED = frozenset({"output", "func_attr", "func_name", "dataflow"})
 
 @dataclass(frozen=True, eq=False)
 class TensorType(Host):
-    """`R.Tensor(shape, dtype)`. A size that nothing has settled yet is a `Size`."""
+    """`R.Tensor(shape, dtype)`. A size that nothing has settled yet is a `Symbol`."""
 
     label = "type"
 
@@ -41,7 +41,7 @@ class TensorType(Host):
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        return self.sizes and tuple(size.get() if isinstance(size, Size) else size for size in self.sizes)
+        return self.sizes and tuple(size.get() if isinstance(size, Symbol) else size for size in self.sizes)
 
     def placeholder(self, name: str) -> Tensor:
         shape = current().options.shapes.get(name) if self.sizes is None else self.shape
@@ -56,7 +56,7 @@ class TensorType(Host):
 def tensor_type(shape: Any = None, dtype: Any = None, vdevice: Any = None, ndim: Any = -1) -> TensorType:
     if isinstance(shape, str) and dtype is None:
         shape, dtype = None, shape
-    sizes = None if shape is None else tuple(s if isinstance(s, Size) else whole(s) for s in operators.items(shape))
+    sizes = None if shape is None else tuple(s if isinstance(s, Symbol) else whole(s) for s in operators.items(shape))
     return TensorType(sizes, dtype_of(dtype).value if dtype else None)
 
 
@@ -69,7 +69,7 @@ class Reader(Evaluator):
             raise too_large("calls are nested too deeply", MAX_CALL_DEPTH, "Check that the recursion ends.")
         assert isinstance(source.node, ast.FunctionDef)
         self.source, self.node, self.depth, self.sizes = source, source.node, depth, dict[str, int]()
-        self.scope = Scope(source.scope, {one.name: Size(one.name) for one in getattr(self.node, "type_params", ())})
+        self.scope = Scope(source.scope, {one.name: Symbol(one.name) for one in getattr(self.node, "type_params", ())})
 
     def run(self, function: Function, arguments: dict[str, Any]) -> Any:
         return self.source.run(function, arguments)
@@ -145,13 +145,13 @@ class Reader(Evaluator):
         if isinstance(kind, list) and isinstance(value, list | tuple):
             return [self._fitted(name, *pair) for pair in zip(value, kind, strict=True)]
         if isinstance(kind, tuple) and isinstance(value, tuple):
-            self.sizes |= {size.name: given for size, given in zip(kind, value) if isinstance(size, Size)}
+            self.sizes |= {size.name: given for size, given in zip(kind, value) if isinstance(size, Symbol)}
         if isinstance(kind, TensorType) and isinstance(value, Tensor):
             pairs = zip(kind.sizes or (), self.session.declared.get(value, value.shape))
-            shape = tuple(self.sizes.setdefault(s.name, given) if isinstance(s, Size) else s for s, given in pairs)
+            shape = tuple(self.sizes.setdefault(s.name, given) if isinstance(s, Symbol) else s for s, given in pairs)
             fits = kind.sizes is None or (len(kind.sizes), shape) == (len(value.shape), value.shape)
             if not fits or kind.dtype not in (None, value.dtype.value):
-                stated = [self.sizes.get(s.name, s.name) if isinstance(s, Size) else s for s in kind.sizes or ()]
+                stated = [self.sizes.get(s.name, s.name) if isinstance(s, Symbol) else s for s in kind.sizes or ()]
                 message = f"{name} is {value.dtype}{list(value.shape)}, but is declared as {kind.dtype or ''}{stated}"
                 raise Failure(message, "Correct the type or the operation.", line=self.session.line)
         return value
@@ -166,7 +166,7 @@ class Reader(Evaluator):
         value = super().lookup(name, scope)
         if name == "Tensor" and isinstance(value, Unknown):  # the first versions go by the name, whatever is imported
             return Builtin("R.Tensor", tensor_type)
-        return self.sizes[value.name] if isinstance(value, Size) and value.name in self.sizes else _sized(value)
+        return self.sizes[value.name] if isinstance(value, Symbol) and value.name in self.sizes else _sized(value)
 
     def _call(self, node: ast.Call, scope: Scope) -> Any:
         callee = self.evaluate(node.func, scope)
@@ -201,11 +201,11 @@ class Reader(Evaluator):
             node = ast.increment_lineno(size_text(node.value), node.lineno - 1)
             for part in ast.walk(node):
                 if isinstance(part, ast.Name) and part.id != "T" and part.id not in scope.names:
-                    scope.bind(part.id, Size(part.id))
-        if isinstance(node, ast.Name) and isinstance(size := super().lookup(node.id, scope), Size):
+                    scope.bind(part.id, Symbol(part.id))
+        if isinstance(node, ast.Name) and isinstance(size := super().lookup(node.id, scope), Symbol):
             return self.sizes.get(size.name, size)
         return self.evaluate(node, scope)
 
 
 def _sized(value: Any) -> Any:
-    return value.get() if isinstance(value, Size) else value
+    return value.get() if isinstance(value, Symbol) else value

@@ -11,6 +11,7 @@ from compiler.frontend.script.functions import call
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Host, NamedTuple, Unknown, describe, unsupported
 from compiler.ir.expr import Const, Expr, Var
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 _STRING_METHODS = frozenset(
@@ -48,7 +49,7 @@ def _known(value: Any, name: str) -> Any:
             return _of_tensor(value.resolve(), name)
         case Tensor():
             return _of_tensor(value, name)
-        case Expr() | scalars.Axis() | scalars.Row() | int() | float():
+        case Expr() | scalars.Axis() | scalars.Row() | Size() | int() | float():
             return _of_scalar(value, name)
         case Host():
             return value.attribute(name)
@@ -92,14 +93,14 @@ def _of_scalar(value: Any, name: str) -> Any:
             return Builtin(name, lambda: value)
         case "dtype":
             return scalars.stored(scalars.expression(value).dtype).value
-        case "value" if isinstance(value, Const | int | float):
+        case "value" if isinstance(value, Const | Size | int | float):
             return value.value if isinstance(value, Const) else value
         case "name" if isinstance(value, Var):
             return value.name
         case "var" if isinstance(value, Var):
             return value
-        case "bit_length" if isinstance(value, int):
-            return Builtin(name, value.bit_length)
+        case "bit_length" if isinstance(value, int | Size):
+            return Builtin(name, lambda: int(value).bit_length())
     raise KeyError(name)
 
 

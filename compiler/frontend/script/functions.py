@@ -11,9 +11,10 @@ from compiler.frontend.script import operators, scalars
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Data, Failure, Host, Record, Unknown, describe, leaves
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import Undecided
 from compiler.ir.tensor import Tensor, located
 
-MISTAKES = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+MISTAKES = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, Undecided)
 
 
 @dataclass(eq=False)
@@ -204,6 +205,8 @@ def _explain(callee: Builtin, args: Sequence[Any], keywords: Mapping[str, Any], 
 
 
 def explain(error: Exception) -> str:
+    if isinstance(error, Undecided):  # Driver code may do without it. If the workload cannot, its range is split.
+        current().undecided.setdefault(current().line, error)
     if isinstance(error, AttributeError):
         return "an argument is not of the kind that it takes"
     if isinstance(error, KeyError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from compiler.findings import Code
 from compiler.frontend.primitives import script as primitives
-from compiler.frontend.script import command_line, imports, library, operators
+from compiler.frontend.script import command_line, imports, library, operators, varying
 from compiler.frontend.script.attributes import attribute
 from compiler.frontend.script.expressions import Evaluator
 from compiler.frontend.script.functions import MISTAKES, Class, Function, Scope, Super, as_test, call, explain
@@ -28,6 +28,7 @@ from compiler.frontend.script.values import (
 )
 from compiler.frontend.tvmscript import names as tvmscript
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import Undecided
 from compiler.ir.tensor import Tensor
 
 _MUTATORS = frozenset({"append", "extend", "insert", "pop", "remove", "reverse", "sort", "update", "setdefault"})
@@ -190,6 +191,11 @@ class Interpreter(Evaluator):
                     scope.outer[name] = found or scope.module
             case ast.Assert(test):
                 outcome = self.evaluate(test, scope)
+                if varying.varies(outcome):
+                    try:
+                        outcome = varying.truth(outcome)
+                    except Undecided as undecided:
+                        return self._stop(node, explain(undecided))
                 if not isinstance(outcome, Unknown | Expr) and not operators.truth(outcome):
                     self._stop(node, f"the assertion `{ast.unparse(test)[:200]}` fails")
             case ast.Raise():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from compiler.findings import Code
-from compiler.frontend.script import scalars
+from compiler.frontend.script import scalars, varying
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import (
     MAX_INTEGER_BITS,
@@ -23,6 +23,7 @@ from compiler.frontend.script.values import (
 from compiler.ir import arith
 from compiler.ir.dtype import BOOL, DType
 from compiler.ir.expr import Const, Expr
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 from compiler.ops.elementwise import elementwise
 
@@ -85,6 +86,8 @@ def binary(op: str, a: Any, b: Any) -> Any:
     if isinstance(a, str) and op == "floormod":
         return first_unknown(b) or _percent(a, b)
     sides = (a, b)
+    if any(isinstance(side, Size) for side in sides) and all(isinstance(side, int | float | Size) for side in sides):
+        return _on_sizes(op, a, b)
     tensors = any(isinstance(side, Tensor | Pending) for side in sides)
     symbolic = any(map(scalars.is_symbolic, sides))
     if op in ("eq", "ne") and (tensors or (symbolic and not all(map(_is_scalar, sides)))):
@@ -103,21 +106,34 @@ def binary(op: str, a: Any, b: Any) -> Any:
     return _on_data(op, a, b)
 
 
+def _on_sizes(op: str, a: Any, b: Any) -> Any:
+    is_whole = not isinstance(a, float) and not isinstance(b, float)
+    if is_whole and (result := varying.whole_result(op, a, b)) is not None:
+        current().checked(scalars.expression(result))
+        return result
+    if op == "truediv":
+        a, b = varying.fraction(a), varying.fraction(b)
+    return current().checked(scalars.binary(op, a, b))
+
+
 def adapted(value: Any, beside: Any) -> Any:
     """A Python number as a constant of the type of the tensor beside it."""
-    if not isinstance(value, int | float) or not isinstance(beside, Tensor | Pending):
+    if not (isinstance(value, int | float) or varying.varies(value)) or not isinstance(beside, Tensor | Pending):
         return value
-    return arith.const(value, (beside.resolve() if isinstance(beside, Pending) else beside).dtype)
+    return arith.cast(value, (beside.resolve() if isinstance(beside, Pending) else beside).dtype)
 
 
 def _is_scalar(value: Any) -> bool:
-    return scalars.is_symbolic(value) or isinstance(value, int | float | Unknown)
+    return scalars.is_symbolic(value) or isinstance(value, int | float | Size | Unknown)
 
 
 def _on_data(op: str, a: Any, b: Any) -> Any:
     if op in ("eq", "ne", "lt", "le", "gt", "ge") and (unknown := first_unknown((a, b))):
         return unknown
+    if op in ("eq", "ne") and _holds_sizes(a, b):
+        return _same(a, b) == (op == "eq")
     if op == "mul":
+        a, b = (int(side) if isinstance(side, Size) else side for side in (a, b))
         for sequence, count in ((a, b), (b, a)):
             if isinstance(sequence, str | list | tuple) and isinstance(count, int):
                 check_length(len(sequence) * count)
@@ -127,6 +143,18 @@ def _on_data(op: str, a: Any, b: Any) -> Any:
         return bounded(_PYTHON[op](a, b))
     except TypeError:
         raise TypeError(f"{describe(a)} and {describe(b)} cannot be combined with this operator") from None
+
+
+def _holds_sizes(*values: Any) -> bool:
+    return any(isinstance(leaf, Size) for leaf in leaves(values))
+
+
+def _same(a: Any, b: Any) -> bool:
+    """`==` at every size. That of a Size compares formulas, and would miss the sizes at which two others meet."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return isinstance(a, list) == isinstance(b, list) and len(a) == len(b) and all(map(_same, a, b))
+    numbers = all(isinstance(side, int | float | Size) for side in (a, b))
+    return a == b or (numbers and truth(binary("eq", a, b)))
 
 
 def on_tensors(function: Callable[..., Expr], *operands: Any, name: str) -> Any:
@@ -152,6 +180,8 @@ def unary(op: str, value: Any) -> Any:
         return value
     if isinstance(value, Data):
         return value.operate("mul" if op == "neg" else op, value, -1)
+    if isinstance(value, Size):
+        return -value if op == "neg" else value if op == "pos" else -value - 1
     if isinstance(value, int | float):
         return -value if op == "neg" else +value if op == "pos" else operator.invert(value)  # type: ignore[arg-type]
     return value if op == "pos" else on_tensors(lambda x: arith.apply(op, scalars.expression(x)), value, name=op)
@@ -162,6 +192,8 @@ def truth(value: Any) -> bool:
         raise value.needed()
     if isinstance(value, Const):
         return bool(value.value)
+    if varying.varies(value):
+        return varying.truth(value)
     if isinstance(value, Expr | scalars.Row):
         kind = "condition" if isinstance(value, Expr) and value.dtype is BOOL else "value"
         hint = "Use te.if_then_else(c, a, b) for if, te.all for and or a < i < b, te.any for or, te.max for max."
@@ -172,6 +204,8 @@ def truth(value: Any) -> bool:
 def contains(container: Any, item: Any) -> Any:
     if unknown := first_unknown((container, item)):
         return unknown
+    if isinstance(container, list | tuple | dict | range) and _holds_sizes(container, item):
+        return any(_same(one, item) for one in items(container))
     if isinstance(container, range):
         return isinstance(item, int) and int(item) in container
     if not isinstance(container, str | list | tuple | dict):
@@ -207,6 +241,8 @@ def subscript(container: Any, key: Any) -> Any:
         return unknown
     if isinstance(key, Const):
         key = key.value
+    elif varying.varies(key):
+        key = int(scalars.whole(key, "an index"))
     elif scalars.is_symbolic(key) and not isinstance(container, dict):
         hint = "Pass the table in as a te.placeholder, or choose with te.if_then_else."
         raise Failure("a Python list cannot be indexed with a loop variable", hint, Code.UNSUPPORTED)
@@ -227,7 +263,7 @@ def text(value: Any) -> str:
 
 
 def printable(value: Any) -> str | int | float:
-    return value if isinstance(value, int | float) else text(value)
+    return int(value) if isinstance(value, Size) else value if isinstance(value, int | float) else text(value)
 
 
 def formatted(value: Any, spec: str) -> str:

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from compiler.frontend.script import attributes, operators, scalars, te
+from compiler.frontend.script import attributes, operators, scalars, te, varying
 from compiler.frontend.script.functions import Function, Partial, call
 from compiler.frontend.script.operators import items, truth
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, NamedTuple, Namespace, Record, Unknown
-from compiler.ir import arith
+from compiler.ir import arith, sizes
 from compiler.ir.dtype import INDEX, DType
 from compiler.ir.expr import Const, Expr
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 BUILTINS, MATH, NUMPY = Namespace(""), Namespace("math"), Namespace("np")
@@ -39,13 +40,29 @@ _TYPES: dict[str, Any] = {
 def _number(value: Any) -> Any:
     if isinstance(value, Const):
         return value.value
+    if varying.varies(value):
+        raise sizes.Undecided(scalars.expression(value))
     if scalars.is_symbolic(value) or isinstance(value, Tensor):
         raise TypeError("it works on Python's numbers; on expressions use te's functions and .astype")
     return value
 
 
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(*map(_number, args))
+    name = "trunc" if function is int else function.__name__
+
+    def apply(*args: Any) -> Any:
+        if name == "slice" and any(isinstance(arg, Size) for arg in args):
+            return slice(*args)
+        if name == "divmod" and any(map(varying.varies, args)):
+            return tuple(operators.binary(op, *args) for op in ("floordiv", "floormod"))
+        if len(args) == 1 and varying.varies(args[0]):
+            if name in ("floor", "ceil", "trunc"):
+                return varying.rounded(name, args[0])
+            if name == "float" or name in arith.MATHS:
+                return scalars.floating(args[0]) if name == "float" else arith.apply(name, scalars.floating(args[0]))
+        return function(*map(_number, args))
+
+    return apply
 
 
 def _reduction(op: str, start: Any) -> Callable[..., Any]:
@@ -57,6 +74,8 @@ def _extreme(op: str) -> Callable[..., Any]:
         given = items(args[0]) if len(args) == 1 else list(args)
         if any(map(scalars.is_symbolic, given)):
             return reduce(lambda a, b: current().checked(scalars.binary(op, a, b)), given)
+        if key is None and any(isinstance(one, Size) for one in given):
+            return reduce(sizes.maximum if op == "max" else sizes.minimum, scalars.wholes(given))
         return (max if op == "max" else min)(given, key=key and (lambda item: call(key, [item])))
 
     return pick
@@ -67,6 +86,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     names = [kind.name.rpartition(".")[2] for kind in (kinds if isinstance(kinds, tuple) else (kinds,))]
     if isinstance(value, te.Operation):
         return ("PlaceholderOp" if value.outputs[0].body is None else "ComputeOp") in names
+    value = 0 if isinstance(value, Size) else value  # as it is with one size
     return any(isinstance(value, _TYPES.get(name, ())) for name in names)
 
 
@@ -104,7 +124,7 @@ for _name, _function in _NUMERIC.items():
     BUILTINS.add(_name, _on_numbers(_function))
 BUILTINS.add("bool", truth)
 BUILTINS.add("str repr", operators.text)
-BUILTINS.add("abs", lambda value: abs(value) if isinstance(value, int | float) else call(te.TE["abs"], [value]))
+BUILTINS.add("abs", lambda value: abs(value) if isinstance(value, int | float | Size) else call(te.TE["abs"], [value]))
 BUILTINS.add("pow", partial(operators.binary, "pow"))
 BUILTINS.add("sum", _reduction("add", 0))
 BUILTINS.add("min", _extreme("min"))
@@ -134,7 +154,7 @@ MATH.add("pow", _on_numbers(math.pow))
 
 
 def _scalar_type(dtype: DType, value: Any) -> Any:
-    return arith.const(_number(value), dtype).value
+    return arith.cast(value, dtype) if varying.varies(value) else arith.const(_number(value), dtype).value
 
 
 for _dtype in set(DType) - {INDEX}:

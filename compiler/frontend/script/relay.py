@@ -29,6 +29,7 @@ from compiler.frontend.script.values import Failure, Record, leaves, unsupported
 from compiler.frontend.script.windows import SPATIAL, in_layout, is_channels_last, per_axis
 from compiler.ir import arith
 from compiler.ir.dtype import DType
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor, located, topological
 from compiler.ops import elementwise, shape
 from compiler.ops import reduce as reductions
@@ -325,7 +326,7 @@ def _reshape(data: Any, newshape: Any, allowzero: Any = False) -> Tensor:
         size = given.pop(0)
         count = len(old) if size == -2 else 2 if size == -3 else 1
         taken, old = old[:count], old[count:]
-        if size > 0 or size == -1 or (size == 0 and allowzero):
+        if isinstance(size, Size) or size > 0 or size == -1 or (size == 0 and allowzero):
             sizes.append(size)
         elif size < -4 or len(taken) < count or (size == -4 and len(given) < 2):
             raise ValueError(f"the {size} in {wholes(newshape)} does not fit the shape {x.shape}")

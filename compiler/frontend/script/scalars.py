@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from compiler.findings import Code, Origin
+from compiler.frontend.script import varying
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Failure, Host, Record, Unknown, describe, unsupported
-from compiler.ir import arith
+from compiler.ir import arith, sizes
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, DType
 from compiler.ir.expr import TRUE, Const, Expr, Op, Read, Var
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 _ALIASES = {"float": "float32", "int": "int32", "uint": "uint32", "uint1": "bool", "double": "float64"}
@@ -79,6 +81,8 @@ def is_symbolic(value: Any) -> bool:
 def operand(value: Any) -> Expr | int | float:
     """An expression, or a number whose type is still open."""
     match value:
+        case Size():
+            return value.expr
         case Expr() | int() | float():
             return value
         case Axis():
@@ -186,18 +190,19 @@ def _power(base: Any, exponent: Any) -> Expr:
 
 
 def whole(value: Any, what: str = "a size") -> int:
-    """A whole number that is known now."""
+    """A whole number that is known now, or a Size."""
     if isinstance(value, Unknown):
         raise value.needed()
     if isinstance(value, Const) and value.dtype.is_integer:
         return value.lo
-    if isinstance(value, int):
+    if isinstance(value, int | Size):
         return value
+    if (varies := varying.varies(value)) and value.dtype.is_integer:
+        return sizes.of(as_index(value))
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    hint = (
-        "Use // rather than /." if isinstance(value, float) else 'Use a number, or te.var("n") for a size given later.'
-    )
+    hint = 'Use a number, or te.var("n") for a size given later.'
+    hint = "Use // rather than /." if varies or isinstance(value, float) else hint
     raise Failure(f"{what} must be a whole number, not {describe(value)}", hint)
 
 

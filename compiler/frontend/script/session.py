@@ -12,6 +12,7 @@ from compiler.findings import Code, Finding
 from compiler.frontend.script import values
 from compiler.frontend.script.values import About, Dim, Failure, Unknown, too_large
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import Size, Undecided, most
 from compiler.ir.tensor import Tensor
 from compiler.options import MAX_RANK, Options
 
@@ -63,6 +64,7 @@ class Session:
     made_by: dict[Tensor, str] = field(default_factory=dict)
     dim_names: Counter[str] = field(default_factory=Counter)
     unsized: dict[str, int] = field(default_factory=dict)  # dimension: line
+    undecided: dict[int, Undecided] = field(default_factory=dict)  # by line: what needed one size of a range
     relay: bool = False
     exporting: bool = False  # a module of relax.frontend.nn, whose tensors have methods and rules of their own
     modules: dict[str, Any] = field(default_factory=dict)  # the upload's own, by their dotted names
@@ -137,11 +139,19 @@ class Session:
         """Grows whenever the script adds to its computation."""
         return self.built + len(self.depths) + len(self.tensors) + len(self.named) + len(self.listed)
 
-    def dim(self, name: str) -> Dim:
+    def dim(self, name: str) -> int:
         self.dim_names[name] += 1
+        if isinstance(size := self.sizes.get(name), Size):
+            return size
         if name not in self.sizes:
             self.unsized.setdefault(name, self.line)
         return Dim(self.sizes.get(name, STAND_IN), name)
+
+    def name_of(self, size: int) -> str | None:
+        """The dimension that `size` is the whole of."""
+        if isinstance(size, Dim):
+            return size.name
+        return next((name for name, one in self.sizes.items() if isinstance(one, Size) and one is size), None)
 
     def add(self, tensor: Tensor, made_by: str) -> Tensor:
         if tensor not in self.tensors:
@@ -170,11 +180,11 @@ class Session:
 def check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) > MAX_RANK:
         raise too_large(f"a tensor has {len(shape):,} dimensions", MAX_RANK)
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise Failure(f"the shape {shape} has a negative size", 'For a size that is not fixed, use te.var("n").')
     count = 1
     for size in shape:
-        if (count := count * max(size, 1)) > values.MAX_ELEMENTS:
+        if (count := count * max(most(size), 1)) > values.MAX_ELEMENTS:
             raise too_large(f"a tensor of shape {str(shape)[:100]} has too many elements", values.MAX_ELEMENTS)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.frontend.script import operators, scalars, versions
+from compiler.frontend.script import operators, scalars, varying, versions
 from compiler.frontend.script.functions import Function, call
 from compiler.frontend.script.scalars import Axis, binary, condition, dtype_of, expression, floating, stored
 from compiler.frontend.script.session import check_shape, current
@@ -151,8 +151,8 @@ def _reduce_axis(dom: Any, name: Any = None, thread_tag: Any = "", span: Any = N
         raise unsupported("a reduction whose range is read from a tensor", hint)
     if extent.hi > MAX_ELEMENTS:
         raise too_large(f"a reduction runs over {extent.hi:,} values", MAX_ELEMENTS)
-    loop = tensor.axis(given_name(name, "rv"), max(extent.hi, 0))
-    inside = TRUE if isinstance(extent, Const) else loop < extent
+    loop = tensor.axis(given_name(name, "rv"), varying.extent(extent))
+    inside = TRUE if isinstance(extent, Const) or varying.varies(extent) else loop < extent
     return current().axes.setdefault(loop, Axis(loop, start.lo if isinstance(start, Const) else start, inside, True))
 
 

@@ -12,6 +12,7 @@ from compiler.frontend.script.topi import Operators, as_tensor, one_of
 from compiler.frontend.script.windows import SPATIAL, is_channels_last, per_axis, windows
 from compiler.ir import arith, tensor
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import most
 from compiler.ir.tensor import Tensor
 from compiler.ops import elementwise, nn
 from compiler.ops.gradients import pool_gradient
@@ -42,7 +43,9 @@ def pool(
         all_sizes = tuple(w.positions(extent) for w, extent in zip(longer, extents))
         keeps_last = all_sizes != sizes and not versions.follows(versions.CEIL_MODE)
         sizes = all_sizes if keeps_last else sizes
-        overhangs = any((n - 1) * w.stride + w.span > w.before + e + w.after for n, w, e in zip(sizes, slides, extents))
+        overhangs = any(
+            most((n - 1) * w.stride + w.span - w.before - e - w.after) > 0 for n, w, e in zip(sizes, slides, extents)
+        )
         divides_by_window = op == "avg" and counts_padding
         if divides_by_window and overhangs and versions.follows(versions.POOL_DIVISOR):
             result = _average_without_overhang(x, slides, longer, last) if keeps_last else result
@@ -64,7 +67,7 @@ def _spatial(sizes: Sequence[Any], channels_last: bool) -> tuple[Any, ...]:
 
 
 def _has_empty_window(window: nn.Window, extent: int, positions: int) -> bool:
-    return window.span <= window.before or (positions - 1) * window.stride >= window.before + extent
+    return window.span <= window.before or most((positions - 1) * window.stride - extent) >= window.before
 
 
 def _average_without_overhang(

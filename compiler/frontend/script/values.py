@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from compiler.findings import Code, Finding, Fix, Origin, finding
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 MAX_STEPS = 600_000
@@ -189,6 +190,8 @@ def describe(value: Any) -> str:
             return f"the tensor {value.name}"
         case Expr():
             return "an expression"
+        case Size():
+            return f"a size of {value}"
         case Host():
             return f"{'an' if value.label[0] in 'aeiou' else 'a'} {value.label}"
         case Builtin():

@@ -9,7 +9,7 @@ from compiler.findings import Origin
 from compiler.frontend.script import scalars
 from compiler.frontend.script.session import check_shape, current
 from compiler.frontend.script.values import Builtin, Failure, Host, too_large, unsupported
-from compiler.ir import index
+from compiler.ir import index, sizes
 from compiler.ir.blocks import Place, Region
 from compiler.ir.dtype import INDEX, DType
 from compiler.ir.expr import ZERO, Const, Expr, Read, Var
@@ -45,7 +45,7 @@ def vector_type(value: Any) -> tuple[DType, int]:
 
 
 @dataclass(eq=False)
-class Size(Host):
+class Symbol(Host):
     """What `T.int64()` declares. It becomes a dimension when it is used, unless a buffer's layout settles it first."""
 
     label = "size"
@@ -78,7 +78,7 @@ class Memory(Host):
                 raise Failure(f"the handle {self.name} has no buffer", hint, line=self.line)
             if UNSTATED not in self.shape:
                 check_shape(self.shape)
-            self.made = Tensor(self.name, tuple(map(int, self.shape)), self.dtype, origin=Origin(self.line))
+            self.made = Tensor(self.name, tuple(map(sizes.whole, self.shape)), self.dtype, origin=Origin(self.line))
         return self.made
 
     def holding(self, dtype: DType) -> Tensor:
@@ -126,12 +126,12 @@ class Buffer(Host):
         return self
 
     def view(self, *shape: Any) -> "Buffer":
-        sizes = scalars.wholes(shape[0] if len(shape) == 1 else shape)
-        if -1 in sizes:
-            sizes = tuple(prod(self.shape) // -prod(sizes) if size == -1 else size for size in sizes)
+        extents = scalars.wholes(shape[0] if len(shape) == 1 else shape)
+        if -1 in extents:
+            extents = tuple(prod(self.shape) // -prod(extents) if size == -1 else size for size in extents)
         if self.layout or self.window:
             raise unsupported("a view of a buffer with strides", "Declare it with T.decl_buffer.")
-        return Buffer(self.name, sizes, self.element, self.data, self.lanes, (), self.elem_offset)
+        return Buffer(self.name, extents, self.element, self.data, self.lanes, (), self.elem_offset)
 
     def item(self, key: Any) -> Expr:
         return current().checked(Read(*self.place(key), Origin(current().line)))
@@ -151,7 +151,7 @@ class Buffer(Host):
             return tensor, indices
         if self.lanes > 1 and lane_in(*indices) is not None:
             raise unsupported(f"a vector of the vectors in {self.name}", "Declare it with a scalar type.")
-        flat = index.linear([*zip(indices, self.strides), (self.elem_offset, 1)])
+        flat = sum((at * stride for at, stride in zip(indices, self.strides)), self.elem_offset)
         return tensor, index.unflatten(flat * self.lanes + lane(self.lanes), tensor.shape)
 
     def region(self) -> Region:
@@ -159,7 +159,9 @@ class Buffer(Host):
         if self.window:
             tensor, starts = self.place([0] * len(self.shape))
             if tensor.shape == self.window[0].shape:
-                return Region(tensor, starts, (1,) * (len(starts) - len(self.shape)) + tuple(map(int, self.shape)))
+                return Region(
+                    tensor, starts, (1,) * (len(starts) - len(self.shape)) + tuple(map(sizes.whole, self.shape))
+                )
         return all_of(self.data)
 
 

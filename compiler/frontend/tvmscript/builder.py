@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from compiler.frontend.script import scalars
+from compiler.frontend.script import scalars, varying
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import MAX_ELEMENTS, Failure, too_large, unsupported
 from compiler.frontend.tvmscript.buffers import Buffer, Memory, lane_in
@@ -14,7 +14,7 @@ from compiler.ir import arith, blocks, tensor
 from compiler.ir.blocks import Body, Statement
 from compiler.ir.dtype import INDEX
 from compiler.ir.expr import TRUE, Const, Expr, Var
-from compiler.ir.prove import is_static
+from compiler.ir.prove import is_static, opened
 from compiler.ir.rewrite import substitute
 from compiler.ir.tensor import Tensor
 
@@ -107,7 +107,10 @@ class Builder:
         var, end = tensor.axis(name, extent), None if isinstance(count, Const) else count
         self.open(lambda body: [blocks.For(var, body, kind, line, end)], (kind, var))
         value = var if first.lo == first.hi == 0 and step == 1 else first + var * step
-        self.ranges[value] = first, max(extent - 1, 0) * step + (extent > 0)
+        self.ranges[value] = (
+            first,
+            varying.extent((count - 1) * step + 1) if varying.varies(count) else _span(extent, step),
+        )
         return value
 
     def allocate(self, memory: Memory, compact: bool) -> None:
@@ -130,7 +133,7 @@ class Builder:
     def let(self, name: str, value: Expr) -> Expr:
         """What stands for a value that is computed now, whatever is stored later."""
         inner = value.args[0] if getattr(value, "op", None) == "cast" else value
-        if isinstance(value, Const | Var) or is_static(inner):
+        if isinstance(value, Const | Var) or is_static(opened([inner])[0][0]):
             return value
         if value.dtype is INDEX:
             value = arith.cast(value, scalars.stored(INDEX))
@@ -142,6 +145,10 @@ class Builder:
         var = Var(name, dtype=value.dtype, uid=tensor.axis(name, 1).uid)
         self.add(blocks.Let(var, value, current().line))
         return var
+
+
+def _span(count: int, step: int) -> int:
+    return max(count - 1, 0) * step + (count > 0)
 
 
 _current: ContextVar[Builder] = ContextVar("builder")

@@ -8,7 +8,7 @@ from typing import Any
 from compiler.frontend.script import scalars, te
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Failure, Host, Namespace, describe, unsupported
-from compiler.frontend.tvmscript.buffers import UNSTATED, Buffer, Memory, Size, row_major, vector_type
+from compiler.frontend.tvmscript.buffers import UNSTATED, Buffer, Memory, Symbol, row_major, vector_type
 from compiler.frontend.tvmscript.builder import builder
 from compiler.ir import arith
 from compiler.ir.expr import ZERO, Const, Expr
@@ -32,7 +32,7 @@ def _shape(shape: Any) -> tuple[int, ...]:
 
 
 def _settled(size: Any) -> Any:
-    return size.get() if isinstance(size, Size) else size
+    return size.get() if isinstance(size, Symbol) else size
 
 
 def _over(memory: Any, shape: Any, dtype: Any, strides: Any = None, offset: Any = None) -> Buffer:
@@ -41,7 +41,7 @@ def _over(memory: Any, shape: Any, dtype: Any, strides: Any = None, offset: Any 
     if strides and len(strides) != len(sizes):
         raise Failure(f"{len(strides)} strides are given for {len(sizes)} axes", "Give one for each axis.")
     for dim, size in enumerate([*(strides or ()), offset]):
-        if isinstance(size, Size) and size.value is None:
+        if isinstance(size, Symbol) and size.value is None:
             size.value = 0 if size is offset else prod(sizes[dim + 1 :])
     layout = tuple(scalars.whole(_settled(stride), "a stride") for stride in strides or ())
     layout = () if row_major(sizes, layout) else layout
@@ -151,7 +151,7 @@ def _match_buffer(
     layout = whole.strides[len(starts) - len(sizes) :]
     offset = sum((start * stride for start, stride in zip(starts, whole.strides)), whole.elem_offset)
     for size, value in [*zip(strides or (), layout), (elem_offset, offset)]:
-        if isinstance(size, Size):
+        if isinstance(size, Symbol):
             size.value = value
     name = te.given_name(None, whole.name)
     return replace(whole, name=name, shape=sizes, layout=layout, elem_offset=offset, window=(whole, starts))

@@ -17,7 +17,7 @@ from compiler.frontend.script.values import (
     Host,
     Unknown,
 )
-from compiler.frontend.tvmscript.buffers import Size
+from compiler.frontend.tvmscript.buffers import Symbol
 from compiler.frontend.tvmscript.declarations import Part, is_subscriptable, pointer
 from compiler.frontend.tvmscript.operations import exact
 from compiler.frontend.tvmscript.statements import Thread, size_text
@@ -41,7 +41,7 @@ class ScriptEvaluator(Evaluator):
     def __init__(self, siblings: Mapping[str, Function], sizes: Mapping[str, int]) -> None:
         super().__init__(current())
         self.siblings, self.sizes = siblings, sizes
-        self._open_sizes = False  # a size without a value stays a `Size`, for a buffer's layout to settle
+        self._open_sizes = False  # a size without a value stays a `Symbol`, for a buffer's layout to settle
 
     def _call_sibling(self, name: str, args: Sequence[Any]) -> bool:
         raise NotImplementedError
@@ -51,7 +51,7 @@ class ScriptEvaluator(Evaluator):
 
     def lookup(self, name: str, scope: Scope) -> Any:
         value = super().lookup(name, scope)
-        if isinstance(value, Size) and not (self._open_sizes and value.value is None):
+        if isinstance(value, Symbol) and not (self._open_sizes and value.value is None):
             return self.sizes[value.name] if value.value is None and value.name in self.sizes else value.get()
         return value.get() if isinstance(value, Thread) else value
 
@@ -142,7 +142,7 @@ class ScriptEvaluator(Evaluator):
                 parsed = ast.increment_lineno(size_text(text), node.lineno - 1)
                 for part in ast.walk(parsed):
                     if isinstance(part, ast.Name) and part.id != "T" and scope.holder(part.id) is None:
-                        scope.bind(part.id, Size(part.id))
+                        scope.bind(part.id, Symbol(part.id))
                 sizes[n] = self.evaluate(parsed, scope)
         return sizes
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from compiler.findings import Code, Origin
+from compiler.frontend.script import varying
 from compiler.frontend.script.values import MAX_EXPRESSION_DEPTH
 from compiler.frontend.tvmscript.inversion import (
     Runs,
@@ -20,9 +21,10 @@ from compiler.frontend.tvmscript.inversion import (
     without_overlap,
 )
 from compiler.ir import arith, index, tensor
-from compiler.ir.dtype import BOOL
+from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Op, Read, Reducer, Var
 from compiler.ir.rewrite import combine, nodes, rebuild, substitute
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 MAX_SECONDS = 8  # of processor time
@@ -202,7 +204,7 @@ class History:
         outer = arith.all_of(*[one for one in found.conditions if one not in inner])
         totals = found.values
         if found.free or write.how.name == "custom":
-            totals = tensor.reduce_with(write.how, totals, found.free, arith.all_of(*inner))
+            totals = _reduced(write.how, totals, found.free, inner)
         return _Hit(write, outer, totals[write.which], dict(zip(ended, found.times)), tuple(inner))
 
     def final(self, buffer: Tensor) -> Tensor:
@@ -219,13 +221,14 @@ class History:
             axes = tuple(tensor.axis(f"i{dim}", size) for dim, size in enumerate(buffer.shape))
             self._settled[buffer, count] = Unrecoverable("", None)  # so that the load goes through the writes
             self.writes[buffer] = writes[:count]
-            value = self.load(Read(buffer, axes, Origin(last.line)), Position(last.at.nest + 1))
+            inside = tuple(axis < axis.extent for axis in axes if isinstance(axis.extent, Size))
+            value = self.load(Read(buffer, axes, Origin(last.line)), Position(last.at.nest + 1, facts=inside))
             self.writes[buffer] = writes
             result: Tensor | Unrecoverable
             if value.depth > MAX_EXPRESSION_DEPTH:
                 result = Unrecoverable(f"the value of {buffer.name} is nested too deeply", last.line, Code.LIMIT)
             else:
-                value = self._pruned(value, last.line) if buffer.size else arith.const(0, buffer.dtype)
+                value = self._pruned(value, inside, last.line) if buffer.size else arith.const(0, buffer.dtype)
                 result = Tensor(buffer.name, buffer.shape, buffer.dtype, axes, value, origin=Origin(last.line))
                 if gaps := [one for one in result.producers if isinstance(one, Gap)]:
                     cause = next((one for one in gaps if isinstance(one, Outside)), gaps[-1])
@@ -234,7 +237,7 @@ class History:
             self._settled[buffer, count] = result
         return self._settled[buffer, count]
 
-    def _pruned(self, root: Expr, line: int | None) -> Expr:
+    def _pruned(self, root: Expr, known: tuple[Expr, ...], line: int | None) -> Expr:
         """Without the gaps, and the outputs' earlier values, that no element reaches."""
         suspect: set[Expr] = set()
         for node in nodes(root):
@@ -256,7 +259,23 @@ class History:
                 return visit(a if always else b, facts)
             return arith.select(condition, visit(a, (*facts, condition)), visit(b, (*facts, ~condition)))
 
-        return visit(root, ())
+        return visit(root, known)
+
+
+def _reduced(how: Reducer, values: Sequence[Expr], over: Sequence[Var], where: Sequence[Expr]) -> tuple[Expr, ...]:
+    """An axis that stops at a run-time size takes it as its extent, so that kernels can stop there too."""
+    sized: dict[Var, Expr] = {}
+    masks = []
+    for mask in where:
+        var = next(iter(mask.vars))
+        bounds = isinstance(mask, Op) and mask.op == "lt" and mask.args[0].dtype is INDEX
+        end = var + mask.args[1] - mask.args[0] if bounds and var in over else ZERO
+        if var not in sized and varying.varies(end) and end.hi <= var.extent:
+            sized[var] = tensor.axis(var.name, varying.extent(end))
+        else:
+            masks.append(mask)
+    *values, mask = (substitute(value, sized) for value in (*values, arith.all_of(*masks)))
+    return tensor.reduce_with(how, values, [sized.get(var, var) for var in over], mask)  # type: ignore[misc]
 
 
 def _renamed_and_straightened(runs: Runs) -> Runs:

@@ -9,8 +9,8 @@ import numpy as np
 from compiler.ir import arith, index, tensor
 from compiler.ir.dtype import INDEX
 from compiler.ir.expr import FALSE, ZERO, Const, Expr, Linear, Op, Var
-from compiler.ir.prove import MOST_ENUMERATED, PROVED, is_static, tabulate, within
-from compiler.ir.rewrite import nodes, substitute, transform
+from compiler.ir.prove import MOST_ENUMERATED, PROVED, is_static, opened, tabulate, within
+from compiler.ir.rewrite import nodes, sizes_in, substitute, transform
 
 _MOST_CHANGES = 60
 Terms = list[tuple[Var, int]]
@@ -26,8 +26,18 @@ def _holds(condition: Expr, facts: Sequence[Expr]) -> bool:
     match condition:
         case Op("lt" | "le" | "eq" as op, (a, b)) if a.dtype is INDEX:
             gap = b - a - (op == "lt")
-            return within(gap, 0, 0 if op == "eq" else max(gap.hi, 0), facts) is PROVED
-    return is_static(condition) and within(arith.select(condition, 0, 1), 0, 0, facts) is PROVED
+            gaps = [gap] if op == "eq" else [*_undivided(gap), gap]
+            return any(within(one, 0, 0 if op == "eq" else max(one.hi, 0), facts) is PROVED for one in gaps)
+    return is_static(opened([condition])[0][0]) and within(arith.select(condition, 0, 1), 0, 0, facts) is PROVED
+
+
+def _undivided(gap: Expr) -> list[Expr]:
+    """An index that is negative wherever `gap` is, if that counts the tiles of a run-time size."""
+    terms, offset = index.parts(gap)
+    match sorted(terms, key=lambda term: term[1]):
+        case [(Op("floordiv", (a, Const(tile))), -1), (Op("floordiv", (b, Const(same))), 1)] if tile == same > 0:
+            return [b - a + offset * int(tile)] if sizes_in(gap) else []
+    return []
 
 
 def never(condition: Expr, facts: Sequence[Expr]) -> bool:
@@ -117,6 +127,8 @@ def _without_a_condition(runs: Runs) -> Runs | None:
             continue
         gap = condition.args[0] - condition.args[1]
         if not gap.vars or not gap.vars.issubset(runs.free) or (parts := runs.split(gap)) is None:
+            continue
+        if sizes_in(gap) and (len(parts[0]) == 1 or condition.op != "lt"):
             continue
         if condition.op == "eq":
             simpler = runs.solved(parts[0], -parts[1])

@@ -11,7 +11,7 @@ from compiler.findings import Code
 from compiler.frontend.script.functions import Class, Function
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Failure, Host, Namespace, Record, Unknown, describe, unsupported
-from compiler.frontend.tvmscript.buffers import Size
+from compiler.frontend.tvmscript.buffers import Symbol
 from compiler.frontend.tvmscript.declarations import DECLARATIONS
 from compiler.frontend.tvmscript.expressions import Macro
 from compiler.frontend.tvmscript.operations import OPERATIONS, opaque, type_named
@@ -117,7 +117,7 @@ class _Intrinsics(Builtin, Host):
 
 T = Dialect()
 SCRIPT.update(dict.fromkeys(("tir", "tirx", "s_tir"), T), ir_module=MODULES["ir_module"])
-TYPING.add("TypeVar", lambda name, *_args, **_more: Size(name))
+TYPING.add("TypeVar", lambda name, *_args, **_more: Symbol(name))
 # TVM prints its imports as comments.
 UNIMPORTED = {"T": T, "Tx": T, "I": Record(MODULES), "TypeVar": TYPING["TypeVar"]}
 

@@ -9,12 +9,13 @@ from compiler.frontend.script import scalars, te
 from compiler.frontend.script.functions import call
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Builtin, Failure, Host, Namespace, leaves, unsupported
-from compiler.frontend.tvmscript.buffers import Buffer, Memory, Size, all_of, lane, lane_in, vector_type
+from compiler.frontend.tvmscript.buffers import Buffer, Memory, Symbol, all_of, lane, lane_in, vector_type
 from compiler.frontend.tvmscript.builder import builder
-from compiler.ir import arith, blocks
+from compiler.ir import arith, blocks, sizes
 from compiler.ir.dtype import FLOAT32, INDEX, INT32, INT64, DType
 from compiler.ir.expr import Const, Expr, Op, Read
 from compiler.ir.rewrite import nodes, substitute
+from compiler.ir.sizes import Size
 
 OPERATIONS = Namespace("T", "builder")
 _ON_INDICES = frozenset({"add", "sub", "mul", "neg", "div", "rem", "floordiv", "floormod", "min", "max", "select"})
@@ -53,10 +54,11 @@ def typed(name: str, expr: Any = None, **_more: Any) -> Any:
     if expr is None or (isinstance(expr, str) and dtype.is_integer):
         if not dtype.is_integer:
             raise unsupported(f"a variable of type {dtype} with no value", "Make it a parameter, or give it a value.")
-        return Size(te.given_name(expr, "n"))
+        return Symbol(te.given_name(expr, "n"))
     if isinstance(expr, str):
         return arith.const(float(expr), dtype)
-    return expr if dtype is INT32 and isinstance(expr, int) and abs(expr) < 2**31 else scalars.convert(expr, dtype)
+    stays = dtype is INT32 and isinstance(expr, int | Size) and sizes.most(abs(expr)) < 2**31
+    return expr if stays else scalars.convert(expr, dtype)
 
 
 def type_named(name: str) -> Builtin | None:

@@ -11,12 +11,13 @@ from compiler.findings import Code, Fix, Origin, Rejected, finding
 from compiler.frontend.script import drivers
 from compiler.frontend.script.functions import MISTAKES, Function, Scope, explain
 from compiler.frontend.script.session import Offer, current
-from compiler.frontend.script.values import Builtin, Dim, Failure, Unknown
+from compiler.frontend.script.values import Builtin, Failure, Unknown
 from compiler.frontend.tvmscript.extents import with_extents
 from compiler.frontend.tvmscript.history import Unrecoverable
 from compiler.frontend.tvmscript.reader import Reader
 from compiler.frontend.tvmscript.recovery import recover, stored_in
 from compiler.ir import blocks
+from compiler.ir.sizes import whole
 from compiler.ir.tensor import Tensor, topological
 
 _USE_OWN = Fix("Build it as written", {"schedule": "own"})
@@ -156,7 +157,7 @@ class PrimFunc(drivers.Program):
         assert self._read is not None
         declared = [memory.shape for memory in self._read[1].parameters if memory.shape is not None]
         pairs = [pair for ours, theirs in zip(declared, shapes) for pair in zip(ours, theirs)]
-        if sizes := {size.name: int(given) for size, given in pairs if isinstance(size, Dim)}:
+        if sizes := {name: whole(given) for size, given in pairs if (name := current().name_of(size))}:
             before = dict(current().unsized)
             function = self._parse(sizes)[0]
             current().unsized = before

@@ -18,7 +18,7 @@ from compiler.frontend.script.values import (
     unsupported,
 )
 from compiler.frontend.tvmscript import statements
-from compiler.frontend.tvmscript.buffers import Buffer, Memory, Size, lane_in, vector_type
+from compiler.frontend.tvmscript.buffers import Buffer, Memory, Symbol, lane_in, vector_type
 from compiler.frontend.tvmscript.builder import Builder, OpenBlock
 from compiler.frontend.tvmscript.declarations import pointer
 from compiler.frontend.tvmscript.expressions import Macro, ScriptEvaluator
@@ -48,7 +48,7 @@ class Reader(ScriptEvaluator):
         with self.builder.active(), self.builder.scope():
             scope, node = Scope(self.source.scope), _definition(self.source)
             self.session.line = node.lineno
-            scope.names.update({one.name: Size(one.name) for one in getattr(node, "type_params", ())})
+            scope.names.update({one.name: Symbol(one.name) for one in getattr(node, "type_params", ())})
             # A shape may name a size that is a later parameter.
             declared = {arg: self._parameter(arg, scope) for arg in sorted(node.args.args, key=_has_shape)}
             self.parameters = [memory for arg in node.args.args if (memory := declared[arg])]
@@ -89,7 +89,7 @@ class Reader(ScriptEvaluator):
         elif not isinstance(value, Builtin) or value.name == "T.Buffer":
             raise Failure(f"the type of {arg.arg} is {describe(value)}", "Use T.Buffer(shape, dtype) or T.handle.")
         elif (dtype := vector_type(value)[0]).is_integer:
-            value, memory = Size(arg.arg), None
+            value, memory = Symbol(arg.arg), None
         else:
             memory = Memory(arg.arg, arg.lineno, (), dtype)
             value = Buffer(arg.arg, (), dtype, memory).item(())

@@ -17,9 +17,10 @@ from compiler.frontend.tvmscript.inversion import Runs, flattened, storing_to, s
 from compiler.frontend.tvmscript.rerolling import rerolled
 from compiler.ir import arith, blocks, rewrite, tensor
 from compiler.ir.blocks import Allocate, AllReduce, Block, Body, For, If, Let, Opaque, Store
-from compiler.ir.expr import FALSE, ZERO, Const, Expr, Read, Reducer, Var
+from compiler.ir.expr import FALSE, ZERO, Const, Expr, Read, Reducer, Var, capacity
 from compiler.ir.prove import within
 from compiler.ir.rewrite import guarded, nodes, substitute
+from compiler.ir.sizes import Size
 from compiler.ir.tensor import Tensor
 
 Names = dict[Var, Expr]
@@ -141,12 +142,13 @@ class _Follower:
         """In terms of tensors."""
         found: dict[Expr, Expr] = {var: self.lets[var] for var in value.vars if var in self.lets}
         guards: dict[Expr, tuple[Expr, ...]] = {}
+        loaded = _loads(value)
         for read, facts in guarded(value):
             guards[read] = () if read in guards else facts
         for node in nodes(value):
             if node not in found:
                 found[node] = rewrite.rebuild(node, [found[arg] for arg in node.args])
-                if isinstance(load := found[node], Read) and isinstance(node, Read):
+                if isinstance(load := found[node], Read) and isinstance(node, Read) and node.tensor in loaded:
                     static = [
                         fact for fact in guards.get(node, ()) if fact.vars.isdisjoint(self.lets) and not _loads(fact)
                     ]
@@ -231,11 +233,17 @@ def _given(at: Position, *facts: Expr) -> Position:
 
 
 def _loads(value: Expr) -> set[Tensor]:
-    return {node.tensor for node in nodes(value) if isinstance(node, Read)}
+    """Not those of run-time sizes, which are no buffers of the function."""
+    read = [node for node in nodes(value) if isinstance(node, Read) or getattr(node, "op", "") == "size"]
+    sizes = {node.args[0] for node in read if not isinstance(node, Read)}
+    return {node.tensor for node in read if isinstance(node, Read) and node not in sizes}
 
 
 def _beyond(value: Expr, extent: int, at: Position, what: str) -> str | None:
-    verdict = within(value, 0, extent - 1, at.facts)
+    verdict = within(value, 0, capacity(extent) - 1, at.facts)
+    if verdict.status != "refuted" and isinstance(extent, Size):
+        past = within(value - extent, (value - extent).lo, -1, at.facts)
+        return f"{what} passes its extent, {extent}, by {past.value + 1}" if past.status == "refuted" else None
     return f"{what} reaches {verdict.value}, but its extent is {extent}" if verdict.status == "refuted" else None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from compiler.frontend.script import drivers, scalars, te
+from compiler.frontend.script import drivers, scalars, te, varying
 from compiler.frontend.script.functions import call
 from compiler.frontend.script.session import current
 from compiler.frontend.script.values import Failure, Host, Namespace, Record, describe, unsupported
@@ -139,7 +139,7 @@ def _open_block(needed_by: str) -> OpenBlock:
 def _axis(reduces: bool, dom: Any, binding: Any, dtype: Any = None, name: str | None = None) -> Expr:
     start, end = map(scalars.as_index, dom if isinstance(dom, list | tuple) else (0, dom))
     value = scalars.as_index(binding) - start
-    var = tensor.axis(te.given_name(name, "v"), max((end - start).hi, 0))
+    var = tensor.axis(te.given_name(name, "v"), varying.extent(end - start))
     _open_block("T.axis").axes.append(blocks.Axis(var, value, reduces))
     return var if start is ZERO else var + start
 
