@@ -126,6 +126,13 @@ def test_an_executable_runs_rungs_with_exact_sizes_and_shows_what_is_unused():
         same(executable.read_state()["past"], np.concatenate([noise(2, 7), noise(2, 2)], 1))
 
 
+def test_large_arrays_are_copied_whole_by_several_threads():
+    target = replace(models.device("cpu").target, threads=3)
+    with runtime.Executable(*sized_models.lowered([rows(0, 50_000)], target), target, poison=True) as executable:
+        for n in (8192, 8194, 41_234):
+            same(executable.run([noise(n, 4), noise(n)])[1], noise(n, 4) + noise(n)[:, None])
+
+
 def test_a_weight_that_rungs_share_is_read_once(monkeypatch):
     source, out, code = Buffer("in0", INT32, 6, constant=True), Buffer("out0", INT32, 1), Builder()
     code.store(out, 0, source[0])

@@ -31,7 +31,7 @@ static int has_feature(const ty_feature *feature, const char *name) {
 }
 #endif
 
-enum { HUGE_PAGE = 2 << 20 };
+enum { HUGE_PAGE = 2 << 20, COPY_TASK_BYTES = 128 << 10 };
 
 typedef struct {
   ty_pool *pool;
@@ -77,10 +77,20 @@ static int cpu_fill(ty_session *s, void *memory, size_t offset, uint32_t value, 
   return TY_DONE;
 }
 
+/* A kernel whose buffers are the destination, the source and the count of bytes. */
+static void copy_task(void *const *buffers, int64_t task, void *scratch) {
+  (void)scratch;
+  size_t start = task * COPY_TASK_BYTES, left = *(size_t *)buffers[2] - start;
+  memcpy((char *)buffers[0] + start, (char *)buffers[1] + start, left < COPY_TASK_BYTES ? left : COPY_TASK_BYTES);
+}
+
 static int cpu_carry(ty_session *s, size_t port, int on_device) {
   (void)on_device;
+  cpu_state *cpu = s->state;
+  void *ours = s->regions[port], *theirs = s->given[port];
   int inward = port < s->plan->inputs;
-  memcpy(inward ? s->regions[port] : s->given[port], inward ? s->given[port] : s->regions[port], s->bytes[port]);
+  void *buffers[] = {inward ? ours : theirs, inward ? theirs : ours, &s->bytes[port]};
+  ty_pool_launch(cpu->pool, copy_task, buffers, (s->bytes[port] + COPY_TASK_BYTES - 1) / COPY_TASK_BYTES);
   return TY_DONE;
 }
 
