@@ -22,7 +22,7 @@ FUNCTIONS = "def f(n, dtype): return te.placeholder((n,), dtype) + 1\ndef g(): r
 TWO_SUMS = """x, k = te.placeholder((4,)), te.reduce_axis((0, 4))
 y = te.compute((), lambda: te.sum(x[k], axis=k) + te.max(x[k], axis=k))
 s = te.create_schedule(y.op)"""
-LATE = "(float[2, 3] x) => (float[?] y) { a = Exp(x) b = Neg(a) y = Unique(b) }"
+LATE = "(float[2, 3] x) => (float[2, 3] y) { a = Exp(x) b = Neg(a) y = Bernoulli(b) }"
 EARLY = "(float[2, 3, 3] x) => (float[2] y) { b = Det(x) c = Exp(b) d = Neg(c) y = Abs(d) }"
 FOREIGN = "(float[2] x) => (float[2] y) { a = Abs(x) b = own.F(a) c = Exp(b) d = Neg(c) y = Abs(d) }"
 OWN = {"schedule": "own"}
@@ -108,7 +108,7 @@ def test_a_cut_at_an_odd_name_or_else_beside_it(name, text, option, neighbour, r
 
 
 def test_a_second_cut_keeps_the_first(read):
-    proto = model("(float[2, 3, 3] x) => (float[?] y) { b = Det(x) c = Exp(b) d = Neg(c) y = Unique(d) }")
+    proto = model("(float[2, 3, 3] x) => (float[2] y) { b = Det(x) c = Exp(b) d = Neg(c) y = Bernoulli(d) }")
     options = {"inputs": "b"}
     assert read(proto, options | read(proto, options).findings[0].fix.options).ready
 

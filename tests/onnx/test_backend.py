@@ -50,8 +50,8 @@ def test_it_runs_one_node():
 
 
 def test_an_unsupported_model_is_refused_when_it_is_prepared():
-    with pytest.raises(onnx_backend.Refused, match=r"^unsupported: Unique"):
-        onnx_backend.prepare(model("(float[2] x) => (float[?] y) { y = Unique(x) }"))
+    with pytest.raises(onnx_backend.Refused, match=r"^unsupported: Bernoulli"):
+        onnx_backend.prepare(model("(float[2] x) => (float[2] y) { y = Bernoulli(x) }"))
 
 
 def test_wrong_inputs_are_named():

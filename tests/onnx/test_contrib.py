@@ -8,6 +8,8 @@ import pytest
 
 from compiler import graph, onnx_backend
 from compiler.findings import Code
+from compiler.frontend.onnx.model import unpack
+from compiler.frontend.onnx.roles import Cache, Index, Mask, Usage
 from compiler.ir.chain import Chain
 from compiler.schedule.attention import describe
 from compiler.targets.profiles import PROFILES
@@ -249,3 +251,23 @@ def test_attention_becomes_one_kernel(case):
 def test_what_is_not_understood_is_refused(body, code, words):
     (found,) = read(model(body, ROWS)).findings
     assert found.code == code and words in found.message
+
+
+def decoder(shapes=None, batch=1):
+    """As exporters write it: the lengths come from a mask over all the keys."""
+    inputs = grouped([5] * batch, 2, 3)[1] | {"mask": np.ones((batch, 5), i64)}
+    body = """count = ReduceSum<keepdims=0>(mask, ones)  less = Sub(count, one)  last = Cast<to=6>(less)
+        shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to=6>(length)
+        y, y1, y2 = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>(
+            q, k, v, pk, pv, last, total, cos, sin)"""
+    used = {name: inputs[name] for name in ("q", "k", "v", "pk", "pv", "mask")}
+    return model(body, used, shapes=shapes, one=np.array(1), ones=i64([1]), **noise(cos=(48, 8), sin=(48, 8)))
+
+
+def test_generated_inputs_suit_these_operators():
+    body, inputs = CASES["embedding"]
+    tables = {name: inputs[name] for name in "wps"}
+    embedding = Usage(unpack("", model(body, FLAGS | {"ids": inputs["ids"]}, **tables), None))
+    assert [embedding.role(name, "i") for name in ("ids", "t", "m")] == [Index(9), Index(2), Mask(1, 0)]
+    decoding = Usage(unpack("", decoder(), None))
+    assert (decoding.role("mask", "i"), decoding.role("pv", "f")) == (Mask(1, 1), Cache("y2", 2))

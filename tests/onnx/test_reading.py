@@ -25,7 +25,7 @@ DETECTOR = model(
         best = ReduceMax<axes=[2]>(x)
         scores = Transpose<perm=[0, 2, 1]>(best)
         [suppress] kept = own.Suppress(boxes, scores)
-        [unique] places = Unique(kept)
+        [locate] places = own.Locate(kept)
         other = Relu(x)
     }""",
     opset=13,
@@ -76,7 +76,7 @@ def test_every_unsupported_node_is_listed_even_while_a_dimension_is_open():
     assert [(f.code, f.node) for f in read(DETECTOR).findings] == [
         ("unbound-dimension", None),
         ("unsupported", "suppress"),
-        ("unsupported", "unique"),
+        ("unsupported", "locate"),
     ]
 
 
@@ -104,7 +104,7 @@ def test_an_inner_input_takes_its_shape_from_the_models_own():
 
 
 def test_nodes_out_of_order_are_sorted_and_dead_ones_dropped():
-    proto = model("(float[2] x) => (float[2] y) { y = Neg(a) dead = Unique(x) a = Abs(x) }")
+    proto = model("(float[2] x) => (float[2] y) { y = Neg(a) dead = Bernoulli(x) a = Abs(x) }")
     assert evaluate(read(proto).workloads[0], {"x": np.float32([-1, 2])})[0].tolist() == [-1, -2]
 
 
@@ -118,7 +118,7 @@ def test_nodes_out_of_order_are_sorted_and_dead_ones_dropped():
         ("y = Neg<axis=1>(x)", 18, "invalid", "axis"),
         ("s = Cast<to=7>(x) y = Reshape(x, s)", 18, "unsupported", "`shape` depends on the model's data"),
         ("y = Cast<to=16>(x)", 18, "unsupported", "bfloat16"),
-        ("y = com.microsoft.Gelu(x)", 18, "unsupported", "com.microsoft"),
+        ("y = com.microsoft.Inverse(x)", 18, "unsupported", "com.microsoft"),
         ("y = Add(x, x)", 6, "unsupported", "too old"),
         ("y = Add(x, x)", 99, "unsupported", "too new"),
         ("s = Constant<value_ints=[99999999, 99999999]>() y = ConstantOfShape(s)", 18, "limit", "too large"),

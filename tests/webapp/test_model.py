@@ -100,12 +100,12 @@ def test_any_address_gives_the_page(run, ada, value):
 
 
 def test_a_refused_model_is_drawn_with_its_finding(world, ada):
-    run = start_model(world.project, world.ada, model(last="Unique", batch="n"))
+    run = start_model(world.project, world.ada, model(last="Bernoulli", batch="n"))
     work.drive(run)
     address = f"/runs/{run.pk}/model?node=last"
     assert f'href="{address}#graph"' in ada.get(f"/runs/{run.pk}").text
     page = ada.get(address).text
-    assert boxes(page)[1:4] == [("Reshape", ""), ("4 × block", ""), ("Unique", "")]
+    assert boxes(page)[1:4] == [("Reshape", ""), ("4 × block", ""), ("Bernoulli", "")]
     assert "flagged is-error" in page and "End the model before it" in page and "No times or errors" in page
 
 

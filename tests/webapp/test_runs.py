@@ -152,7 +152,7 @@ def test_two_runs_compare_by_task_and_finding(world, ada):
 
 def test_a_model_s_unsupported_nodes_are_all_shown_with_a_cut(ada):
     nodes = [helper.make_node("Relu", ["x"], ["it's active"], "relu")]
-    nodes += [helper.make_node("Unique", ["it's active"], [name], f"find {name}") for name in "yz"]
+    nodes += [helper.make_node("Bernoulli", ["it's active"], [name], f"find {name}") for name in "yz"]
     ends = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "yz"]
     graph = helper.make_graph(nodes, "detector", [helper.make_tensor_value_info("x", TensorProto.FLOAT, [4])], ends)
     start(ada, file=SimpleUploadedFile("detector.onnx", helper.make_model(graph).SerializeToString()), trials=0)

@@ -38,6 +38,8 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema:
             return own.schema
         if where == f"{MICROSOFT}.nchwc":
             raise Unsupported("ONNX Runtime laid it out for one CPU; optimise the model at the extended level instead")
+        if where == MICROSOFT:
+            raise Unsupported(f"Tuneyard has no kernel for this operator of {MICROSOFT}")
         if where:
             raise Unsupported(f"it belongs to the domain {where}, not to standard ONNX")
         raise Unsupported(f"ONNX's opset {version} has no such operator")

@@ -22,6 +22,11 @@ INDEX_CARRIERS = MOVES | _names("Add Clip Concat Sub Where")
 ANGLE_CARRIERS = MOVES | _names("Add Concat Div Einsum MatMul Mul")
 SCORE_CARRIERS = MOVES | _names("Add Concat Div Max Min Mul Sub Where")
 PRODUCTS = _names("MatMul Einsum Gemm")
+# By operator, and then by the position of an input: that of the table whose rows it picks.
+LOOK_UPS = {"EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}, "GroupQueryAttention": {9: 7}, "RoiAlign": {2: 0}}
+MASKS = {"Attention": 3, "EmbedLayerNormalization": 7, "MultiHeadAttention": 4}  # the position of that input
+# By the position of a cache among the inputs: its position among the outputs.
+CACHES = {"GroupQueryAttention": {3: 1, 4: 2}, "MultiHeadAttention": {6: 1, 7: 2}}
 HIDING = -1e3  # a score this low is a mask's
 MOST_SEGMENTS = 16
 
@@ -104,8 +109,8 @@ class Usage:
             if node.op_type in GATHERS | SCATTERS and node.input[1] == tensor:
                 extents.append(_indexed_extent(node, self._shapes.get(node.input[0], ())))
                 distinct |= node.op_type in SCATTERS
-            elif node.op_type == "RotaryEmbedding" and node.input[3:] == [tensor]:
-                extents.append(_indexed_extent(node, self._shapes.get(node.input[1], ())))
+            elif table := _table(node, tensor):
+                extents.append(_indexed_extent(node, self._shapes.get(table, ())))
             elif node.op_type == "Add" and not extents:
                 offset = max(offset, int(self._other_number(node, tensor) or 0))
         return Index(max(min(extents) - offset, 1), distinct) if extents else None
@@ -163,8 +168,10 @@ class Usage:
             for node in self._readers[tensor]:
                 if (hides := self._hides(node, tensor)) is not None:
                     return Mask(0, 1) if hides != negated else Mask(1, 0)
-                if node.op_type == "Attention" and node.input[3:4] == [tensor]:
-                    return Mask(0, 10 * HIDING) if kind == "f" else Mask(negated, not negated)
+                if node.op_type in MASKS and node.input[MASKS[node.op_type] :][:1] == [tensor]:
+                    return Mask(0, 10 * HIDING) if kind == "f" and not node.domain else Mask(not negated, negated)
+                if node.op_type == "ReduceSum" and self._counts_keys(node.output[0]):
+                    return Mask(1, 1)  # a count cannot say which keys of a cache are padding
                 if kind == "f" and node.op_type == "Add" and self._adds_to_scores(node):
                     return Mask(0, 10 * HIDING)
                 flips = (
@@ -176,6 +183,10 @@ class Usage:
                     reached += [(result, negated != flips) for result in node.output if result not in seen]
                     seen.update(node.output)
         return None
+
+    def _counts_keys(self, name: str) -> bool:
+        reads = self._reads(name, INDEX_CARRIERS)
+        return any(node.op_type == "GroupQueryAttention" and node.input[5] == tensor for tensor, node in reads)
 
     def _hides(self, node: NodeProto, tensor: str) -> bool | None:
         """Whether it is the true elements of `tensor` that this node hides, if it hides any."""
@@ -201,6 +212,9 @@ class Usage:
                 copies = [one.output[0] for one in self._readers[node.output[0]] if one.op_type == "Identity"]
                 if output := next((one for one in (node.output[0], *copies) if one in self._outputs), None):
                     return Cache(output, _axis(node))
+            position = CACHES.get(node.op_type, {}).get(list(node.input).index(name)) if name in node.input else None
+            if position and self._outputs.intersection(node.output[position : position + 1]):
+                return Cache(node.output[position], 2)
         return None
 
     def _image(self, name: str, kind: str) -> Image | None:
@@ -215,6 +229,15 @@ class Usage:
                 filters = self._shapes.get(node.input[1], ())
                 return Image(is_bytes) if len(filters) == 4 and filters[1] in (1, 3) and kind in "fu" else None
         return None
+
+
+def _table(node: NodeProto, tensor: str) -> str | None:
+    """The tensor whose rows `tensor` picks in an operator that is no plain gather."""
+    tables = LOOK_UPS.get(node.op_type, {})
+    if node.op_type == "RotaryEmbedding":
+        tables = {1: 2} if node.domain else {3: 1}
+    inputs = dict(enumerate(node.input))
+    return next((inputs.get(table) for position, table in tables.items() if inputs.get(position) == tensor), None)
 
 
 def _axis(node: NodeProto) -> int:

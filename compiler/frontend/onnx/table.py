@@ -2,9 +2,11 @@
 
 import textwrap
 from collections.abc import Iterable
+from operator import itemgetter
 
 import onnx
 
+from compiler.frontend.onnx.contrib import CONTRIBUTED, MICROSOFT
 from compiler.frontend.onnx.functions import NEWEST_OPSET, REASONS, has_expansion
 from compiler.frontend.onnx.operators import OPERATORS
 
@@ -31,12 +33,18 @@ def markdown() -> str:
         f"\n## Expanded from ONNX's definition ({len(expanded)})\n",
         "These, and a model's own functions, work wherever the operators in their bodies do.\n",
         textwrap.fill(_listed(expanded), 120),
+        f"\n## ONNX Runtime's own ({len(CONTRIBUTED)})\n",
+        f"Its optimiser and exporters write these, in the domain `{MICROSOFT}`. An input or attribute that is newer than",
+        "Tuneyard is refused. [Models](models.md#models-that-onnx-runtime-optimised) has more.\n",
+        "| Operator | Limits |",
+        "|---|---|",
+        *(f"| {name} | {CONTRIBUTED[where, name].limits} |" for where, name in sorted(CONTRIBUTED, key=itemgetter(1))),
         "\n## Refused as `unsupported`\n",
         "| Why | Operators |",
         "|---|---|",
         *(f"| {why.capitalize()} | {_listed(name for name in REASONS if REASONS[name] == why)} |" for why in reasons),
         f"| Tuneyard has no kernel for it | {_listed(others.keys() - {*expanded, *REASONS})} |",
-        "| It is not standard ONNX | those of `ai.onnx.ml`, `com.microsoft` and other domains |",
+        "| It is not standard ONNX | the others of `com.microsoft`, and those of `ai.onnx.ml` and other domains |",
     ]
     return "\n".join(lines) + "\n"
 

@@ -64,13 +64,12 @@ def network(seed):
 
 
 def detector():
-    """Its last operator has an output whose shape depends on the data."""
+    """Its last operator draws random numbers."""
     nodes = [
         helper.make_node("Relu", ["heat"], ["peaks"], "relu"),
-        helper.make_node("NonZero", ["peaks"], ["places"], "find"),
+        helper.make_node("Bernoulli", ["peaks"], ["places"], "find"),
     ]
-    places = helper.make_tensor_value_info("places", TensorProto.INT64, [2, "found"])
-    return model(nodes, [floats("heat", 4, 8)], [places])
+    return model(nodes, [floats("heat", 4, 8)], [floats("places", 4, 8)])
 
 
 def write(folder):
