@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from compiler.graph import Graph
+from compiler.measure import rungs
 from compiler.report import Comparison, Report, Timing
 from compiler.tune.sizes import Times
 from tasks.models import Artifact, Run
@@ -57,16 +58,17 @@ def of_search(run: Run) -> Figures:
     return Figures(run.sizes or (Times(),), run.device_name, run.trial_count)
 
 
-def untimed(graph: Graph) -> Times:
-    if graph.sizing is None:
-        return Times(dict(graph.dims))
-    return Times(dict(graph.dims), ranges=dict(graph.sizing.ranges), flags=dict(graph.sizing.flags))
+def untimed(graphs: Sequence[Graph]) -> tuple[Times, ...]:
+    return tuple(
+        Times(dims, ranges=dict(graph.sizing.ranges), flags=dict(graph.sizing.flags)) if graph.sizing else Times(dims)
+        for graph, dims in zip(graphs, rungs.typical(graphs))
+    )
 
 
 def with_check(sizes: Sequence[Times], report: Report) -> tuple[Times, ...]:
     """The search's times, with those of the last check of the artifact that was built from it.
 
-    A rung's are those at its capacities, as its tasks' are.
+    A rung's are those at its typical sizes, as its tasks' are.
     """
     checked = []
     timed: list[Timing | Comparison] = [*report.curve, *report.comparisons]

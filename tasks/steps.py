@@ -104,7 +104,7 @@ def _prepare(job: Job, workspace: Workspace) -> None:
         Task.objects.bulk_create(rows)
         CachedKernel.objects.bulk_create(CachedKernel(task=row, blob=blob) for row, blob in zip(rows, blobs))
         run.target, run.target_key, run.target_name = target, target.key, target.name[:200]
-        run.sizes = tuple(map(figures.untimed, prepared.graphs))
+        run.sizes = figures.untimed(prepared.graphs)
         run.start_findings = (*notes, *found)
         run.findings = prepared.findings + run.start_findings
         if errors(run.findings):

@@ -18,6 +18,7 @@ from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.loop import Loop, Program
 from compiler.ir.unfused import Computation, parts_of
+from compiler.measure import limits
 from compiler.report import Ceiling
 from compiler.runtime.selftest import plain_graph
 from compiler.schedule import attention
@@ -29,37 +30,38 @@ MOST_COPIED = 256 << 20
 LEAST_COPIED = 4 << 10
 
 
-def ceiling(kernel: Computation, target: Target, gflops: float, bandwidth: float) -> Ceiling:
+def ceiling(kernel: Computation, target: Target, gflops: float, bandwidth: float, sizes: limits.Values = ()) -> Ceiling:
     """From the float32 peak, and the GB/s at which this kernel's bytes could move."""
     if any(part.reductions for part in parts_of(kernel)):
         if target.precision == "fp16" or any(buffer.dtype is FLOAT16 for buffer in kernel.inputs):
             gflops *= tensor_cores.peak_speedup(FLOAT16, target)
         elif target.precision == "tf32":
             gflops *= tensor_cores.peak_speedup(FLOAT32, target)
-    computing = Ceiling("compute", round(gflops, 1), _needed_flops(kernel) / gflops / 1e6)
-    copying = Ceiling("bandwidth", round(bandwidth, 1), kernel.traffic / bandwidth / 1e6)
+    flops, traffic = limits.needs(kernel, sizes)
+    computing = Ceiling("compute", round(gflops, 1), flops * _density(kernel) / gflops / 1e6)
+    copying = Ceiling("bandwidth", round(bandwidth, 1), traffic / bandwidth / 1e6)
     return max(computing, copying, key=lambda one: one.ms)
 
 
-def _needed_flops(kernel: Computation) -> float:
+def _density(kernel: Computation) -> float:
     """Attention need not score the keys that it hides."""
     described = attention.describe(kernel) if isinstance(kernel, Chain) else None
-    return kernel.flops * (described.density if described else 1)
+    return described.density if described else 1
 
 
-def stated(kernel: Computation, target: Target) -> Ceiling:
+def stated(kernel: Computation, target: Target, sizes: limits.Values = ()) -> Ceiling:
     # Timing repeats a kernel, so data that fits the last cache comes from there, several times as fast.
-    cached = kernel.traffic <= max(target.l2_bytes, target.l3_bytes)
-    return ceiling(kernel, target, _nominal_gflops(target), target.bandwidth * (4 if cached else 1))
+    cached = limits.needs(kernel, sizes)[1] <= max(target.l2_bytes, target.l3_bytes)
+    return ceiling(kernel, target, _nominal_gflops(target), target.bandwidth * (4 if cached else 1), sizes)
 
 
 def _nominal_gflops(target: Target) -> float:
     return target.gflops if target.is_gpu else target.gflops * min(target.threads / target.cores, 1)
 
 
-def copy_size(kernel: Computation) -> int:
+def copy_size(kernel: Computation, sizes: limits.Values = ()) -> int:
     """The bytes of the copy that stands for a kernel. Sizes go in half octaves, so that tasks share them."""
-    steps = round(2 * math.log2(min(max(kernel.traffic, LEAST_COPIED), MOST_COPIED) / LEAST_COPIED))
+    steps = round(2 * math.log2(min(max(limits.needs(kernel, sizes)[1], LEAST_COPIED), MOST_COPIED) / LEAST_COPIED))
     return (LEAST_COPIED << steps // 2) * (2 + steps % 2) // 2
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from compiler import reference
 from compiler.ir.buffer import Buffer
+from compiler.ir.dtype import INDEX
 from compiler.ir.expr import Expr, Var
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import loads, ordered
+from compiler.ir.rewrite import buffers_in, loads, ordered
 from compiler.ir.unfused import Computation, parts_of
 from compiler.reference.evaluator import spread
 
@@ -17,35 +18,35 @@ CAPACITY = 1 << 30  # as a size, it is clamped to the most of its range
 _MOST_TABULATED = 1 << 24
 
 Sizes = Mapping[Buffer, np.ndarray]  # for each of a kernel's inputs that holds sizes
+Values = tuple[tuple[int, ...], ...]  # the same as plain data, in order. An input that has none gets the capacities.
 
 
-def filled(kernel: Computation, values: Sequence[Sequence[int]] = ()) -> dict[Buffer, np.ndarray]:
-    """`values` are in the order of those inputs. One that has none gets the capacities."""
+def filled(kernel: Computation, values: Values = ()) -> dict[Buffer, np.ndarray]:
     buffers = [buffer for buffer in kernel.inputs if buffer.sizes]
     given = dict(zip(buffers, values))
     return {buffer: np.resize(np.array(given.get(buffer) or CAPACITY, np.int32), buffer.size) for buffer in buffers}
 
 
-def shares(kernel: Computation, sizes: Sizes) -> tuple[float, float]:
-    """Of its arithmetic and of its traffic at capacity, what is needed at these sizes."""
-    parts = parts_of(kernel)
-    if not any(part.limits for part in parts):
-        return 1.0, 1.0
+def needs(kernel: Computation, values: Values = ()) -> tuple[int, int]:
+    """Its flops and its traffic at these sizes."""
+    parts, sizes = parts_of(kernel), filled(kernel, values)
+    if not sizes:
+        return kernel.flops, kernel.traffic
     flops, touched = 0.0, dict.fromkeys(kernel.inputs + kernel.outputs, 0.0)
     for part in parts:
         extents = reference.extents(part, sizes)
         inner = max((one.axes for one in (*part.reductions, *part.writes)), key=lambda axes: _volume(axes, {}))
         flops += part.flops * _share((*part.axes, *inner), extents)
         for buffer, index in _accesses(part):
-            touched[buffer] = max(touched.get(buffer, 0.0), _share(ordered(index.vars), extents))
-    whole = {b: min(sum(part.touched.get(b, 0) for part in parts), b.size) * b.dtype.bytes for b in kernel.inputs}
-    whole |= {buffer: buffer.bytes for buffer in kernel.outputs}
-    traffic = sum(size * touched[buffer] for buffer, size in whole.items())
-    return flops / (kernel.flops or 1), traffic / (sum(whole.values()) or 1)
+            axes = [axis for axis in index.vars if axis.dtype is INDEX]
+            whole = min(_volume(axes, {}), buffer.size)
+            touched[buffer] = max(touched.get(buffer, 0.0), whole * _share(axes, extents))
+    return round(flops), round(sum(touched[buffer] * buffer.dtype.bytes for buffer in kernel.inputs + kernel.outputs))
 
 
-def most_written(kernel: Computation, sizes: Sizes) -> int:
+def most_written(kernel: Computation, values: Values) -> int:
     """The bytes of the largest tensor that it computes, whether or not a family stores that."""
+    sizes = filled(kernel, values)
     return max(
         _volume((*part.axes, *write.axes), reference.extents(part, sizes)) * write.buffer.dtype.bytes
         for part in parts_of(kernel)
@@ -53,24 +54,37 @@ def most_written(kernel: Computation, sizes: Sizes) -> int:
     )
 
 
-def positions(kernel: Computation, buffer: Buffer, sizes: Sizes) -> list[np.ndarray] | None:
-    """Where each of the needed accesses to a buffer goes. None if that follows from data, or is slow to list."""
-    found = []
-    for part in parts_of(kernel):
-        extents = reference.extents(part, sizes)
-        for index in {index for accessed, index in _accesses(part) if accessed == buffer}:
-            axes = ordered(index.vars)
-            results = {result for reduction in part.reductions for result in reduction.results}
-            if loads(index) or results.intersection(axes) or _volume(axes, extents) > _MOST_TABULATED:
-                return None
+def read(kernel: Computation, buffer: Buffer, sizes: Sizes) -> np.ndarray | None:
+    """The positions in an input that are needed. None if they follow from data, or are too many to list."""
+    accesses = [
+        (part, one.index) for part in parts_of(kernel) for one in loads(*part.expressions) if one.buffer == buffer
+    ]
+    return _positions(accesses, buffer, sizes)
+
+
+def written(kernel: Computation, buffer: Buffer, sizes: Sizes) -> np.ndarray | None:
+    """The same for an output."""
+    accesses = [(part, write.index) for part in parts_of(kernel) for write in part.writes if write.buffer == buffer]
+    return _positions(accesses, buffer, sizes)
+
+
+def _positions(accesses: Sequence[tuple[Kernel, Expr]], buffer: Buffer, sizes: Sizes) -> np.ndarray | None:
+    touched = np.zeros(buffer.size, bool)
+    for part, index in accesses:
+        axes, extents = ordered(index.vars), reference.extents(part, sizes)
+        results = {result for reduction in part.reductions for result in reduction.results}
+        is_known = sizes.keys() >= set(buffers_in(index, *part.limits.values())) and results.isdisjoint(axes)
+        if not is_known or _volume(axes, extents) > _MOST_TABULATED:
+            return None
+        if 0 not in (extents.get(axis) for axis in part.axes):
             places = reference.at_sizes(index, sizes, spread({}, axes, extents)).reshape(-1)
-            found.append(places[(places >= 0) & (places < buffer.size)])
-    return found
+            touched[places[(places >= 0) & (places < buffer.size)]] = True
+    return np.flatnonzero(touched)
 
 
 def _accesses(kernel: Kernel) -> list[tuple[Buffer, Expr]]:
-    read = [(load.buffer, load.index) for load in loads(*kernel.expressions)]
-    return read + [(write.buffer, write.index) for write in kernel.writes]
+    loaded = [(load.buffer, load.index) for load in loads(*kernel.expressions)]
+    return loaded + [(write.buffer, write.index) for write in kernel.writes]
 
 
 def _volume(axes: Sequence[Var], extents: Mapping[Var, int]) -> int:

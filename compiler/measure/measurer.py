@@ -14,7 +14,7 @@ from compiler.graph import Graph
 from compiler.ir.unfused import Computation
 from compiler.link.mixtures import link_mixtures
 from compiler.link.plan import Module
-from compiler.measure import builder, ceilings, injection, locks
+from compiler.measure import builder, ceilings, injection, limits, locks
 from compiler.measure.builder import Builders, Built, Outcome
 from compiler.measure.rig import Rig, Wrong
 from compiler.measure.whole import Whole
@@ -78,10 +78,12 @@ class Measurer:
         rival_ms: float | None,
         cold: bool,
         number: int | None,
+        sizes: Sequence[limits.Values] = (),
     ) -> float | Wrong | Fault:
         """A run that takes much longer than `slowest_ms` has hung. One far behind `rival_ms` is timed only roughly.
 
         `cold` fetches the weights from memory. `number` is the trial's within its task, if the budget pays for it.
+        With run-time `sizes`, it is checked at each and timed at the first.
         """
         fault = self._faults.get(str(number), self._faults.get("*"))
         deadline = LEAST_DEADLINE + (slowest_ms + kernel.traffic / 1e5) / 1e3
@@ -91,9 +93,9 @@ class Measurer:
         seconds = (SEARCH_SECONDS if rival_ms else CAREFUL_SECONDS) * (GPU_SHARE if self.target.kind == "cuda" else 1)
         try:
             self._timer.start()
-            if self._timer.kept != kernel.hash:
+            if self._timer.kept != (label := (kernel.hash, *sizes)):
                 with locks.computing():
-                    self._timer.keep(kernel.hash, Rig, self.device, kernel, self.target, deadlines=deadlines)
+                    self._timer.keep(label, Rig, self.device, kernel, self.target, sizes, deadlines=deadlines)
             with exclusive(self.device):
                 result = self._timer.ask(Rig.measure, built, seconds, rival_ms, cold, fault, deadlines=deadlines)
         except Fault as failure:
@@ -104,9 +106,13 @@ class Measurer:
 
     @contextmanager
     def whole(
-        self, graph: Graph, built: Mapping[str, Sequence[Built]], mixtures: Sequence[Mapping[str, int]]
+        self,
+        graph: Graph,
+        built: Mapping[str, Sequence[Built]],
+        mixtures: Sequence[Mapping[str, int]],
+        dims: Mapping[str, int],
     ) -> Iterator[Callable[[Sequence[int], float], np.ndarray]]:
-        """Loads a graph as `link_mixtures` links it. Raises Fault, as does the function that this gives.
+        """Loads a graph as `link_mixtures` links it, at `dims`. Raises Fault, as does the function that this gives.
 
         That takes some mixtures' numbers and the milliseconds that they should take, and times a run of each.
         """
@@ -123,14 +129,16 @@ class Measurer:
                     plan = link_mixtures(graph, modules, mixtures, self.target, weights)
                 except OSError as error:
                     raise Fault("error", "load", str(error), str(error), environment=True) from error
-                self._timer.keep(graph.name, Whole, self.device, plan, weights, deadlines={"load": LOAD_DEADLINE})
+                sizes = [dims[name] for name in graph.sizing.ranges] if graph.sizing else None
+                request = (self.device, plan, weights, sizes)
+                self._timer.keep(graph.name, Whole, *request, deadlines={"load": LOAD_DEADLINE})
             yield sample
         finally:
             self._timer.close()  # It holds all of the weights.
 
-    def ceiling(self, kernel: Computation) -> Ceiling | None:
+    def ceiling(self, kernel: Computation, sizes: limits.Values = ()) -> Ceiling | None:
         """None if the device's peaks cannot be measured now, which is no reason to stop a search."""
-        size = ceilings.copy_size(kernel)
+        size = ceilings.copy_size(kernel, sizes)
         try:
             if (ceilings.bandwidth, size) not in self._peaks:
                 with locks.computing():
@@ -138,7 +146,7 @@ class Measurer:
             rates = self._peak(ceilings.gflops), self._peak(ceilings.bandwidth, size)
         except Fault:
             return None
-        return ceilings.ceiling(kernel, self.target, *rates)
+        return ceilings.ceiling(kernel, self.target, *rates, sizes)
 
     def _peak(self, probe: Callable[..., float], *args: int) -> float:
         seen = self._peaks.setdefault((probe, *args), [])

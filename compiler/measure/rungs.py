@@ -21,6 +21,7 @@ TYPICAL_WORK = 5e10  # operations of one run. A rung's typical sizes are smaller
 TYPICAL_GROWTH = 3  # unless it costs only this many times what the rung's least sizes do.
 OPERATIONS_A_BYTE = 8  # that take as long as moving it
 _NEIGHBOURS = 64
+_FEW = 3
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,6 @@ def arrays(graph: Graph) -> list[Port]:
     if graph.sizing is None:
         return list(graph.inputs)
     return [port for port, form in zip(graph.inputs, graph.sizing.inputs) if form.role is Role.ARRAY]
-
-
-def size_values(graph: Graph, call: Call[Computation], sizes: Mapping[str, int]) -> tuple[tuple[int, ...], ...]:
-    """What `limits.filled` takes for a call. Sizes that depend on data get no values."""
-    if graph.sizing is None:
-        return ()
-    ports = {port.buffer for port, form in zip(graph.inputs, graph.sizing.inputs) if form.role is Role.SIZES}
-    values = tuple(sizes[name] for name in graph.sizing.ranges)
-    return tuple(values * (outer in ports) for own, outer in zip(call.kernel.inputs, call.inputs) if own.sizes)
 
 
 def typical(graphs: Sequence[Graph]) -> list[dict[str, int]]:
@@ -165,6 +157,21 @@ class Rung:
         tries = filter(None, map(self.between, (0.75, 0.6, 0.45, 0.3, 0.15, 0.0)))
         return next((sizes for sizes in tries if self.cost(sizes).work <= most), self.least)
 
+    def values(self, call: Call[Computation], sizes: Mapping[str, int], counts: tuple[int, ...] = ()) -> limits.Values:
+        """What a call reads at these sizes. `counts` stands for each that depends on the data."""
+        given, port = tuple(sizes[name] for name in self.ranges), self.graph.inputs[-1].buffer
+        return tuple(
+            given if outer == port else counts for own, outer in zip(call.kernel.inputs, call.inputs) if own.sizes
+        )
+
+    def trials(self, call: Call[Computation]) -> tuple[limits.Values, ...]:
+        """Where a call's candidates are timed, and smaller sizes at which they are checked too."""
+        smaller = self.between(0.3)
+        if smaller is None or sum(smaller.values()) >= sum(self.typical.values()):
+            smaller = self.least or self.typical
+        both = self.values(call, self.typical), self.values(call, smaller, (_FEW,))
+        return tuple(dict.fromkeys(filter(None, both)))
+
     @cached_property
     def _calls(self) -> list[tuple[Call[Computation], int]]:
         counts = Counter(call.kernel.hash for call in self.graph.calls)
@@ -175,9 +182,9 @@ class Rung:
         if key not in self._costs:
             work, largest = 0.0, 0
             for call, count in self._calls:
-                kernel, values = call.kernel, limits.filled(call.kernel, size_values(self.graph, call, sizes))
-                arithmetic, traffic = limits.shares(kernel, values)
-                work += count * max(kernel.flops * arithmetic, OPERATIONS_A_BYTE * kernel.traffic * traffic)
-                largest = max(largest, limits.most_written(kernel, values))
+                values = self.values(call, sizes)
+                flops, traffic = limits.needs(call.kernel, values)
+                work += count * max(flops, OPERATIONS_A_BYTE * traffic)
+                largest = max(largest, limits.most_written(call.kernel, values))
             self._costs[key] = Cost(work, largest)
         return self._costs[key]

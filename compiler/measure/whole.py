@@ -12,12 +12,17 @@ from compiler.runtime.session import Session, aligned_empty
 
 
 class Whole:
-    def __init__(self, device: runtime.Device, plan: ExecutionPlan, weights: Path) -> None:
+    """`sizes` are the run-time ones, if it has any. Its state is then a port like any other, and never advances."""
+
+    def __init__(self, device: runtime.Device, plan: ExecutionPlan, weights: Path, sizes: Sequence[int] | None) -> None:
         variant, rng = plan.variants[0], np.random.default_rng(0)
         self._calls = len(variant.steps)
         self._arrays = [aligned_empty(port.buffer.bytes) for port in (*variant.inputs, *variant.outputs)]
-        for array, port in zip(self._arrays, variant.inputs):
+        # An output that grows in place is read too.
+        for array, port in zip(self._arrays, variant.inputs if sizes is None else (*variant.inputs, *variant.outputs)):
             array[:] = answers.random_array(port.buffer.dtype.numpy, port.buffer.size, rng).view(np.uint8)
+        if sizes:
+            self._arrays[len(variant.inputs) - 1].view(np.int32)[:] = sizes
         self._session = Session(plan, plan.target.threads * device.is_cpu, device.index, weights=weights)
 
     def times(self, variants: Sequence[int]) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 
 from compiler.child import Fault
 from compiler.graph import Graph
+from compiler.measure import rungs
 from compiler.measure.builder import Built
 from compiler.measure.measurer import Measurer
 from compiler.schedule import Schedule, applied
@@ -49,7 +50,7 @@ def judge(
 ) -> Verdicts:
     """The new trials of each task that could be judged within `seconds`, at the first sizes that call it."""
     deadline, tasks, verdicts = time.monotonic() + seconds, {task.info.key: task for task in progress}, Verdicts()
-    for number, graph in enumerate(graphs):
+    for number, (graph, dims) in enumerate(zip(graphs, rungs.typical(graphs))):
         counts = Counter(call.kernel.hash for call in graph.calls)
         if len(graph.calls) < 2 or stop():
             continue
@@ -60,7 +61,7 @@ def judge(
             continue
         heaviest_first = {key: fields[key] for key in sorted(counts, key=costs.__getitem__, reverse=True)}
         try:
-            found = _contest(measurer, graph, heaviest_first, total, time.monotonic() + share, stop)
+            found = _contest(measurer, graph, dims, heaviest_first, total, time.monotonic() + share, stop)
         except Fault:
             continue  # A schedule that fails here has passed alone, so the last check decides about it.
         for key, results in found.items():
@@ -72,6 +73,7 @@ def judge(
 def _contest(
     measurer: Measurer,
     graph: Graph,
+    dims: Mapping[str, int],
     fields: Mapping[str, Sequence[Schedule]],
     total_ms: float,
     deadline: float,
@@ -84,7 +86,8 @@ def _contest(
     calls, mixtures = [call.kernel.hash for call in graph.calls], effects.mixtures(sizes, MIXTURES)
     turns, length = itertools.cycle(range(MIXTURES)), int(np.clip(TURN_SECONDS * 1e3 / total_ms, 6, 40))
     runs, times, found = list[int](), list[np.ndarray](), dict[str, list[Effect]]()
-    with measurer.whole(graph, {key: list(field.values()) for key, field in entered.items()}, mixtures) as sample:
+    built = {key: list(field.values()) for key, field in entered.items()}
+    with measurer.whole(graph, built, mixtures, dims) as sample:
         while len(runs) < MOST_RUNS and time.monotonic() < deadline and not stop():
             runs += itertools.islice(turns, length)
             times.append(sample(runs[-length:], length * total_ms))

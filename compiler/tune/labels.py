@@ -58,11 +58,11 @@ class Labeller:
         """The tensors that it reads and writes, under the user's names."""
 
         def listed(own: Sequence[Buffer], given: Sequence[Buffer]) -> str:
-            shown = []
-            for buffer, outer in zip(own[:MOST_OPERANDS], given):
+            shown, pairs = [], [pair for pair in zip(own, given) if not pair[0].sizes]
+            for buffer, outer in pairs[:MOST_OPERANDS]:
                 name = call.kernel.labels.get(buffer.name, ("",))[0][:PART_LENGTH]
                 shown.append(f"{name} {buffer.dtype}{list(self._shapes.get(outer, (buffer.size,)))}".strip())
-            return ", ".join(shown) + (f" and {len(own) - len(shown)} more" if len(own) > len(shown) else "")
+            return ", ".join(shown) + (f" and {len(pairs) - len(shown)} more" if len(pairs) > len(shown) else "")
 
         return f"{listed(call.kernel.inputs, call.inputs)} -> {listed(call.kernel.outputs, call.outputs)}".strip()
 

@@ -111,7 +111,8 @@ class Search:
             began = time.monotonic()
 
     def _lower_ceiling(self) -> None:
-        known = [one for one in (self.state.ceiling, self._measurer.ceiling(self._task.kernel)) if one]
+        timed = self._task.info.timed_at
+        known = [one for one in (self.state.ceiling, self._measurer.ceiling(self._task.kernel, timed)) if one]
         self.state = replace(self.state, ceiling=min(known, key=lambda one: one.ms, default=None))
 
     def _point(self, schedule: Schedule) -> Point:
@@ -158,6 +159,7 @@ class Search:
                 rival_ms=best if purpose == "search" else None,
                 cold=self._task.info.cold,
                 number=sum(trial.counts for trial in self.trials) if trial.counts else None,
+                sizes=self._task.info.sizes,
             )
         else:
             result = outcome

@@ -25,7 +25,7 @@ class Times(Record):
     tasks_ms: float | None = None  # the sum of the tasks' own times
     default_ms: float | None = None  # the same, with default schedules
     reference_ms: float | None = None  # ONNX Runtime's, on the CPU
-    # Of a rung: the least and the most that it serves of each range, whose most is in `dims`, and its flags' values
+    # Of a rung: the least and the most that it serves of each range, timed at `dims`, and its flags' values
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     flags: dict[str, bool] = field(default_factory=dict)
 

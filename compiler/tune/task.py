@@ -20,7 +20,7 @@ from compiler.ir.buffer import Buffer
 from compiler.ir.chain import Chain
 from compiler.ir.kernel import Kernel
 from compiler.ir.unfused import Computation, parts_of
-from compiler.measure import ceilings
+from compiler.measure import ceilings, limits, rungs
 from compiler.records import Record
 from compiler.report import Calls
 from compiler.schedule import Schedule, choices, separate
@@ -57,6 +57,12 @@ class TaskInfo(Record):
     operands: str = ""  # for people: "x float32[24, 40], w float32[40, 32] -> y float32[24, 32]"
     calls: tuple[Calls, ...] = ()  # at each combination of sizes
     link_families: tuple[str, ...] = ()  # those that take a link of a chain
+    # Values for its run-time sizes. Candidates are checked at each; times, flops and traffic are of the first.
+    sizes: tuple[tuple[tuple[int, ...], ...], ...] = ()
+
+    @property
+    def timed_at(self) -> limits.Values:
+        return self.sizes[0] if self.sizes else ()
 
     @property
     def excludable(self) -> tuple[str, ...]:
@@ -101,6 +107,7 @@ def link_tasks(task: Task, target: Target) -> list[Task]:
                 default=default,
                 defaults=(default,),
                 link_families=(),
+                sizes=tuple(values[:1] for values in task.info.sizes if len(values) == 1),
             ),
             kernel,
         )
@@ -149,6 +156,7 @@ class Use:
     label: str
     operands: str
     calls: tuple[Calls, ...]
+    sizes: tuple[limits.Values, ...]
 
 
 def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list[Use]:
@@ -157,12 +165,16 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
     counts = [Counter(call.kernel.hash for call in graph.calls) for graph in graphs]
     labels: dict[str, str] = {}
     operands: dict[str, str] = {}
+    sizes: dict[str, tuple[limits.Values, ...]] = {}
+    ladder = {id(rung.graph): rung for rung in rungs.ladder(graphs)}
+    dims = [rung.dims(rung.typical) if (rung := ladder.get(id(graph))) else dict(graph.dims) for graph in graphs]
     for graph in graphs:
         labeller = Labeller(graph, model_nodes, sized=graph is graphs[0])
         for call in graph.calls:
             kernels.setdefault(key := call.kernel.hash, []).append(call.kernel)
             if key not in labels:
                 labels[key], operands[key] = labeller.label(call), labeller.operands(call)
+                sizes[key] = ladder[id(graph)].trials(call) if graph.sizing else ()
     labels = told_apart(labels, {key: equal[0] for key, equal in kernels.items()})
     found: dict[str, Use] = {}
     for key, equal in kernels.items():
@@ -172,27 +184,31 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
             number += 1
             name = f"{wanted} ({number})"
         nodes = dict.fromkeys(origin.node for kernel in equal for origin in kernel.origins if origin.node)
-        calls = tuple(Calls(dict(graph.dims), counted[key]) for graph, counted in zip(graphs, counts))
+        calls = tuple(Calls(dict(timed), counted[key]) for timed, counted in zip(dims, counts))
         most = max(one.count for one in calls)
-        found[name] = Use(equal[0], name, most, tuple(nodes), sized(labels[key], calls), operands[key], calls)
+        found[name] = Use(
+            equal[0], name, most, tuple(nodes), sized(labels[key], calls), operands[key], calls, sizes[key]
+        )
     return list(found.values())
 
 
 def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
     kernel = use.kernel
     links = [link.kernel for link in kernel.links] if isinstance(kernel, Chain) else []
-    floor = ceilings.stated(kernel, target).ms
+    timed = use.sizes[0] if use.sizes else ()
+    floor, (flops, traffic) = ceilings.stated(kernel, target, timed).ms, limits.needs(kernel, timed)
+    share = floor / (ceilings.stated(kernel, target).ms or 1) if timed else 1  # an estimate is for the capacities
     info = TaskInfo(
         key=kernel.hash,
         name=use.name,
         count=use.count,
         nodes=use.nodes,
         signature=signature(kernel),
-        flops=kernel.flops,
-        traffic=kernel.traffic,
+        flops=flops,
+        traffic=traffic,
         families=tuple(one.family for one in default.by_family),
         default=default.lowered.schedule,
-        estimate_ms=default.estimate * 1e3 if math.isfinite(default.estimate) else floor,
+        estimate_ms=default.estimate * share * 1e3 if math.isfinite(default.estimate) else floor,
         floor_ms=floor,
         defaults=default.by_family,
         line=kernel.origin.line,
@@ -202,6 +218,7 @@ def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
         operands=use.operands,
         calls=use.calls,
         link_families=tuple(dict.fromkeys(name for link in links for name in choices(link, target))),
+        sizes=use.sizes,
     )
     return Task(info, kernel)
 
