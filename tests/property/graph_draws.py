@@ -132,13 +132,27 @@ class Drawing:
         text = re.sub(r"\$(\w+)", lambda word: known.get(word[1], f"{name}_{word[1]}"), "\n  ".join(steps))
         return self._added(text, list(dict.fromkeys(operands.values())), [name], SUMS, False)[0]
 
+    def rows(self, table, count):
+        """A constant with a row for each of `count` positions."""
+        return self.constant(table)
+
+    def cache(self, latest, length):
+        """`latest` after as many earlier positions, along its axis 2."""
+        batch, heads, _, size = latest.shape
+        return self.node("Concat", self.input(self.random([batch, heads, length, size], latest.dtype)), latest, axis=2)
+
     def _added(self, text, read, names, rounding, step):
-        results = [Value(name, list(twins)) for name, twins in zip(names, zip(*self._run(text, read, names, rounding)))]
-        for result in results:
-            result.coarse = any(v.coarse for v in read) or (rounding != EXACT and result.dtype == np.float16)
-            _require_usable(result, step or result.dtype.kind != "f")
+        results = self._results(text, read, names, rounding, step)
         self.results += results
         self.nodes.append((text, read, results))
+        return results
+
+    def _results(self, text, read, names, rounding, step):
+        results = [Value(name, list(twins)) for name, twins in zip(names, zip(*self._run(text, read, names, rounding)))]
+        for result in results:
+            inherits = any(value.coarse for value in read) and "= Shape<" not in text
+            result.coarse = inherits or (rounding != EXACT and result.dtype == np.float16)
+            _require_usable(result, step or result.dtype.kind != "f")
         return results
 
     def _run(self, text, read, names, rounding):
@@ -172,6 +186,10 @@ class Drawing:
         inputs, outputs = (", ".join(value.declared() for value in side) for side in (self.inputs, self.outputs))
         lines = [f"  {text}  # {results[0].dtype}{list(results[0].shape)}\n" for text, _, results in self.nodes]
         return f"({inputs}) => ({outputs}) {{\n{''.join(lines)}}}"
+
+    @property
+    def options(self):
+        return {}
 
     @property
     def proto(self):

@@ -75,7 +75,8 @@ def rotated(g, x, angles):
     low, high = (g.node("Slice", x, g.ints([start]), g.ints([start + half]), last) for start in (0, half))
     other = g.node("Concat", g.node("Neg", high), low, axis=-1)
     terms = [
-        g.node("Mul", y, g.constant(f(angles), x.dtype), rounding=ROUNDS) for y, f in ((x, np.cos), (other, np.sin))
+        g.node("Mul", y, g.rows(f(angles).astype(x.dtype), x.shape[2]), rounding=ROUNDS)
+        for y, f in ((x, np.cos), (other, np.sin))
     ]
     return g.node("Add", *terms, rounding=ROUNDS)
 
@@ -88,6 +89,8 @@ def repeated(g, x, group):
 
 def visible(g, batch, queries, keys, may_be_empty):
     """Which keys each query sees. With `may_be_empty`, some queries may see none."""
+    if any(type(extent) is not int for extent in (batch, queries, keys)):
+        return _visible_at_any_size(g, batch, queries, keys, may_be_empty)
     causal = np.tri(queries, keys, keys - queries, dtype=bool)
     padding = np.arange(keys) < g.numbers.integers(0 if may_be_empty else 1, keys + 1, (batch, 1, 1, 1))
     match g.rng.randrange(6):
@@ -101,6 +104,26 @@ def visible(g, batch, queries, keys, may_be_empty):
             return g.node("And", g.constant(causal), g.input(padding[..., :: -1 if may_be_empty else 1].copy()))
     some = g.numbers.random((queries, keys)) < g.numbers.random((queries, 1))
     return g.given(some | np.eye(queries, keys, dtype=bool) & (not may_be_empty))
+
+
+def _visible_at_any_size(g, batch, queries, keys, may_be_empty):
+    """The masks that exporters compute from shapes, and those that callers give."""
+
+    def padding(batch, _, __, keys):
+        return np.arange(keys) < g.numbers.integers(0 if may_be_empty else 1, keys + 1, (batch, 1, 1, 1))
+
+    if (kind := g.rng.randrange(5)) == 0:
+        return g.input(g.shaped([batch, 1, 1, keys], padding))
+    if kind == 1:
+        return g.input(g.shaped([queries, keys], lambda rows, n: np.tri(rows, n, n - rows, dtype=bool)))
+    rows, end = (g.node("Squeeze", g.ints([extent])) for extent in (queries, keys))
+    first = g.node("Sub", end, rows)
+    if kind == 2:
+        seen = g.node("Trilu", g.node("Expand", g.constant(True), g.ints([queries, keys])), first, upper=0)
+    else:
+        own, others = (g.node("Range", start, end, g.ints(1)) for start in (first, g.ints(0)))
+        seen = g.node("LessOrEqual", others, g.node("Unsqueeze", own, g.ints([1])))
+    return g.node("And", seen, g.input(g.shaped([batch, 1, 1, keys], padding))) if kind == 3 else seen
 
 
 def spelled_out(g, q, k, v):
@@ -147,7 +170,7 @@ def spelled_out(g, q, k, v):
 def as_operator(g, q, k, v):
     batch, _, queries, _ = q.shape
     attributes = {"softcap": 3.0} if chance(g, 0.2) else {}
-    if queries == k.shape[2] and chance(g, 0.5):
+    if getattr(queries, "each", queries) == getattr(k.shape[2], "each", k.shape[2]) and chance(g, 0.5):
         return g.node("Attention", q, k, v, is_causal=1, rounding=SUMS, **attributes)
     if chance(g, 0.5):
         return g.node("Attention", q, k, v, rounding=SUMS, **attributes)
@@ -163,7 +186,7 @@ def attention(g, x, cached):
         angles = np.tile(g.numbers.uniform(0, 6, (length, size // 2)), 2)
         q, k = rotated(g, q, angles), rotated(g, k, angles)
     if cached:
-        k, v = (g.node("Concat", g.input(g.random([batch, pairs, cached, size], x.dtype)), y, axis=2) for y in (k, v))
+        k, v = (g.cache(y, cached) for y in (k, v))
         g.exposed += [k, v] * chance(g, 0.8)
     y = g.rng.choice([spelled_out] * 4 + [as_operator])(g, q, k, v)
     y = g.node("Reshape", g.node("Transpose", y, perm=[0, 2, 1, 3]), g.ints([batch, length, -1]))
@@ -183,6 +206,11 @@ def decoder(g, dtype):
 def convolutional(g, dtype):
     channels, size, step = g.rng.choice([8, 24, 32, 96, 20]), g.rng.choice([3, 3, 5, 7]), g.rng.choice([1, 1, 1, 2])
     x = g.input(g.random([g.rng.choice([1, 2]), channels, g.rng.choice([7, 9, 14]), g.rng.choice([7, 14, 17])], dtype))
+    depthwise(g, x, size, step)
+
+
+def depthwise(g, x, size, step):
+    channels, dtype = x.shape[1], x.dtype
     if chance(g, 0.6):  # which makes it channels-last
         x = g.node("Conv", x, weight(g, [channels, channels, 1, 1], dtype, channels**-0.5), rounding=SUMS)
     filters = weight(g, [channels, 1, size, size], dtype, 1 / size), weight(g, [channels], dtype)
