@@ -218,9 +218,9 @@ def group_query_attention(
     if (past_key is None) != (past_value is None):
         raise ValueError("past keys and past values must come together")
     past = past_key.shape[2] if past_key else 0
-    # A lone sequence's state grows in place, which holds only while it has no padding.
-    appends = past_key is not None and past_key.name in node.constants.state and batch == 1
     keys = _cache_length(node, total, past, length)
+    # A lone sequence's state grows in place, which holds only while it has no padding.
+    appends = past_key is not None and past_key.name in node.constants.state and keys != past and batch <= 1
     last = reshape(last_keys, (batch,), name)
 
     def end(b: Expr) -> Expr:
