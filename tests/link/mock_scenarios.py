@@ -48,15 +48,19 @@ def write(out):
 
 
 def write_sized(out):
-    """`total` is state, to which a run adds `x[n]`. `seen` is the sizes as a kernel reads them, added to zeros."""
+    """`total` is state, to which a run adds `x[n]`. `seen` is the sizes as a kernel reads them, added to zeros.
+
+    `count` is n too, and says how much of `y` there is.
+    """
     program, ends = addition(), {"n": (0, SIZE), "width": (SIZE, SIZE)}
     x, total, zeros, y, after = (Buffer(name, FLOAT32, SIZE) for name in ("x", "total", "zeros", "y", "after"))
-    sizes, seen = Buffer("sizes", INT32, SIZE), Buffer("seen", INT32, SIZE)
-    pairs = {y: (x, total), after: (x, total), seen: (sizes, zeros)}
+    sizes, seen, count = (Buffer(name, INT32, SIZE) for name in ("sizes", "seen", "count"))
+    pairs = {y: (x, total), after: (x, total), seen: (sizes, zeros), count: (sizes, zeros)}
     calls = tuple(Call(program.kernel, operands, (result,)) for result, operands in pairs.items())
     part, state = Form((SIZE,), ("n",)), Form((SIZE,), ("width",), Role.STATE)
-    forms = (part, state, Form((2,), (2,), Role.SIZES)), (part, Form((SIZE,), (1,)), replace(state, becomes="total"))
-    ports = [tuple(Port(b.name, (SIZE,), b) for b in side) for side in ((x, total, sizes), (y, seen, after))]
+    results = Form((SIZE,), ("count",)), Form((SIZE,), (1,)), replace(state, becomes="total"), Form((), (), Role.COUNT)
+    forms = (part, state, Form((2,), (2,), Role.SIZES)), results
+    ports = [tuple(Port(b.name, (SIZE,), b) for b in side) for side in ((x, total, sizes), (y, seen, after, count))]
     graph = Graph("sums", *ports, calls, {zeros: 0 * BIAS}, sizing=Sizing(ends, *forms))
     link.write_artifact(out, [graph], {program.kernel.hash: program}, PROFILES["h100"])
 
@@ -113,10 +117,10 @@ def run_time_sizes(folder):
     write_sized(folder.with_name("sized"))
     with model.load(folder.with_name("sized")) as loaded:
         for step, n in enumerate([SIZE, 7, 7, 7, 5, 0], 1):
-            x, y = OnDevice(X, step % 3, shape=(n,)), OnDevice(-9, shape=(n,))
+            x, y = OnDevice(X, step % 3, shape=(n,)), OnDevice(-9)
             got = loaded.run({"x": x if step % 2 else X[:n]}, {"y": y})
             np.testing.assert_allclose(y.host, [*step * X[:n], *[-9] * (SIZE - n)], rtol=1e-6)
-            assert got["seen"].tolist() == [n]
+            assert got["seen"].tolist() == [n] and got["y"].__cuda_array_interface__["shape"] == (n,)
         assert [counter(name).value for name in ("instantiated", "words")] == [2, 5]  # a graph for each way round
         loaded.write_state({"total": BIAS})
         loaded.profile({"x": X}, 0)

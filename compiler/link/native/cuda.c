@@ -26,8 +26,8 @@ typedef struct {
   void **modules, **functions, **parameters, **arguments;
   cuda_tensor_map *tensor_maps;
   char *routes;
-  kept_graph graphs[KEPT_GRAPHS];
-  size_t next_graph;
+  size_t next_graph, graph_count;
+  kept_graph graphs[];
 } cuda_state;
 
 #define DECLARE(name, suffix, parameters) int(*name) parameters;
@@ -125,14 +125,17 @@ static int cuda_open(ty_session *s) {
   TY_TRY(status);
 
   size_t parameters = plan->most_arguments + plan->most_tensor_maps;
-  size_t slots = plan->modules.count + plan->functions.count + 2 * parameters + KEPT_GRAPHS * s->ports;
-  cuda_state *gpu = s->state = calloc(1, sizeof *gpu + slots * sizeof(void *) + s->ports);
+  /* Each rung may need one for either way round of the state's two buffers. */
+  size_t graphs = KEPT_GRAPHS + (plan->sizing ? 2 * plan->variants.count : 0);
+  size_t slots = plan->modules.count + plan->functions.count + 2 * parameters + graphs * s->ports;
+  cuda_state *gpu = s->state = calloc(1, sizeof *gpu + graphs * sizeof(kept_graph) + slots * sizeof(void *) + s->ports);
   if (!gpu) return ty_fail(TY_NO_MEMORY, "out of memory");
-  gpu->modules = (void **)(gpu + 1);
+  gpu->graph_count = graphs;
+  gpu->modules = (void **)(gpu->graphs + graphs);
   gpu->functions = gpu->modules + plan->modules.count;
   gpu->parameters = gpu->functions + plan->functions.count;
   gpu->arguments = gpu->parameters + parameters;
-  for (size_t i = 0; i < KEPT_GRAPHS; i++) gpu->graphs[i].pointers = gpu->arguments + parameters + i * s->ports;
+  for (size_t i = 0; i < graphs; i++) gpu->graphs[i].pointers = gpu->arguments + parameters + i * s->ports;
   gpu->routes = (char *)(gpu->modules + slots);
   gpu->tensor_maps = aligned_alloc(sizeof(cuda_tensor_map), (plan->most_tensor_maps + 1) * sizeof(cuda_tensor_map));
   if (!gpu->tensor_maps) return ty_fail(TY_NO_MEMORY, "out of memory");
@@ -268,12 +271,12 @@ static int cuda_run(ty_session *s) {
 
   void **pointers = s->regions;
   size_t bytes = s->ports * sizeof(void *);
-  kept_graph *kept = gpu->graphs, *end = kept + KEPT_GRAPHS;
+  kept_graph *kept = gpu->graphs, *end = kept + gpu->graph_count;
   while (kept < end && (kept->variant != s->variant || memcmp(kept->pointers, pointers, bytes))) kept++;
   if (kept == end) {
     void *executable;
     TY_TRY(capture(s, gpu, NULL, &executable));
-    kept = &gpu->graphs[gpu->next_graph++ % KEPT_GRAPHS];
+    kept = &gpu->graphs[gpu->next_graph++ % gpu->graph_count];
     if (kept->executable) driver.cuGraphExecDestroy(kept->executable); /* the driver lets a running one finish */
     kept->executable = executable;
     kept->variant = s->variant;
@@ -421,7 +424,7 @@ static void cuda_close(ty_session *s) {
   cuda_state *gpu = s->state;
   if (gpu->context && !driver.cuCtxPushCurrent(gpu->context)) {
     if (s->stream) driver.cuStreamSynchronize(s->stream);
-    for (size_t i = 0; i < KEPT_GRAPHS; i++)
+    for (size_t i = 0; i < gpu->graph_count; i++)
       if (gpu->graphs[i].executable) driver.cuGraphExecDestroy(gpu->graphs[i].executable);
     for (size_t i = 0; i < s->plan->modules.count; i++)
       if (gpu->modules[i]) driver.cuModuleUnload(gpu->modules[i]);

@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,8 +138,8 @@ class Model:
         self.ranges = {name: tuple(ends) for name, ends in self.manifest.get("ranges", {}).items()}
         self.state = self.manifest.get("state", [])
         self._sized, self._outputs = self.manifest["format"] == SIZED_FORMAT, _tensors(self.outputs)
-        self._counted = {tensor["name"] for tensor in self.outputs if tensor.get("counted")}
-        self._shaped_by_run = bool(self._counted) or any(variant.get("flags") for variant in self.manifest["variants"])
+        counted = any(tensor.get("counted") for tensor in self.outputs)
+        self._shaped_by_run = counted or any(variant.get("flags") for variant in self.manifest["variants"])
         self._shapes, self._described = Shapes(), Described()
         if self._sized:
             self._selected = ()
@@ -323,10 +324,11 @@ class Model:
         results = {t.name: outputs[t.name] if outputs and t.name in outputs else _empty(t) for t in wanted}
         targets = [self._array(results[tensor.name], tensor, "Output") for tensor in wanted]
         for tensor, target in zip(wanted, targets):
-            if self._shaped_by_run:
-                self._check_room(tensor, results[tensor.name], target.shape)
-            elif target.shape != tensor.shape:
-                raise ValueError(f"Output {tensor.name!r} has shape {target.shape}; it must have {tensor.shape}.")
+            if target.shape == tensor.shape:
+                continue
+            if not self._shaped_by_run or math.prod(target.shape) < math.prod(tensor.shape):
+                needs = f"room for {tensor.shape}" if self._shaped_by_run else tensor.shape
+                raise ValueError(f"Output {tensor.name!r} has shape {target.shape}; it must have {needs}.")
         # OpenCL's device arrays are not pointers, so from Python it always copies and waits.
         enqueues, arrays = not wait and self._kind == "cuda", sources + targets
         streams = {array.stream for array in arrays if array.stream}
@@ -338,21 +340,14 @@ class Model:
         addresses = _addresses(sources), _addresses(targets)
         return _Binding(function, shapes, *addresses, results, arrays, streams, handshakes, enqueues, wanted)
 
-    def _check_room(self, tensor: _Tensor, array: Any, shape: tuple[int, ...]) -> None:
-        if math.prod(shape) < math.prod(tensor.shape):
-            raise ValueError(f"Output {tensor.name!r} has shape {shape}; it must have room for {tensor.shape}.")
-        if not hasattr(array, "reshape") and (tensor.name in self._counted or shape != tensor.shape):
-            raise ValueError(f"Output {tensor.name!r} is cut to size after the run, so its array must have `reshape`.")
-
     def _results(self, bound: _Binding, in_place: Container[str]) -> dict[str, Any]:
         """The outputs at the sizes that the run gave them. Ours are copied if a view would keep much else alive."""
         results = dict(bound.results)
         for number, (name, array) in enumerate(bound.results.items()):
             shape, target = self._shape("output", number), bound.owners[len(self._inputs) + number]
             if shape != target.shape:
-                size = math.prod(shape)
-                view = array.reshape(-1)[:size].reshape(shape)
-                results[name] = view.copy() if name not in in_place and 2 * size < array.size else view
+                view = _start_of(array, target, shape, self._outputs[number].dtype)
+                results[name] = view.copy() if name not in in_place and 2 * view.size < array.size else view
         return results
 
     def _shape(self, role: str, number: int) -> tuple[int, ...]:
@@ -498,6 +493,15 @@ def _empty(tensor: _Tensor) -> np.ndarray:
         return np.empty(tensor.shape, tensor.dtype)
     block = np.empty(size + 64, np.uint8)
     return np.ndarray(tensor.shape, tensor.dtype, block.data, -block.ctypes.data % 64)
+
+
+def _start_of(given: Any, array: _Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """A view of an array's first elements, from its own library if that can make one."""
+    whole = given if hasattr(given, "reshape") else array.owner
+    if hasattr(whole, "reshape"):
+        return whole.reshape(-1)[: math.prod(shape)].reshape(shape)
+    interface = {"shape": shape, "typestr": dtype.str, "data": (array.address, False), "version": 3}
+    return SimpleNamespace(__cuda_array_interface__=interface, owner=array.owner)
 
 
 def _host_array(value: Any, tensor: _Tensor) -> np.ndarray:
