@@ -4,8 +4,8 @@
 
 Each becomes FOLDER/NAME.onnx, with static shapes; files that exist are kept. NAME-fp16 is the float16 export of a
 PyTorch model, and NAME-2layer or NAME-2layer-fp16 a transformer cut to two layers. Those need torch, transformers and
-onnxscript, and no network: their weights are random. The MiniLM models are downloaded with huggingface_hub. This script
-imports nothing from Tuneyard.
+onnxscript, and no network: their weights are random. The MiniLM models and DETR's weights are downloaded with
+huggingface_hub, and DETR needs timm. Detectors hold their post-processing. This script imports nothing from Tuneyard.
 """
 
 import argparse
@@ -29,9 +29,10 @@ TRANSFORMERS = (
 )
 EXPORTED = (*CONVOLUTIONAL, *TRANSFORMERS, "bert-2layer")
 DOWNLOADED = {"minilm": "onnx/model.onnx", "minilm-quantized": "onnx/model_quantized.onnx"}
+DETECTORS = ("detr", "yolo-nms")
 LIGHT_FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
 LIGHT = {path.stem.replace("_", "-"): path for path in sorted(LIGHT_FOLDER.glob("*.onnx"))}
-NAMES = [*EXPORTED, *(f"{name}-fp16" for name in EXPORTED), *DOWNLOADED, *LIGHT]
+NAMES = [*EXPORTED, *(f"{name}-fp16" for name in EXPORTED), *DOWNLOADED, *DETECTORS, *LIGHT]
 
 
 @dataclass(frozen=True)
@@ -176,6 +177,139 @@ def export(name: Name, path: Path, dynamo: bool, attention: str, opset: int | No
     )
 
 
+def detr() -> tuple[Any, Any, list[str]]:
+    """facebook/detr-resnet-50 with its 100 best pairs of query and class: the module, an image and the outputs' names."""
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    import torch
+    import transformers as hf
+
+    class Detr(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = hf.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", use_kernels=False)
+
+        def forward(self, image: Any) -> Any:
+            result = self.model(pixel_values=image)
+            chances = result.logits.softmax(-1)[..., :-1]
+            scores, best = chances.flatten(1).topk(100)
+            centre, size = result.pred_boxes.chunk(2, -1)
+            corners = torch.cat([centre - size / 2, centre + size / 2], -1)
+            boxes = corners.gather(1, (best // chances.shape[-1])[..., None].expand(-1, -1, 4))
+            return result.logits, result.pred_boxes, scores, best % chances.shape[-1], boxes
+
+    return Detr(), torch.randn(1, 3, 480, 640), ["logits", "pred_boxes", "scores", "labels", "boxes"]
+
+
+def yolo() -> tuple[Any, Any, list[str]]:
+    """A network of YOLOv8n's plan and size, whose 8,400 boxes of 80 classes are suppressed class by class."""
+    import torch
+    from torch import nn
+
+    def conv(before: int, after: int, size: int = 3, step: int = 1) -> Any:
+        return nn.Sequential(
+            nn.Conv2d(before, after, size, step, size // 2, bias=False), nn.BatchNorm2d(after), nn.SiLU()
+        )
+
+    class Stage(nn.Module):
+        def __init__(self, before: int, after: int, count: int = 1) -> None:
+            super().__init__()
+            half = after // 2
+            self.enter, self.leave = conv(before, after, 1), conv((2 + count) * half, after, 1)
+            self.blocks = nn.ModuleList(nn.Sequential(conv(half, half), conv(half, half)) for _ in range(count))
+
+        def forward(self, x: Any) -> Any:
+            parts = list(self.enter(x).chunk(2, 1))
+            for block in self.blocks:
+                parts.append(parts[-1] + block(parts[-1]))
+            return self.leave(torch.cat(parts, 1))
+
+    def head(width: int, inner: int, count: int, bias: float) -> Any:
+        last = nn.Conv2d(inner, count, 1)
+        nn.init.normal_(last.weight, std=2 / math.sqrt(inner))
+        nn.init.normal_(last.bias, bias, 0.3)
+        return nn.Sequential(conv(width, inner), conv(inner, inner), last)
+
+    class Yolo(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.stem = nn.Sequential(conv(3, 16, 3, 2), conv(16, 32, 3, 2), Stage(32, 32))
+            self.body = nn.ModuleList(
+                nn.Sequential(conv(width // 2, width, 3, 2), Stage(width, width, count))
+                for width, count in ((64, 2), (128, 2), (256, 1))
+            )
+            self.narrow, self.pooled = conv(256, 128, 1), conv(512, 256, 1)
+            self.up = nn.ModuleList([Stage(384, 128), Stage(192, 64)])
+            self.halve = nn.ModuleList([conv(64, 64, 3, 2), conv(128, 128, 3, 2)])
+            self.down = nn.ModuleList([Stage(192, 128), Stage(384, 256)])
+            self.sides = nn.ModuleList(head(width, 64, 64, 0) for width in (64, 128, 256))
+            self.classes = nn.ModuleList(head(width, 80, 80, -6.5) for width in (64, 128, 256))
+
+        def features(self, image: Any) -> list[Any]:
+            maps = [self.stem(image)]
+            for stage in self.body:
+                maps.append(stage(maps[-1]))
+            pools = [self.narrow(maps[-1])]
+            for _ in range(3):
+                pools.append(nn.functional.max_pool2d(pools[-1], 5, 1, 2))
+            maps = [*maps[1:3], self.pooled(torch.cat(pools, 1))]
+            for level, stage in zip((1, 0), self.up):
+                maps[level] = stage(
+                    torch.cat([nn.functional.interpolate(maps[level + 1], scale_factor=2), maps[level]], 1)
+                )
+            for level, halve, stage in zip((1, 2), self.halve, self.down):
+                maps[level] = stage(torch.cat([halve(maps[level - 1]), maps[level]], 1))
+            return maps
+
+        def predictions(self, image: Any) -> tuple[Any, Any]:
+            corners, logits = [], []
+            for x, sides, classes, step in zip(self.features(image), self.sides, self.classes, (8, 16, 32)):
+                grid = torch.meshgrid(torch.arange(x.shape[2]), torch.arange(x.shape[3]), indexing="ij")
+                centres = torch.stack(grid).flatten(1) + 0.5
+                reach = (sides(x).flatten(2).unflatten(1, (4, 16)).softmax(2) * torch.arange(16.0)[:, None]).sum(2)
+                corners.append(torch.cat([centres - reach[:, :2], centres + reach[:, 2:]], 1) * step)
+                logits.append(classes(x).flatten(2))
+            return torch.cat(corners, 2).transpose(1, 2), torch.cat(logits, 2).sigmoid()
+
+        def forward(self, image: Any) -> Any:
+            boxes, scores = self.predictions(image)
+            given = (boxes, scores, torch.tensor([100]), torch.tensor([0.45]), torch.tensor([0.25]))
+            batch, label, box = Suppress.apply(*given).unbind(1)
+            return boxes[batch, box], scores[batch, label, box], label
+
+    class Suppress(torch.autograd.Function):
+        """Only its node is wanted: tracing needs no more than a result of the right rank."""
+
+        @staticmethod
+        def forward(_: Any, *given: Any) -> Any:
+            return torch.zeros(1, 3, dtype=torch.int64)
+
+        @staticmethod
+        def symbolic(graph: Any, *given: Any) -> Any:
+            return graph.op("NonMaxSuppression", *given)
+
+    model = Yolo()
+    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+        norm.momentum = 1.0
+        nn.init.normal_(norm.weight, 1, 0.1)
+        nn.init.normal_(norm.bias, 0.5, 0.1)
+    with torch.no_grad():
+        model.train().predictions(torch.randn(2, 3, 640, 640))
+    return model, torch.randn(1, 3, 640, 640), ["boxes", "scores", "labels"]
+
+
+def export_detector(name: str, path: Path, dynamo: bool, opset: int | None) -> None:
+    import torch
+
+    torch.manual_seed(0)
+    module, image, outputs = detr() if name == "detr" else yolo()
+    options = {"opset_version": opset, "external_data": False, "verbose": False}
+    if name != "detr":  # Only the older exporter takes a function's own `symbolic`.
+        dynamo, options["dynamic_axes"] = False, {output: {0: "detections"} for output in outputs}
+    torch.onnx.export(
+        module.eval(), (image,), str(path), input_names=["image"], output_names=outputs, dynamo=dynamo, **options
+    )
+
+
 def download(name: str, path: Path) -> None:
     from huggingface_hub import hf_hub_download
 
@@ -238,6 +372,8 @@ def make(name: str, folder: Path, dynamo: bool = True, attention: str = "sdpa", 
         folder.mkdir(parents=True, exist_ok=True)
         if parts := Name.of(name):
             export(parts, partial, dynamo, attention, opset)
+        elif name in DETECTORS:
+            export_detector(name, partial, dynamo, opset)
         elif name in DOWNLOADED:
             download(name, partial)
         else:

@@ -1,6 +1,6 @@
 """Results that hold only some of the elements, so that the data decides their size.
 
-They are written from the side of the result: each of its places searches running counts for the element that lands there.
+They are written from the side of the result: each place searches running counts for the element that lands there.
 """
 
 from dataclasses import dataclass

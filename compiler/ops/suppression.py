@@ -26,7 +26,7 @@ def suppress(
 ) -> Tensor:
     """Rows of int64 (batch, class, box), by batch, by class and then by falling score, the earlier of equals first.
 
-    `boxes` is [batches, boxes, 4] and `scores` [batches, classes, boxes]. Each class keeps up to `most` boxes that score
+    `boxes` is [batches, boxes, 4] and `scores` [batches, classes, boxes]. A class keeps up to `most` boxes that score
     above `least_score`, and whose intersection over union with those kept before them does not exceed `overlap`.
     """
     if len(boxes.shape) != 3 or len(scores.shape) != 3 or boxes.shape[2] != 4:

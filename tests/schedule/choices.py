@@ -28,7 +28,7 @@ CHOICES = {
     "best_of_many": lambda: ordered((2, 5003), 37, 1),
     "sorted_columns": lambda: ordered((203, 3), 203, 0, FLOAT16, largest=False),
     "wide_keys": lambda: ordered((3, 2, 301), 9, 2, INT64),
-    "one_of_one": lambda: ordered((5, 1), 1, 1),
     "suppressed": lambda: spaced(5, 701, 90, 0.03),
+    "one_of_one": lambda: spaced(3, 1, 1, 0.25),
     "suppressed_wide": lambda: spaced(1, 45, 45, 0.25, INT64),
 }

@@ -7,6 +7,7 @@ each then strikes out those of its own that conflict with it.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer, Scope
@@ -69,7 +70,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
         main = cost.streaming(target, kernel.traffic, blocks=rows, threads=threads, registers=64, **turns)
         return replace(main, seconds=main.seconds + seconds)
     stages = _stages(found, knobs["fan"])
-    for before, after in zip(stages, stages[1:]):
+    for before, after in pairwise(stages):
         entries, steps = rows * before.count * before.held, before.held.bit_length()
         probes = steps * after.span // before.span
         search = {"issued": 30.0 + 12 * probes, "moved": 4.0 * probes, "chain": cost.LATENCY * (steps + 1)}
@@ -120,7 +121,7 @@ def _sorting(found: Selection, target: Target, knobs: Knobs) -> Program:
     sizes = [rows * max(lists.count * lists.held for lists in stages[first::2]) for first in (1, 2) if stages[first:]]
     sets = [[Buffer(f"lists{n}_{w}", INT64, size) for w in range(len(found.nothing))] for n, size in enumerate(sizes)]
     launches, source = [], list[Buffer]()
-    for number, (before, after) in enumerate(zip(stages, stages[1:])):
+    for number, (before, after) in enumerate(pairwise(stages)):
         b, threads, shape = Builder(), knobs["threads"], (rows, before.count, before.held)
         total = rows * before.count * before.held
         with _blocks(b, target, ceil_div(total, threads), threads) as (block, thread):

@@ -6,9 +6,10 @@ from compiler.frontend.onnx.node import Node, Unsupported, converts
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT32, FLOAT64, INDEX, INT64
 from compiler.ir.expr import Expr
-from compiler.ir.sizes import Size, maximum, minimum
+from compiler.ir.sizes import Size, maximum, minimum, most
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
+from compiler.ops.compaction import count_of
 from compiler.ops.elementwise import broadcast_shapes, broadcast_to, full
 
 KNOWN = "`{}` must not depend on the data".format
@@ -124,9 +125,19 @@ def split(node: Node, x: Tensor, *_: Tensor | None) -> list[Tensor]:
     return ops.split(x, sizes, node["axis"], node.name)
 
 
-@converts("Slice", limits="the bounds must not depend on the data")
+def _bounds(node: Node, name: str, x: Tensor) -> list[int]:
+    """Those that come from data become sizes, cut off just beyond either end of the longest axis."""
+    given = node.input(name)
+    if given is None or len(given.shape) != 1 or node.constants.numbers(given) is not None:
+        return node.ints(name)
+    reach = max(map(most, x.shape), default=0) + 1
+    clamped = [arith.clamp(arith.cast(given[n], INT64), -reach, reach) for n in range(given.shape[0])]
+    return [count_of(bound + reach, 2 * reach, f"{node.name}_{name}") - reach for bound in clamped]
+
+
+@converts("Slice", limits="the axes and the steps must not depend on the data")
 def strided_slice(node: Node, x: Tensor, *_: Tensor | None) -> Tensor:
-    starts, ends = node.ints("starts"), node.ints("ends")
+    starts, ends = _bounds(node, "starts", x), _bounds(node, "ends", x)
     axes = ops.normal_axes(node.ints("axes") or range(len(starts)), len(x.shape))
     slices = [slice(None)] * len(x.shape)
     for axis, start, end, step in zip(axes, starts, ends, node.ints("steps") or [1] * len(starts), strict=True):
