@@ -1,11 +1,10 @@
-"""Puts other buffers, or fixed sizes, in the place of a launch's own."""
+"""Puts other buffers, or other expressions, in the place of a launch's own."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from compiler.ir import rewrite
 from compiler.ir.buffer import Buffer
-from compiler.ir.expr import Expr
+from compiler.ir.expr import Expr, Var
 from compiler.ir.loop import Body, For, If, Intrinsic, Launch, Let, Region, Statement, Store
 from compiler.ir.rewrite import on_buffers
 
@@ -15,9 +14,9 @@ def launch_on(launch: Launch, buffers: Mapping[Buffer, Buffer]) -> Launch:
     return _changed(launch, buffers, lambda value: on_buffers(value, buffers))
 
 
-def launch_at(launch: Launch, sizes: Mapping[Expr, Expr]) -> Launch:
-    """With values for its run-time sizes."""
-    return _changed(launch, {}, lambda value: rewrite.replace(value, sizes))
+def launch_with(launch: Launch, change: Callable[[Expr], Expr]) -> Launch:
+    """With every expression changed, the loops' own variables included."""
+    return _changed(launch, {}, change)
 
 
 def _changed(launch: Launch, buffers: Mapping[Buffer, Buffer], on: Callable[[Expr], Expr]) -> Launch:
@@ -26,8 +25,9 @@ def _changed(launch: Launch, buffers: Mapping[Buffer, Buffer], on: Callable[[Exp
 
     def moved(statement: Statement) -> Statement:
         match statement:
-            case For(stop=stop):
-                return replace(statement, body=body(statement.body), stop=None if stop is None else on(stop))
+            case For(var, inner, kind, stop, origin):
+                renamed = new if isinstance(new := on(var), Var) else var
+                return For(renamed, body(inner), kind, None if stop is None else on(stop), origin)
             case If(condition, inner, otherwise):
                 return If(on(condition), body(inner), body(otherwise))
             case Let(var, value):

@@ -1,21 +1,20 @@
 """Runs every check on a program."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from compiler.findings import Check
 from compiler.ir.buffer import Scope
-from compiler.ir.index import as_index
-from compiler.ir.loop import Launch, Outline, Program, expressions
-from compiler.ir.renaming import launch_at
-from compiler.ir.rewrite import sizes_in
+from compiler.ir.loop import Launch, Outline, Program
 from compiler.targets import Target
 from compiler.verify import addressing, resources
 from compiler.verify.accesses import accesses, sites
 from compiler.verify.checks import Reporter, Verification
+from compiler.verify.fixed_sizes import at_fixed_sizes
 from compiler.verify.races import Scene, races
 
 _THOROUGH, _QUICK = 1 << 22, 1 << 16  # accesses that the race check enumerates before it samples
+_QUICK_IN_RANGE = 1 << 20  # work that is shared out at run time has no digits to read an owner from
 
 
 def _for_gpus(name: str) -> Check:
@@ -48,11 +47,7 @@ def verify(
     if shape[-1].status == "failed":
         racing = Check("races", "undecided", "Checked once the thread extents agree.")
     else:
-        fixed = [one for scene in scenes for one in _at_fixed_sizes(scene, quick)]
-        racing = races(fixed, _QUICK if quick else _THOROUGH, report, pipelines)
-        if racing.status == "passed" and any(one is not scene for one, scene in zip(fixed, scenes)):
-            sizes = "one size within its range" if quick else "both ends of its range and one size between"
-            racing = replace(racing, detail=f"{racing.detail} Checked at {sizes}.")
+        racing = _races(scenes, quick, report, pipelines)
     held = dict.fromkeys(buffer for launch in launches for buffer in launch.buffers)
     checks = [
         *shape,
@@ -74,13 +69,12 @@ def _scene(launch: Launch) -> Scene:
     return Scene(launch, found, [access for site in found for access in accesses(site)])
 
 
-def _at_fixed_sizes(scene: Scene, quick: bool) -> list[Scene]:
-    """Who owns an element is found by enumeration, which needs numbers."""
-    if not (sizes := sizes_in(*[value for site in scene.sites for value in expressions(site.statement)])):
-        return [scene]
-    picks = [[(size.lo + (size.hi - size.lo) // 3) | 1 for size in sizes]]
-    picks += [] if quick else [[size.lo for size in sizes], [size.hi for size in sizes]]
-    return [_scene(launch_at(scene.launch, dict(zip(sizes, map(as_index, values))))) for values in picks]
+def _races(scenes: Sequence[Scene], quick: bool, report: Reporter, pipelines: bool) -> Check:
+    fixed = [one for scene in scenes for one in at_fixed_sizes(scene.launch, quick)]
+    if fixed == [scene.launch for scene in scenes]:
+        return races(scenes, _QUICK if quick else _THOROUGH, report, pipelines)
+    found = races(list(map(_scene, fixed)), _QUICK_IN_RANGE if quick else _THOROUGH, report, pipelines)
+    return replace(found, detail=f"{found.detail} Checked near the low end of the run-time sizes.")
 
 
 def _in_outline(checks: list[Check], outline: Outline) -> list[Check]:

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT32
-from compiler.ir.index import volume
+from compiler.ir.index import as_index, volume
 from compiler.ir.loop import Program
 from compiler.schedule.attention import Attention, describe
 from compiler.schedule.cpu import costs, queries, tile
+from compiler.schedule.cpu.in_use import InUse
 from compiler.schedule.cpu.queries import AttentionTiling
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
@@ -33,7 +34,10 @@ def space(chain: Chain, target: Target) -> Iterator[Knobs]:
     if (found := _attention(chain, lanes)) is None:
         return
     _, count, keys, _, columns = found.sizes
-    for rows, vectors in tile.shapes(target, max(columns, 8), count, FLOAT32, 5):
+    shapes = tile.shapes(target, max(columns, 8), count, FLOAT32, 12)
+    # A tile is computed whole, however few of its queries are in use.
+    least = as_index(InUse.of(found.queries, found.limit).count).lo
+    for rows, vectors in [shape for shape in shapes if least == count or shape[1] <= max(2, least // lanes // 2)][:5]:
         tiles = ceil_div(count, vectors * lanes)
         for block_q in sorted({tile.even_block(tiles, size) for size in (1, 2, 3, 4, 6, 8, 16)}):
             for block_k in sorted({tile.even_block(ceil_div(keys, rows), size // rows) for size in (64, 136, 256)}):

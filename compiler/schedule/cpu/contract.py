@@ -13,6 +13,7 @@ from compiler.ir.loop import Program
 from compiler.ir.rewrite import loads
 from compiler.schedule.cpu import blocked, costs, tile, windows
 from compiler.schedule.cpu import map as mapping
+from compiler.schedule.cpu.convolution import convolution_of
 from compiler.schedule.cpu.product import Product, ProductTiling, product_of, shared_product, tiling_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
@@ -20,7 +21,7 @@ from compiler.targets import Target
 
 _FEW_STEPS = 8
 _ROOMY_ROWS = 512  # Blocks shrink to fit the rows in use, so they may be planned for this many.
-_MANY_ROWS = 2520  # which every height of tile divides
+_LAST_RESORT = 4  # makes shared filters go to Winograd's method at every size, unless that is excluded
 _IN_PLACE = 2.5  # the most cycles that reading one vector in place may cost
 
 
@@ -92,8 +93,7 @@ def _shapes(product: Product, target: Target) -> list[tuple[int, int]]:
     """The best tiles, and a narrower one if with those several threads would have to fetch the same weights."""
     _, m, n, _ = product.sizes
     if shared_product(product.sum.kernel, target):
-        ((rows, vectors),) = tile.shapes(target, _MANY_ROWS, n, product.sum.dtype, 1)
-        return [(min(rows, m), vectors)]
+        return [tile.shared_shape(target, m, n, product.sum.dtype)]
     ranked = tile.shapes(target, m, n, product.sum.dtype, 8)
     narrowest = min(vectors for _, vectors in ranked[:3])
     is_shared = product.constant_weights and ceil_div(n, narrowest * product.lanes) < target.threads
@@ -233,6 +233,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     share = batches * m / prod(product.sizes[:2])
     cycles = costs.overlap(compute, costs.memory_cycles(target, kernel.traffic * share)) + a_launch + b_launch
     features = {"inner": inner, "near": near, "far": far, "ends": ends, "packing": packing + a_launch + b_launch}
+    cycles *= _LAST_RESORT if shared_product(kernel, target) and convolution_of(kernel, target) else 1
     # Other families are estimated at the capacity.
     return Estimate(cycles / share / costs.HERTZ, {**features, "units": units, "block": panel_bytes * tiling.block_n})
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
@@ -12,6 +13,7 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.cpu import costs, windows
+from compiler.schedule.cpu.in_use import Count, InUse
 from compiler.schedule.cpu.transforms import TAPS
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -57,7 +59,8 @@ class Convolution:
         if len(self.depth) == 1 and all(stride(load.index, self.depth[0]) in (0, 1) for load in loads(self.image)):
             return None
         images = [axis for axis in self.images if axis in self.image.vars]
-        return windows.copying("staged_a", (*images, self.y.source, self.x.source, *self.depth), self.image)
+        copy = windows.copying("staged_a", (*images, self.y.source, self.x.source, *self.depth), self.image)
+        return replace(copy, limits={axis: n for axis, n in self.sum.kernel.limits.items() if axis in images})
 
     @cached_property
     def staged_weights(self) -> Kernel | None:
@@ -139,8 +142,18 @@ def convolution_of(kernel: Kernel, target: Target) -> Convolution | None:
         image, sliding = windows.find_windows(c.a.value, c.m, c.k)
         if [(w.tap.extent, w.stride, w.dilation) for w in sliding] == [(TAPS, 1, 1)] * 2 and not c.a.constant:
             conv = Convolution(c, image, sliding[0], sliding[1], costs.lanes_of(target, [FLOAT32]))
-            return conv if min(conv.channels, conv.filters) >= _LEAST_CHANNELS else None
+            # A patch mixes its pixels, so none may lie past a run-time size.
+            return (
+                conv
+                if kernel.limits.keys() <= set(conv.images) and min(conv.channels, conv.filters) >= _LEAST_CHANNELS
+                else None
+            )
     return None
+
+
+def shared_patch(conv: Convolution) -> int:
+    """For filters that other sizes use too. The larger one pays where few of its outputs overhang the image."""
+    return 4 if min(conv.y.position.extent, conv.x.position.extent) >= 12 else 2
 
 
 @dataclass(frozen=True)
@@ -169,6 +182,10 @@ class WinogradTiling:
         """Of patches."""
         down, across = self.conv.grid(self.patch)
         return volume(self.conv.images) * down * across
+
+    @property
+    def count_in_use(self) -> Count:
+        return InUse.of(self.conv.images, self.conv.sum.kernel.limit).with_gaps.count * prod(self.conv.grid(self.patch))
 
     @property
     def width(self) -> int:

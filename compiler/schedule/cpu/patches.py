@@ -14,6 +14,7 @@ from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.cpu import costs, loops, transforms
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.convolution import WinogradTiling
+from compiler.schedule.cpu.in_use import pieces
 from compiler.schedule.cpu.tile import Tile, unroll_factor
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
@@ -116,12 +117,12 @@ class _Unit:
                 self._transform_filters(panel)
             with b.loop("point", self.area) as point:
                 self.multiply(point, panel, across)
-        with loops.block(b, "patch", self.down, tiling.height, tiling.count) as patch:
+        with loops.block(b, "patch", self.down, tiling.height, tiling.count_in_use) as patch:
             self.finish(patch, across)
 
     def multiply(self, point: Expr, panel: Expr, across: Expr) -> None:
         b, tiling = self.b, self.tiling
-        with loops.block(b, "tile", self.down, tiling.block_m, ceil_div(tiling.count, tiling.rows)) as which:
+        with loops.block(b, "tile", self.down, tiling.block_m, pieces(tiling.count_in_use, tiling.rows)) as which:
             for _, rows in loops.tiles(b, which, tiling.rows, tiling.count):
                 self._tile(Tile(rows, tiling.width, self.conv.lanes), point, which, panel, across)
 
@@ -187,7 +188,7 @@ class _Unit:
 
 
 def _products(tiling: WinogradTiling, target: Target, patches: Buffer | None, packed: Buffer | None) -> Launch:
-    b, (down, across) = Builder(), tiling.blocks
+    b, down, across = Builder(), pieces(tiling.count_in_use, tiling.height), tiling.blocks[1]
     if patches is not None:
         with loops.shared_out(b, [down, across], 32 * target.threads) as (block, filters):
             _Unit(b, tiling, block, patches, packed).apply(filters)
@@ -196,7 +197,7 @@ def _products(tiling: WinogradTiling, target: Target, patches: Buffer | None, pa
         "patches", FLOAT32, tiling.points**2 * loops.odd_lines(tiling.height * tiling.conv.channels), Scope.SHARED
     )
     with loops.shared_out(b, [down], 32 * target.threads) as (block,):
-        with loops.block(b, "patch", block, tiling.height, tiling.count) as patch:
+        with loops.block(b, "patch", block, tiling.height, tiling.count_in_use) as patch:
             _transform_patch(b, tiling, patch, own, patch - block * tiling.height)
         with b.loop("across", across) as filters:
             _Unit(b, tiling, block, own, packed).apply(filters)
@@ -207,7 +208,7 @@ def _by_points(tiling: WinogradTiling, target: Target, patches: Buffer, packed: 
     products, ends = Builder(), Builder()
     with loops.shared_out(products, [tiling.points**2, tiling.panels], 32 * target.threads) as (point, panel):
         _Unit(products, tiling, ZERO, patches, packed, sums).multiply(point, panel, ZERO)
-    with loops.shared_out(ends, [tiling.count], 4 * target.threads) as (patch,):
+    with loops.shared_out(ends, [tiling.count_in_use], 4 * target.threads) as (patch,):
         _Unit(ends, tiling, ZERO, patches, packed, sums).finish(patch, ZERO)
     return [products.finish("winograd"), ends.finish("transform_back")]
 
@@ -224,7 +225,7 @@ def lower(kernel: Kernel, target: Target, tiling: WinogradTiling) -> Program:
             Builder(),
             Buffer("patches", FLOAT32, tiling.points**2 * loops.odd_lines(tiling.count * conv.channels)),
         )
-        with loops.shared_out(b, [tiling.count], 4 * target.threads) as (patch,):
+        with loops.shared_out(b, [tiling.count_in_use], 4 * target.threads) as (patch,):
             _transform_patch(b, tiling, patch, patches, patch)
         launches.append(b.finish("transform"))
         workspaces.append(patches)

@@ -105,10 +105,11 @@ def product_of(kernel: Kernel, target: Target, swap: bool) -> Product | None:
     return Product(c, costs.lanes_of(target, [c.dtype]), multiply) if c.n else None
 
 
+@lru_cache(maxsize=512)
 def shared_product(kernel: Kernel, target: Target) -> tuple[bool, Product] | None:
     """If its weights are also those of other sizes: whether to swap, and the product that has them as `b`.
 
-    Only `contract` then takes the kernel, with panels whose width follows from the weights alone.
+    Only families that pack them then take the kernel, in panels whose width follows from the weights alone.
     """
     if not any(buffer.shared and buffer.size >= _LEAST_SHARED for buffer in kernel.inputs):
         return None

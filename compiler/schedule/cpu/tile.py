@@ -13,6 +13,7 @@ from compiler.schedule.cpu import costs, loops
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
+_MANY_ROWS = 2520  # which every height of tile divides
 _ABREAST = 6  # vectors; any more would leave too few of 16 registers for each
 
 
@@ -105,3 +106,9 @@ def shapes(target: Target, m: int, n: int, dtype: DType, count: int) -> list[tup
         fitting = fitting or [1]
         options |= {(min(rows, m), vectors) for rows in fitting[-2:]}
     return sorted(options, key=lambda shape: (sweep_cycles(m, n, shape[0], shape[1], lanes), shape))[:count]
+
+
+def shared_shape(target: Target, m: int, n: int, dtype: DType) -> tuple[int, int]:
+    """For weights that products of other heights use too: the best for many rows, cut to these."""
+    ((rows, vectors),) = shapes(target, _MANY_ROWS, n, dtype, 1)
+    return min(rows, m), vectors

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from itertools import product as combinations
 
 from compiler.findings import Code, Fix, finding
-from compiler.ir.index import volume
+from compiler.ir.index import as_index, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.schedule.cpu import costs, patches, tile
 from compiler.schedule.cpu import map as mapping
-from compiler.schedule.cpu.convolution import WinogradTiling, convolution_of
+from compiler.schedule.cpu.convolution import WinogradTiling, convolution_of, shared_patch
 from compiler.schedule.cpu.product import shared_product
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
@@ -21,20 +21,29 @@ from compiler.targets import Target
 
 
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
-    if (conv := convolution_of(kernel, target)) is None or kernel.limits or shared_product(kernel, target):
+    if (conv := convolution_of(kernel, target)) is None:
         return
-    for patch in (2, 4):
+    shared = shared_product(kernel, target)
+    for patch in [shared_patch(conv)] if shared else (2, 4):
         count = volume(conv.images) * conv.grid(patch)[0] * conv.grid(patch)[1]
-        for rows, vectors in tile.shapes(target, count, conv.filters, conv.sum.dtype, 4):
+        given = target, count, conv.filters, conv.sum.dtype
+        for rows, vectors in [tile.shared_shape(*given)] if shared else tile.shapes(*given, 4):
             down, across = ceil_div(count, rows), ceil_div(conv.filters, vectors * conv.lanes)
             heights = {tile.even_block(down, size) for size in (1, 2, 3, 4, 8, 16, 32, ceil_div(down, target.threads))}
             widths = {tile.even_block(across, size) for size in (1, 2, 4)}
             shape = {"patch": patch, "rows": rows, "vectors": vectors}
-            if conv.sum.b.constant and target.threads > 1 and count <= conv.channels + conv.filters:
+            if conv.sum.b.constant and not shared and target.threads > 1 and count <= conv.channels + conv.filters:
                 yield {**shape, "block_m": down, "block_n": across, "fused": False, "by_points": True}
             for block_m, block_n, fused in combinations(sorted(heights), sorted(widths), (False, True)):
                 knobs: Knobs = {**shape, "block_m": block_m, "block_n": block_n, "fused": fused, "by_points": False}
                 tiling = WinogradTiling(conv, **knobs)
+                least = as_index(tiling.count_in_use).lo
+                if (
+                    kernel.limits
+                    and block_m > 1
+                    and tiling.height * target.threads > least * (1 if fused else tiling.blocks[1])
+                ):
+                    continue  # it would leave threads idle at the low end
                 if tiling.scratch_bytes <= 2 * target.l2_bytes or (block_m == block_n == 1 and not fused):
                     yield knobs
 
