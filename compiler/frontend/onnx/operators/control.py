@@ -1,13 +1,21 @@
-"""Branches and loops. The compiled model has no control flow: loops are written out, and branches are picked."""
+"""Branches and loops. The compiled model has no control flow: loops are written out, and branches are picked.
 
-from collections.abc import Sequence
+Where the number of steps varies, the most are written out, and results are taken from those that count.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from compiler.frontend.onnx.node import Node, TooLarge, Unsupported, converts
 from compiler.frontend.onnx.operators.shape import scalar
-from compiler.ir import arith
+from compiler.ir import arith, sizes
 from compiler.ir.dtype import BOOL, INT64
+from compiler.ir.expr import Expr
+from compiler.ir.rewrite import sizes_in
+from compiler.ir.sizes import Size, Undecided
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
+from compiler.ops.along import along
 from compiler.ops.shape import normal_axis
 
 MAX_STEPS = 512
@@ -15,9 +23,60 @@ UNROLLED = f"written out, for at most {MAX_STEPS} steps"
 
 
 def require_steps(count: int) -> range:
-    if count > MAX_STEPS:
+    if sizes.most(count) > MAX_STEPS:
         raise TooLarge(f"it takes more than {MAX_STEPS} steps, and each is compiled by itself")
-    return range(count)
+    return range(sizes.most(count))
+
+
+def at_most_steps(x: Tensor, axis: int, backwards: bool, name: str) -> Tensor:
+    """An axis that varies, in the order of the steps and with the last one repeated up to the most."""
+    last = x.shape[axis] - 1
+
+    def element(*at: Expr) -> Expr:
+        step = last - at[axis] if backwards else arith.minimum(at[axis], last)
+        return x[along(at, axis, arith.maximum(step, 0))]
+
+    return compute(along(x.shape, axis, sizes.most(x.shape[axis])), element, name)
+
+
+def counted_steps(parts: Sequence[Tensor], count: int, axis: int, backwards: bool, name: str) -> Tensor:
+    """The first `count` results, stacked."""
+    if not isinstance(count, Size):
+        return stack(parts[::-1] if backwards else parts, axis, name)
+    if any(part.shape != parts[0].shape for part in parts):
+        raise Undecided(count.expr)
+    every = stack(parts, axis, name)
+    axis = normal_axis(axis, len(every.shape))
+
+    def element(*at: Expr) -> Expr:
+        return every[along(at, axis, count - 1 - at[axis] if backwards else at[axis])]
+
+    return compute(along(every.shape, axis, count), element, name)
+
+
+def state_after(history: Sequence[Sequence[Tensor]], count: int, name: str) -> list[Tensor]:
+    """`history` has the state before each step, and after the last."""
+    if not isinstance(count, Size):
+        return list(history[-1])
+    first, results = sizes.least(count), []
+    for values in zip(*history[first:]):
+        if any(value.shape != values[0].shape for value in values):
+            raise Undecided(count.expr)
+        results.append(step_of(stack(values, 0, name), 0, count - first, name))
+    return results
+
+
+@contextmanager
+def _perhaps_taken(step: int, count: int) -> Iterator[None]:
+    """A step that only some runs take may require nothing of their length, since that would refuse the others."""
+    with sizes.assuming() as pairs:
+        yield
+    for a, b in pairs:
+        lengths = set(sizes_in(sizes.expression(count))) if step >= sizes.least(count) else set()
+        if lengths.intersection(sizes_in(sizes.expression(a - b))):
+            raise Undecided(sizes.expression(count))
+        if not sizes.agree(a, b):
+            raise ValueError(f"the extents {a} and {b} differ")
 
 
 def step_of(x: Tensor, axis: int, step: int, name: str) -> Tensor:
@@ -55,20 +114,28 @@ def _both_branches(node: Node, condition: Tensor) -> list[Tensor]:
 @converts("Loop", limits=f"{UNROLLED}; when it ends must not depend on the data")
 def loop(node: Node, _limit: Tensor | None = None, condition: Tensor | None = None, *carried: Tensor) -> list[Tensor]:
     limit = MAX_STEPS + 1 if node.input("m") is None else node.number("m")
-    state, going = list(carried), condition or node.constant(True, BOOL)
-    collected: list[list[Tensor]] = [[] for _ in node["body"].output[1 + len(state) :]]
-    for step in range(limit):
-        if condition is not None:
-            if (known := node.constants.value(going, specialise=True)) is None:
-                raise Unsupported("the number of its steps depends on the data")
-            if not known.item():
-                break
+    count, history, going = sizes.maximum(limit, 0), [list(carried)], condition or node.constant(True, BOOL)
+    collected: list[list[Tensor]] = [[] for _ in node["body"].output[1 + len(carried) :]]
+    for step in range(sizes.most(count)):
+        if condition is not None and (count := _steps_if(node, going, step, count)) == sizes.minimum(count, step):
+            break
         require_steps(step + 1)
-        going, *results = node.run(node["body"], [node.constant(step, INT64), going, *state])
-        state = results[: len(state)]
-        for parts, result in zip(collected, results[len(state) :]):
+        with _perhaps_taken(step, count):
+            going, *results = node.run(node["body"], [node.constant(step, INT64), going, *history[-1]])
+        history.append(results[: len(carried)])
+        for parts, result in zip(collected, results[len(carried) :]):
             parts.append(result)
-    return state + [stack(parts, 0, node.name) for parts in collected]
+    stacked = [counted_steps(parts, count, 0, False, node.name) for parts in collected]
+    return state_after(history, count, node.name) + stacked
+
+
+def _steps_if(node: Node, going: Tensor, step: int, count: int) -> int:
+    """The most steps that a loop can take, once it is known whether it goes on to `step`."""
+    if (known := node.constants.value(going, specialise=True)) is not None:
+        return count if known.item() else sizes.minimum(count, step)
+    if (decided := node.constants.condition(going)) is None:
+        raise Unsupported("the number of its steps depends on the data")
+    return count if decided else sizes.minimum(count, step)
 
 
 @converts("Scan", limits=UNROLLED)
@@ -78,19 +145,22 @@ def scan(node: Node, *inputs: Tensor) -> list[Tensor]:
     count = node["num_scan_inputs"]
     state, scanned = list(inputs[:-count]), inputs[-count:]
     axes = [normal_axis(a, len(x.shape)) for x, a in zip(scanned, node["scan_input_axes"] or [0] * count, strict=True)]
-    if len(lengths := {x.shape[axis] for x, axis in zip(scanned, axes)}) != 1:
+    length, *others = sorted([x.shape[axis] for x, axis in zip(scanned, axes)], key=lambda n: isinstance(n, Size))
+    if not all(sizes.agree(length, other) for other in others):
         raise ValueError("the scanned inputs differ in length")
-    steps = require_steps(lengths.pop())
-    orders = [steps[::-1] if backwards else steps for backwards in node["scan_input_directions"] or [0] * count]
+    steps, directions = require_steps(length), node["scan_input_directions"] or [0] * count
+    orders = [steps[::-1] if backwards and not isinstance(length, Size) else steps for backwards in directions]
+    if isinstance(length, Size):
+        scanned = tuple(at_most_steps(*each, node.name) for each in zip(scanned, axes, directions))
+    history = [state]
     collected: list[list[Tensor]] = [[] for _ in node["body"].output[len(state) :]]
     for step in steps:
         slices = [step_of(x, axis, order[step], node.name) for x, axis, order in zip(scanned, axes, orders)]
-        results = node.run(node["body"], state + slices)
-        state = results[: len(state)]
+        results = node.run(node["body"], history[-1] + slices)
+        history.append(results[: len(state)])
         for parts, result in zip(collected, results[len(state) :]):
             parts.append(result)
     layout = [node[key] or [0] * len(collected) for key in ("scan_output_axes", "scan_output_directions")]
-    return state + [
-        stack(parts[::-1] if backwards else parts, axis, node.name)
-        for parts, axis, backwards in zip(collected, *layout)
+    return state_after(history, length, node.name) + [
+        counted_steps(parts, length, axis, backwards, node.name) for parts, axis, backwards in zip(collected, *layout)
     ]

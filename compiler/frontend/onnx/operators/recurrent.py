@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from compiler.frontend.onnx.node import Node, Unsupported, converts
+from compiler.frontend.onnx.operators import control
 from compiler.frontend.onnx.operators.control import UNROLLED, require_steps, stack, step_of
 from compiler.ir import arith
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import Size, all_agree
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
 from compiler.ops.elementwise import elementwise, full, relu, sigmoid
@@ -118,7 +120,7 @@ def recurrent(node: Node, x: Tensor, w: Tensor, r: Tensor, *_optional: Tensor | 
     ]
     shapes += [(bias, (count, 2 * gates * width)), *((state, zeros.shape) for state in first)]
     for given, shape in (*shapes, (node.input("p"), (count, 3 * width)), (node.input("sequence_lens"), (batch,))):
-        if given is not None and given.shape != shape:
+        if given is not None and not all_agree(given.shape, shape):
             raise ValueError(f"{given.name!r} must have the shape {list(shape)}")
     runs = [_run(node, x, [w, r, bias, *first], side, reverse) for side, reverse in enumerate(backwards)]
     outputs = stack([sequence for sequence, _ in runs], 1, name)
@@ -136,22 +138,26 @@ def _run(node: Node, x: Tensor, parameters: Sequence[Tensor], side: int, reverse
     input_bias, recurrent_bias = ops.split(bias, [r.shape[0]] * 2, 0, name)
     peepholes = None if (both := node.input("p")) is None else step_of(both, 0, side, name)
     cell = Cell(node, r, recurrent_bias, peepholes, [ACTIVATIONS[key.lower()] for key in names])
-    steps = require_steps(x.shape[0])
+    steps = require_steps(count := x.shape[0])
+    order = steps[::-1] if reverse and not isinstance(count, Size) else steps
+    x = control.at_most_steps(x, 0, reverse, name) if isinstance(count, Size) else x
     block = BLOCK if len(steps) > MANY_STEPS else MANY_STEPS
     blocks = [x] if len(steps) <= block else [ops.strided_slice(x, [slice(t, t + block)], name) for t in steps[::block]]
     products = [matmul(part, w, transpose_b=True, name=name) for part in blocks]
     given = [elementwise(arith.add, product, input_bias, name=name) for product in products]
     lengths = node.input("sequence_lens")
-    outputs = []
-    for time in steps[:: -1 if reverse else 1]:
-        fresh = step(cell, step_of(given[time // block], 0, time % block, name), state)
+    outputs, history = [], [state]
+    for taken, row in enumerate(order):
+        time = count - 1 - taken if reverse else taken
+        fresh = step(cell, step_of(given[row // block], 0, row % block, name), state)
         if lengths is None:
             state, output = fresh, fresh[0]
         else:
             state = [_while_running(lengths, time, new, old) for new, old in zip(fresh, state)]
             output = _while_running(lengths, time, fresh[0], None)
         outputs.append(output)
-    return stack(outputs[::-1] if reverse else outputs, 0, name), state
+        history.append(state)
+    return control.counted_steps(outputs, count, 0, reverse, name), control.state_after(history, count, name)
 
 
 def _while_running(lengths: Tensor, time: int, new: Tensor, old: Tensor | None) -> Tensor:
