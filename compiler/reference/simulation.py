@@ -39,7 +39,8 @@ def simulated(function: blocks.Function, sources: Mapping[Tensor, Tensor], resul
     body = reduce(arith.maximum, reads, arith.lift(0, result.dtype))
     axes = tuple(tensor.axis(f"i{dim}", size) for dim, size in enumerate(result.shape))
     pairs = tuple(sources.items())
-    return Simulated(result.name, result.shape, result.dtype, axes, body, None, result.origin, function, pairs, result)
+    own = (result.name, result.shape, result.dtype, axes, body)
+    return Simulated(*own, origin=result.origin, function=function, sources=pairs, result=result)
 
 
 def simulate(function: blocks.Function, given: Mapping[Tensor, np.ndarray]) -> dict[Tensor, np.ndarray]:
