@@ -92,9 +92,9 @@ class Prepared(base.BackendRep):
         reading = read_model(self._model, Options(shapes=shapes), constants)
         _require(reading.findings)
         target = self._device.target
-        built = graph.build(reading.workloads[0], target)
-        _require(built.findings)
-        compiled = compile([built], target)
+        built = [graph.build(workload, target) for workload in reading.workloads]  # one for each value of a flag
+        _require([found for one in built for found in one.findings])
+        compiled = compile(built, target)
         _require([found for kernel in compiled.kernels.values() for found in kernel.findings])
         values = {name: inputs[name].copy() for name in constants.consulted}
         self._builds.append(_Build(shapes, values, runtime.Executable(built, compiled.programs, target, self._device)))

@@ -91,7 +91,7 @@ class Tour:
             if (is_slow and number) or (passes > 1 and time.perf_counter() - began > seconds):
                 break
             outcomes = list(map(_combined, outcomes, self._pass(journey, rules)))
-        if journey[0].question.timed and not has_state and not is_slow:
+        if journey[0].question.timed and not (has_state or is_slow or outcomes[0].misshapen):
             enter("time")
             given, counted = journey[0].given, journey[0].question.counted
             outputs = {name: array for name, array in self._artifact.run(given).items() if name not in counted}

@@ -29,6 +29,11 @@ class Unfit(Exception):
     """The node that was drawn cannot be used."""
 
 
+def least(extent):
+    """Where it has a range, the least that is drawn."""
+    return min(getattr(extent, "each", [extent]))
+
+
 @dataclass(eq=False)
 class Value:
     name: str

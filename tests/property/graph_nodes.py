@@ -6,7 +6,7 @@ import math
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from tests.property.graph_draws import EXACT, EXTENTS, ROUNDS, SUMS, Drawing, Unfit
+from tests.property.graph_draws import EXACT, EXTENTS, ROUNDS, SUMS, Drawing, Unfit, least
 
 MAKERS = {}
 BYTES = (np.uint8, np.int8)
@@ -176,7 +176,9 @@ def _window(g, x):
     if g.rng.random() < 0.3:
         return {"kernel_shape": [3] * len(sizes), "pads": [1] * 2 * len(sizes)}
     pads = [g.rng.randrange(size) for size in sizes * 2]
-    if any(n + before + after < size for n, size, before, after in zip(x.shape[2:], sizes, pads, pads[len(sizes) :])):
+    if any(
+        least(n) + before + after < size for n, size, before, after in zip(x.shape[2:], sizes, pads, pads[len(sizes) :])
+    ):
         raise Unfit
     return {"kernel_shape": sizes, "pads": pads, "strides": [g.rng.choice([1, 1, 2, 3]) for _ in sizes]}
 
@@ -193,7 +195,7 @@ def convolution(g):
     window = _window(g, x)
     groups, shape = _filters(g, x, window)
     scale, bias = math.prod(shape[1:]) ** -0.5, [g.operand(shape[:1], x.dtype)] * g.rng.randrange(2)
-    if all(n > 2 * size for n, size in zip(x.shape[2:], shape[2:])) and g.rng.random() < 0.3:
+    if all(least(n) > 2 * size for n, size in zip(x.shape[2:], shape[2:])) and g.rng.random() < 0.3:
         window["dilations"] = [g.rng.randint(1, 2) for _ in shape[2:]]
     if g.rng.random() < 0.2:
         w = g.operand([x.shape[1], shape[0] // groups, *shape[2:]], x.dtype, scale)
@@ -282,8 +284,8 @@ def part(g):
             g.node("Split", x, g.ints(np.diff([0, *cuts, x.shape[axis]])), axis=axis, count=len(cuts) + 1)
         case 2 | 3:
             mode = g.rng.choice(["constant", "constant", "edge", "reflect", "wrap"])
-            amounts = [min(g.rng.randrange(4), x.shape[a] - (mode == "reflect")) for a in axes * 2]
-            if mode == "constant" and x.shape[axes[0]] > 1 and g.rng.random() < 0.2:
+            amounts = [min(g.rng.randrange(4), least(x.shape[a]) - (mode == "reflect")) for a in axes * 2]
+            if mode == "constant" and least(x.shape[axes[0]]) > 1 and g.rng.random() < 0.2:
                 amounts[0] = -1
             value = g.rng.choice([None, g.given(g.random([], x.dtype))])
             g.node("Pad", x, g.ints(amounts), value, g.ints(axes), mode=mode)
