@@ -7,8 +7,8 @@ from pathlib import Path
 
 from compiler.findings import Code, Rejected, errors
 from compiler.frontend.bounding import bounded
-from compiler.frontend.ladder import Draft, Rung, climb
-from compiler.frontend.onnx import cut, dimensions, files, state
+from compiler.frontend.ladder import Draft, Rung
+from compiler.frontend.onnx import cut, dimensions, files, fitting, state
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model
@@ -38,15 +38,15 @@ def _read(whole: Model, options: Options, constants: Constants) -> Reading:
     summary = _summary(model)
     single = {name: sizes[0] for name, sizes in interface.sizes.items() if len(sizes) == 1}
     summary = replace(summary, inputs=tuple(dimensions.resolved(x, single) for x in interface.inputs))
+    names = tuple(value.name for value in model.graph.output)
+    offers = state.offer(interface.inputs, names, options)
     if interface.findings:
         # Sizes of 1 stand in for the missing ones, so that the user learns of unsupported nodes in the same answer.
         imported = import_graph(model, interface.placeholders(interface.guess()), constants)
         refusals = [found for found in imported.findings if found.code == Code.UNSUPPORTED]
         summary = replace(summary, nodes=outline(model, imported.values, sized=False))
-        return replace(summary, findings=(*interface.findings, *refusals), questions=interface.questions)
-
-    names = tuple(value.name for value in model.graph.output)
-    given = [x.name for x in interface.inputs]
+        asked = [state.asking(found, interface.inputs, options) for found in interface.findings]
+        return replace(summary, findings=(*asked, *refusals, *offers), questions=interface.questions)
 
     def read_rung(rung: Rung) -> Workload:
         nonlocal summary
@@ -59,13 +59,15 @@ def _read(whole: Model, options: Options, constants: Constants) -> Reading:
         return Workload(model.name, tuple(inputs), tuple(imported.values[name] for name in names), names)
 
     try:
-        kept = state.pairs(given, names, options.state)
+        kept = state.pairs([x.name for x in interface.inputs], names, options.state)
         constants = replace(constants, state=kept)
-        drafts, notes = climb(interface.rungs(), read_rung)
+        drafts, notes = fitting.climb_renaming(interface, options.formulas, read_rung)
+        if errors(notes := notes + state.starts(drafts, kept, interface.inputs, options)):
+            raise Rejected(notes)
         workloads = bounded(drafts, kept)
     except Rejected as rejection:
         return replace(summary, findings=rejection.findings)
-    notes += [] if kept else state.offer(given, names)
+    notes += fitting.conditions(workloads) + offers
     outputs = tuple(_output(drafts, position, declared) for position, declared in enumerate(summary.outputs))
     return replace(summary, workloads=tuple(workloads), outputs=outputs, findings=tuple(notes))
 

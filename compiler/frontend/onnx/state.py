@@ -1,17 +1,24 @@
 """Pairs a model's inputs with the outputs that replace them in the next run."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from compiler.findings import Action, Code, Finding, Fix, Rejected, finding
+from compiler.frontend import fixes
+from compiler.frontend.ladder import Draft
 from compiler.frontend.onnx.cut import nearest, suggest
+from compiler.frontend.reading import Signature
+from compiler.options import Options
 
 # How exporters name a key-value cache.
 _USUAL = (
     ("past_key_values.*", "present.*"),
     ("past_key_values_*", "present_*"),
     ("past_*", "present_*"),
+    ("past_key_values.*.decoder.*", "present.*.decoder.*"),
+    ("past.*", "present.*"),
 )
+_USUAL_ROOM = 1024
 
 
 def _matches(inputs: Sequence[str], before: str, after: str) -> dict[str, str]:
@@ -41,12 +48,60 @@ def _refuse(message: str, name: str, names: Sequence[str]) -> None:
     raise Rejected(finding(Code.INVALID, message, suggest(nearest(name, names)), fix=fix))
 
 
-def offer(inputs: Sequence[str], outputs: Sequence[str]) -> list[Finding]:
+def offer(inputs: Sequence[Signature], outputs: Sequence[str], options: Options) -> list[Finding]:
     """A note, if the model passes a cache in and out under the usual names."""
-    for before, after in _USUAL:
-        if (found := _matches(inputs, before, after)) and set(found.values()) <= set(outputs):
+    for before, after in () if options.state else _USUAL:
+        if (found := _matches([x.name for x in inputs], before, after)) and set(found.values()) <= set(outputs):
             message = f"The model takes and returns {len(found)} cache tensors, which are copied in every run."
-            advice = "Keep them in the context as state, and give their growing dimension a range that starts at 0."
-            fix = Fix("Keep the cache as state", {"state": f"{before}={after}"}, Action.RERUN)
+            ranges = _from_zero(_own_dimensions(inputs, found), options)
+            advice = "Keep them in the context as state" + ", with a range that starts at 0" * bool(ranges) + "."
+            changes = {"state": f"{before}={after}"} | ({"dim": ranges} if ranges else {})
+            fix = Fix("Keep the cache as state", changes, Action.ASK if ranges else Action.RERUN)
             return [finding(Code.STATE, message, advice, severity="note", fix=fix)]
     return []
+
+
+def asking(found: Finding, inputs: Sequence[Signature], options: Options) -> Finding:
+    """The question for a dimension, with a range for its example if only the state has that dimension."""
+    names = [x.name for x in inputs]
+    kept = [name for before, after in options.state.items() for name in _matches(names, before, after)]
+    for name in _own_dimensions(inputs, kept):
+        if found.fix == fixes.set_dim(name):
+            fix = Fix("Set the range", {"dim": _from_zero([name], options)}, Action.ASK)
+            return found.advised("Give it a range from 0 to the most that the state is to hold.", fix)
+    return found
+
+
+def starts(
+    drafts: Sequence[Draft], kept: Mapping[str, str], inputs: Sequence[Signature], options: Options
+) -> list[Finding]:
+    """An error for a growing axis with no range, and a warning for one that is never empty."""
+    declared, changing, found = {x.name: x.shape or () for x in inputs}, set[object](), []
+    for workload in (draft.workload for draft in drafts):
+        shapes = {name: y.shape for name, y in zip(workload.output_names, workload.outputs)}
+        for x in workload.inputs:
+            if x.name in kept and len(after := shapes[kept[x.name]]) == len(x.shape) and 0 not in after:
+                changing |= {name for name, old, new in zip(declared[x.name], x.shape, after) if old != new}
+    for name in filter(changing.__contains__, _own_dimensions(inputs, kept)):
+        fix = Fix("Start the range at 0", {"dim": _from_zero([name], options)}, Action.ASK)
+        if name not in options.ranges and name not in options.formulas:
+            message = f"The state changes its size along {name!r}, which is given no range."
+            found.append(finding(Code.INVALID, message, "Give it one from 0 to the most that it is to hold.", fix=fix))
+        elif name in options.ranges and (least := options.ranges[name][0]):
+            message = f"The range of {name!r} starts at {least}, so the state starts with that many zeros, not empty."
+            found.append(finding(Code.STATE, message, "A cache needs a range from 0.", severity="warning", fix=fix))
+    return found
+
+
+def _own_dimensions(inputs: Sequence[Signature], kept: Container[str]) -> list[str]:
+    """Those that the state has, and no array."""
+    named = [(x.name in kept, extent) for x in inputs for extent in x.shape or () if isinstance(extent, str)]
+    shared = {name for is_kept, name in named if not is_kept}
+    return list(dict.fromkeys(name for _, name in named if name not in shared))
+
+
+def _from_zero(names: Sequence[str], options: Options) -> str:
+    """Ranges for those that do not start at 0 yet."""
+    lacking = [name for name in names if options.ranges.get(name, (1,))[0] and name not in options.formulas]
+    tops = {name: max(*options.dims.get(name, (0,)), *options.ranges.get(name, (0,))) for name in lacking}
+    return "\n".join(f"{name}=0..{top if top > 1 else _USUAL_ROOM}" for name, top in tops.items())
