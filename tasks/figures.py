@@ -1,12 +1,11 @@
 """A run's times. Each belongs to one build or to the search, to one combination of sizes, and to one device."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from compiler.graph import Graph
 from compiler.measure import rungs
-from compiler.report import Comparison, Report, Timing
+from compiler.report import Report
 from compiler.tune.sizes import Times
 from tasks.models import Artifact, Run
 
@@ -26,13 +25,14 @@ class Figures:
         return self.sizes[0]
 
     @property
+    def charted(self) -> Times:
+        """What the search's chart follows. A ladder's first rung is its smallest, where tuning changes least."""
+        return self.sizes[-1] if self.first.ranges else self.first
+
+    @property
     def in_brief(self) -> tuple[Times, ...]:
         """Each of a list of sizes, but only the ends of a ladder."""
-        if not self.first.ranges or len(self.sizes) < 3:
-            return self.sizes
-        return self.first, max(
-            self.sizes[1:], key=lambda times: (math.prod(times.dims.values()), times.latency_ms or 0)
-        )
+        return (self.first, self.sizes[-1]) if self.first.ranges and self.sizes[1:] else self.sizes
 
     @property
     def disturbed(self) -> Times | None:
@@ -66,14 +66,12 @@ def untimed(graphs: Sequence[Graph]) -> tuple[Times, ...]:
 
 
 def with_check(sizes: Sequence[Times], report: Report) -> tuple[Times, ...]:
-    """The search's times, with those of the last check of the artifact that was built from it.
-
-    A rung's are those at its typical sizes, as its tasks' are.
-    """
-    checked = []
-    timed: list[Timing | Comparison] = [*report.curve, *report.comparisons]
+    """The search's times, with those of the last check of the artifact that was built from it."""
+    checked, left = [], list(report.comparisons)
     for times in sizes:
-        if one := next((one for one in timed if one.dims.items() <= times.dims.items()), None):
+        if one := next((one for one in left if one.dims.items() <= times.dims.items()), None):
             times = replace(times, latency_ms=one.latency_ms, reference_ms=one.reference_ms)
+            if times.flags:  # The rung for the flag's other value has the same sizes.
+                left.remove(one)
         checked.append(times)
     return tuple(checked)

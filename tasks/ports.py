@@ -31,27 +31,46 @@ def between_readings(old: Reading, old_options: Options, new: Reading, new_optio
 
 def interface(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """What a program that calls an artifact depends on."""
-    return {"prefix": manifest.get("prefix"), "variants": manifest.get("variants", [])}
+    general = {side: manifest[side] for side in ("inputs", "outputs") if "ranges" in manifest}
+    return {"prefix": manifest.get("prefix"), "variants": manifest.get("variants", []), **general}
 
 
 def between_interfaces(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """What would break a caller of the old artifact. Further sizes would not."""
     if not (old["variants"] and new["variants"]):
         return []
-    built = {size_text(variant["dims"]): variant for variant in new["variants"]}
-    sizes = {size_text(variant["dims"]): variant for variant in old["variants"]}
-    pairs = [(variant, built[size]) for size, variant in sizes.items() if size in built]
-    found = [f"it is not built for {size}" for size in sizes if size and size not in built]
+    ends = [(variant, end) for variant in old["variants"] for end in _ends(variant)]
+    serving = [
+        (variant, end, next((one for one in new["variants"] if _serves(one, end)), None)) for variant, end in ends
+    ]
+    lost = dict.fromkeys(size_text(end) for _, end, other in serving if end and other is None)
+    found = [f"it is not built for {size}" for size in lost]
+    pairs = [(variant, other) for variant, _, other in serving if other]
     before, after = pairs[0] if pairs else (old["variants"][0], new["variants"][0])
+    before, after = (old if "inputs" in old else before), (new if "inputs" in new else after)
+
+    def same(a: Size, b: Size) -> bool:
+        return a == b or not isinstance(b, int)
+
     for role in ("input", "output"):
-        found += _between(role, _signatures(before[f"{role}s"]), _signatures(after[f"{role}s"]), lambda a, b: a == b)
+        found += _between(role, _signatures(before[f"{role}s"]), _signatures(after[f"{role}s"]), same)
     if old["prefix"] != new["prefix"]:
         found.append(f"its C symbols start with {new['prefix']}, not {old['prefix']}")
     return _shortened(found)
 
 
+def _ends(variant: Mapping[str, Any]) -> list[dict[str, int]]:
+    """Its least sizes and its largest."""
+    return [variant["dims"] | {name: span[end] for name, span in variant.get("ranges", {}).items()} for end in (0, 1)]
+
+
+def _serves(variant: Mapping[str, Any], sizes: Mapping[str, int]) -> bool:
+    least, most = _ends(variant)
+    return least.keys() == sizes.keys() and all(least[name] <= size <= most[name] for name, size in sizes.items())
+
+
 def _signatures(ports: Sequence[Mapping[str, Any]]) -> list[Signature]:
-    return [Signature(port["name"], port["dtype"], tuple(port["shape"])) for port in ports]
+    return [Signature(port["name"], port["dtype"], tuple(port.get("extents", port["shape"]))) for port in ports]
 
 
 def _sizes(options: Options) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 from compiler import pipeline
 from compiler.tune import records
 from compiler.tune.sizes import Times, total_ms
-from tasks import failures
+from tasks import failures, figures
 from tasks.models import Run, Task, Trial
 from tasks.storable import storable
 
@@ -116,7 +116,8 @@ def refresh(run: Run, task: Task) -> None:
     first = _sum(tasks, 0, Times())
     run.sizes, run.best_ms, run.default_ms = sums(run, tasks), first.tasks_ms, first.default_ms
     run.outdated = run.artifact_id is not None and not all(task.is_built for task in tasks)
-    run.progress = _charted(run.progress, run.trial_count, run.best_ms)
+    charted = figures.of_search(run).charted
+    run.progress = _charted(run.progress, run.trial_count, charted.tasks_ms if charted.ranges else run.best_ms)
     run.save(update_fields=["default_ms", "best_ms", "sizes", "outdated", "progress"])
 
 

@@ -16,6 +16,7 @@ class Signature:
     name: str
     dtype: str
     shape: tuple[int | str | None, ...] | None  # None: even the rank is unknown
+    state: bool = False  # the context keeps it, so a run neither takes nor gives it
 
     @classmethod
     def of(cls, tensor: Tensor, name: str | None = None) -> "Signature":

@@ -42,9 +42,20 @@ def read(path: Path, options: Options) -> Reading:
     except Rejected as rejected:
         return Reading("unknown", findings=rejected.findings)
     try:
-        return constants.bind(reading, options.constants)
+        return _with_state_marked(constants.bind(reading, options.constants))
     except Rejected as rejected:
         return replace(reading, workloads=(), findings=(*rejected.findings, *reading.findings))
+
+
+def _with_state_marked(reading: Reading) -> Reading:
+    if not reading.workloads or (sizing := reading.workloads[0].sizing) is None:
+        return reading
+    kept = {form.becomes: name for name, form in zip(reading.workloads[0].output_names, sizing.outputs) if form.becomes}
+    return replace(
+        reading,
+        inputs=tuple(replace(x, state=x.name in kept) for x in reading.inputs),
+        outputs=tuple(replace(y, state=y.name in kept.values()) for y in reading.outputs),
+    )
 
 
 def _read_text(path: Path, options: Options) -> Reading:

@@ -148,11 +148,11 @@ def _add_ports(
             readers[name].add(box_at[position])
     writers = {name: {box_at[position]} for name, position in structure.producer.items()}
     for role, ports, neighbours in (("input", reading.inputs, readers), ("output", reading.outputs, writers)):
-        alike: dict[frozenset[int], list[Signature]] = defaultdict(list)
+        alike: dict[tuple[frozenset[int], bool], list[Signature]] = defaultdict(list)
         for port in ports:
-            alike[frozenset(neighbours.get(port.name, ()))].append(port)
-        for others, together in alike.items():
-            for box in _port_boxes(role, together):
+            alike[frozenset(neighbours.get(port.name, ())), port.state].append(port)
+        for (others, kept), together in alike.items():
+            for box in _port_boxes(f"state {role}" if kept else role, together):
                 edges.update((len(boxes), other) if role == "input" else (other, len(boxes)) for other in others)
                 boxes.append(_fitted(box))
 
@@ -164,7 +164,9 @@ def _port_boxes(role: str, ports: Sequence[Signature]) -> list[Box]:
     boxes = []
     for port in ports:
         extents = "×".join("?" if size is None else str(size) for size in port.shape or ())
-        boxes.append(Box("port", port.name, f"{port.dtype} {extents}", f"The {role} {port.name}"))
+        boxes.append(
+            Box("port", port.name, f"{'state: ' * port.state}{port.dtype} {extents}", f"The {role} {port.name}")
+        )
     return boxes
 
 

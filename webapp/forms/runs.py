@@ -314,5 +314,5 @@ class WeightsForm(forms.Form):
     def __init__(self, *data: Any, run: Run | None = None) -> None:
         super().__init__(*data)
         inputs = run.reading.inputs if run and run.reading else ()
-        self.input_files = json.dumps([f"{one.name}.npy" for one in inputs])
+        self.input_files = json.dumps([f"{one.name}.npy" for one in inputs if not one.state])
         self.most_bytes = settings.MAX_UPLOAD_BYTES

@@ -1,7 +1,7 @@
 """The filters and small tags that templates are written with."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +13,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from compiler.findings import Finding
+from compiler.frontend.reading import Reading, Signature
 from tasks import figures, standing
 from tasks.models import Run
 from webapp import discussion, findings, units
@@ -89,6 +90,19 @@ def chips(values: Mapping[str, Any]) -> SafeString:
     """Names with their values: knobs, counts, options."""
     items = format_html_join(" ", '<span class="chip">{} <b>{}</b></span>', (values or {}).items())
     return format_html('<span class="chips">{}</span>', items)
+
+
+@register.filter
+def state(signature: Reading | Mapping[str, Any]) -> Sequence[Any]:
+    """The tensors that the context keeps, of a reading or a manifest."""
+    return [x for x in signature.inputs if x.state] if isinstance(signature, Reading) else signature.get("state", ())
+
+
+@register.filter
+def extents(port: Signature | Mapping[str, Any]) -> list[str]:
+    """Each as a factor of a product: a formula is in brackets."""
+    sizes = port.shape or () if isinstance(port, Signature) else port.get("extents", port["shape"])
+    return ["?" if size is None else f"({size})" if " " in str(size) else str(size) for size in sizes]
 
 
 @register.filter

@@ -110,6 +110,7 @@ def overview(request: Request, pk: int) -> HttpResponse:
     tasks, asking, own = _task_rows(run), run.phase == Run.Phase.ASKING, run.options.schedule == "own"
     counterpart = _counterpart(run) if own else None
     shown, at_first_size = _findings(run, tasks), [task for task in tasks if task.size == 0]
+    charted = figures.of_search(run).charted
     has_button = any(finding.fix == USE_OUR_SCHEDULES for finding in run.findings)
     context = frame(run) | {
         "answers": AnswersForm(run, request.session.pop(typed_answers_key(run), None)) if asking else None,
@@ -121,7 +122,9 @@ def overview(request: Request, pk: int) -> HttpResponse:
         "findings": shown,
         "findings_first": any(found.severity != "note" for found, _ in shown),
         "has_device": not run.active and bool(jobs.devices_for(run)),
-        "chart": charts.trial_chart(run.progress, run.trial_count, run.default_ms),
+        "chart": charts.trial_chart(
+            run.progress, run.trial_count, charted.default_ms if charted.ranges else run.default_ms
+        ),
         "size_charts": size_chart.draw(run.report.curve) if run.report and run.report.ok and not run.active else [],
         "pruned": dict(sum((Counter(task.report.pruned) for task in tasks), Counter())),
         "fallbacks": sum(task.origin == "fallback" for task in tasks),
@@ -163,6 +166,7 @@ def build(request: Request, pk: int) -> HttpResponse:
     context = frame(run) | {
         "comparisons": report.comparisons,
         "figures": figures.of_build(run.artifact) if run.artifact else None,
+        "ranges": run.artifact.manifest.get("ranges", {}).items() if run.artifact else (),
         "memory": memory,
         "unshared_bytes": sum(size for _, _, size, _, _ in blocks),
         "chart": charts.memory_chart(blocks),
