@@ -16,7 +16,7 @@ from compiler.graph.model import Call, Graph, Port, Stored
 from compiler.graph.narrowing import NARROW_TYPES, Narrowing, operands_of
 from compiler.graph.passes import PASSES
 from compiler.graph.siblings import join_siblings
-from compiler.graph.storage import Place, Storage, is_lone_nan, weight_order
+from compiler.graph.storage import Place, Storage, depth_last, is_lone_nan, weight_order
 from compiler.graph.traits import is_contraction
 from compiler.graph.unfused import build_unfused
 from compiler.graph.varying import Varying, with_limits_of
@@ -55,7 +55,7 @@ def _assemble(workload: Workload, target: Target, keep: Sequence[str]) -> tuple[
         for rewrite in PASSES:
             workload = with_limits_of(workload, rewrite(workload))
     outputs, sizing = workload.outputs, workload.sizing
-    storage = Storage(shared=bool(sizing and (sizing.ranges or sizing.flags)))
+    storage = Storage(shared=bool(sizing and (sizing.ranges or sizing.flags)), in_place=target.is_gpu)
     inputs = _ports([x.name for x in workload.inputs], workload.inputs, sizing.inputs if sizing else (), storage)
     ports = _ports(workload.output_names, outputs, sizing.outputs if sizing else (), storage)
     varying = Varying(workload)
@@ -200,7 +200,8 @@ class _CallBuilder:
             narrowed = (
                 self.rounds_operands and tensor.dtype is FLOAT32 and any(tensor is r.tensor for r in self.operands)
             )
-            order = weight_order(read, self.innermost, self.operands or self.reads)
+            order = depth_last(read, self.axes, self.operands) if self.storage.in_place else None
+            order = order or weight_order(read, self.innermost, self.operands or self.reads)
             place = self.storage.weight(tensor, order, FLOAT16 if narrowed else tensor.dtype)
         buffer = self.buffers.setdefault(place.buffer, replace(place.buffer, name=f"in{len(self.buffers)}"))
         self.labels.setdefault(buffer.name, (tensor.name, read.origin))

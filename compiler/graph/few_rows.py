@@ -1,13 +1,14 @@
 """Lengthens the chains of a GPU's products and attention over few rows, as in decoding.
 
 There a launch costs more than the small kernels around the weights and the cache do. So a product, or a gated pair,
-takes in the norm before it, and attention the elementwise kernels that make its operands.
+takes in the norm before it, and attention the elementwise kernels that make its operands or append them to a state.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from compiler.graph import attention
+from compiler.graph.appending import appends, growing, reading_apart
 from compiler.graph.chains import Wiring, chained
 from compiler.graph.model import Call, Graph
 from compiler.graph.traits import FEW_ROWS, MOST_OPERANDS
@@ -32,7 +33,7 @@ def join_few_rows(graph: Graph, target: Target) -> Graph:
         positions = [] if position in made else finder.group(position)
         if not positions[1:] or not made.keys().isdisjoint(positions):
             continue
-        members = [link for at in positions for link in _links(graph.calls[at])]
+        members = reading_apart([link for at in positions for link in _links(graph.calls[at])], finder.states)
         call = chained(members, graph.constants, leaving=finder.wiring.ports)
         # Only attention gains by knowing these, and a first layer's product would become a task of its own.
         early = finder.given if _attends_with_few_rows(graph.calls[position].kernel) else set()
@@ -100,6 +101,7 @@ class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.calls, self.wiring = graph.calls, Wiring(graph)
         self.given = {port.buffer for port in graph.inputs}
+        self.states = growing(graph)
         self.makers = {buffer: at for at, call in enumerate(graph.calls) for buffer in call.outputs}
 
     def group(self, last: int) -> list[int]:
@@ -124,8 +126,11 @@ class _Finder:
         ]
 
     def _with_elementwise(self, group: list[int]) -> list[int]:
-        more = [at for at in self._feeding(group, leaving=True) if is_elementwise(self.calls[at].kernel)]
+        more = [at for at in self._feeding(group, leaving=True) if self._is_absorbed(self.calls[at])]
         return self._with_elementwise(sorted(more + group)) if more and len(more + group) <= _MOST_ABSORBED else group
+
+    def _is_absorbed(self, call: Call[Computation]) -> bool:
+        return is_elementwise(call.kernel) or (appends(call.kernel) and call.outputs[0] in self.states)
 
     def _is_prologue(self, position: int, reader: int) -> bool:
         """Whether it is a norm of the products' rows, which their epilogues do not read."""

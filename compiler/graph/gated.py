@@ -25,12 +25,15 @@ def holds(chain: Chain, target: Target) -> bool:
 
 
 def pays(kernel: Kernel, target: Target) -> bool:
-    """Whether a family of the target can run both sums at once. Elsewhere the products are better tuned apart."""
+    """Whether a family of the target can run both sums at once. Elsewhere the products are better tuned apart.
+
+    With many rows the two weights are packed into one, which is not for those that other sizes' kernels share.
+    """
     (source,) = kernel.reductions[0].sources
     operands = _operands(source)
     if target.is_gpu and operands and volume(operands[0].vars & {*kernel.axes}) <= FEW_ROWS:
         return True
-    is_half = all(load.dtype is FLOAT16 for load in loads(source))
+    is_half = all(load.dtype is FLOAT16 and not load.buffer.shared for load in loads(source))
     return is_half and find_instruction("wgmma", FLOAT16, source.dtype, target) is not None
 
 
@@ -69,7 +72,10 @@ def merged(chain: Chain) -> Kernel | None:
     if not len(pairs) == len(results) == 2 or pairs[0][0] is not pairs[1][0] or pairs[0][1].vars != pairs[1][1].vars:
         return None
     sums = tuple(Reduction(first.reductions[0].reducer, (depth,), (term,), (t,)) for term, t in results.items())
-    kernel = canonical(Kernel(chain.name, chain.inputs, chain.outputs, last.axes, sums, writes, chain.origins))
+    limits = {axis: last.limits[axis] for axis in last.axes if axis in last.limits}
+    kernel = canonical(
+        Kernel(chain.name, chain.inputs, chain.outputs, last.axes, sums, writes, chain.origins, {}, limits)
+    )
     return replace(kernel, labels=chain.labels) if kernel.reductions[0].axes == kernel.reductions[1].axes else None
 
 

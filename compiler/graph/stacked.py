@@ -17,7 +17,12 @@ _ROWS_A_CORE = 32  # with fewer, too few blocks would each read all the weights
 
 
 def _operand(kernel: Kernel) -> Load | None:
-    """What a product multiplies by its weights, which give the innermost axis, if all of it is in float16."""
+    """What a product multiplies by its weights, which give the innermost axis, if all of it is in float16.
+
+    The family packs the weights in an order of its own, and takes every row: so the sizes must be fixed.
+    """
+    if any(buffer.shared or buffer.sizes for buffer in kernel.inputs):
+        return None
     if not is_product(kernel) or len(kernel.writes) != 1 or len(kernel.axes) < 2 or kernel.axes[-1].extent % 8:
         return None
     match kernel.reductions[0].sources[0]:

@@ -29,7 +29,8 @@ class Place:
 
 
 class Storage:
-    def __init__(self, shared: bool = False) -> None:
+    def __init__(self, shared: bool = False, in_place: bool = False) -> None:
+        self.in_place = shared and in_place  # whether products then read them unpacked, as on a GPU
         self.shared = shared  # whether other sizes' graphs have the same weights
         self.places: dict[Tensor, Place] = {}
         self.constants: dict[Buffer, np.ndarray] = {}
@@ -86,6 +87,18 @@ def weight_order(read: Read, innermost: Var | None, reads: Sequence[Read]) -> tu
     if not any(other.tensor.data is None and innermost in other.vars for other in reads):
         return tuple(dims)
     return tuple(sorted(dims, key=lambda dim: innermost in read.args[dim].vars))
+
+
+def depth_last(read: Read, axes: Sequence[Var], operands: Sequence[Read]) -> tuple[int, ...] | None:
+    """One layout of a product's weights for any number of rows: the summed axes innermost, the longest of them last.
+
+    None for a constant that shares one of the result's `axes` with run-time data.
+    """
+    data = frozenset[Var]().union(*[other.vars for other in operands if other.tensor.data is None])
+    if read.vars & data & {*axes} or not any(other.tensor is read.tensor for other in operands):
+        return None
+    depths = [extent * bool(at.vars.difference(axes)) for at, extent in zip(read.args, read.tensor.shape)]
+    return tuple(sorted(range(len(depths)), key=depths.__getitem__))
 
 
 def is_lone_nan(tensor: Tensor) -> bool:

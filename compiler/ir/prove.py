@@ -105,8 +105,19 @@ def _at_most(index: Expr, limit: int, facts: tuple[Expr, ...]) -> Verdict:
     apart, restated = _digits_apart(index, facts)
     if apart is not index and _Bounds(restated).upper(apart) <= limit:
         return PROVED
-    (index, *known), _ = opened([index, *facts])
-    return _search(index, limit, known)
+    (free, *known), sizes = opened([index, *facts])
+    verdict = _search(free, limit, known)
+    # Sizes multiply the points to enumerate, and often the facts say enough without them.
+    if verdict is UNDECIDED and sizes and _search(index, limit, _at_any_size(facts)) is PROVED:
+        return PROVED
+    return verdict
+
+
+def _at_any_size(facts: Sequence[Expr]) -> list[Expr]:
+    """What follows from the facts, whatever the run-time sizes are."""
+    slacks = [slack for fact in facts if sizes_in(fact) for slack in _consequences(fact)[0]]
+    moving = [linear(term for term in parts(slack)[0] if is_static(term[0])) for slack in slacks]
+    return [*filter(is_static, facts), *[own + (slack - own).hi >= 0 for own, slack in zip(moving, slacks)]]
 
 
 def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Expr]]:
@@ -186,6 +197,9 @@ class _Bounds:
                 case Op("min" | "max" as op, args):
                     pick = min if (op == "min") == (sign > 0) else max
                     bound = min(bound, pick(self.upper(arg * sign) for arg in args))
+                case Op("mul", args):
+                    left, right = ((-self.upper(-arg), self.upper(arg)) for arg in args)
+                    bound = min(bound, max(sign * x * y for x in left for y in right))
                 case Op("select", (condition, a, b)):
                     arms = [(a, arith.conjuncts(condition)), (b, arith.conjuncts(~condition))]
                     bound = min(bound, max(_Bounds(known).upper(arm * sign) for arm, known in arms))

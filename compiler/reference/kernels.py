@@ -140,6 +140,8 @@ def _needed(
             wanted.append(np.ravel_multi_index(digits, shape).reshape(-1))
     if not shape:
         return {}
+    if not wanted:
+        return spread({}, kernel.axes, ends)
     found = dict(zip(kernel.axes, np.unravel_index(np.unique(np.concatenate(wanted)), shape)))
     inside = np.all([at < ends.get(axis, axis.extent) for axis, at in found.items()], axis=0)
     return {axis: at[inside] for axis, at in found.items()}

@@ -171,7 +171,7 @@ def _band(score: Expr, key: Var, along: tuple[Var, ...]) -> tuple[Expr, Expr, Ex
     fills: list[float] = []
     for condition, holds in _choices(score, key):
         seen, hidden = (rewrite.replace(inner, {condition: side}) for side in (TRUE, FALSE)[:: 1 if holds else -1])
-        limits = [_limit(one, key, along) for one in arith.conjuncts(condition if holds else ~condition)]
+        limits = [key_limit(one, key, along) for one in arith.conjuncts(condition if holds else ~condition)]
         # Out of its select, a load might be out of range.
         is_safe = all(load.index.lo >= 0 and load.index.hi < load.buffer.size for load in loads(seen))
         if (fill := _fill(unrounded(hidden)) - _fill(unrounded(seen))) <= _MASKING and None not in limits and is_safe:
@@ -223,7 +223,7 @@ def _fill(score: Expr) -> float:
     return 0.0
 
 
-def _limit(condition: Expr, key: Var, along: tuple[Var, ...]) -> tuple[bool, Expr] | None:
+def key_limit(condition: Expr, key: Var, along: tuple[Var, ...]) -> tuple[bool, Expr] | None:
     """A condition as `key < limit` (True) or `key >= limit` (False), if the limit never falls `along` the queries."""
     if not isinstance(condition, Op) or condition.op not in ("lt", "le"):
         return None

@@ -19,9 +19,9 @@ def emit_write(builder: Builder, write: Write, point: Mapping[Var, Expr]) -> Non
     builder.store(write.buffer, substitute(write.index, point), substitute(write.value, point))
 
 
-def packing(name: str, axes: Sequence[Var], value: Expr) -> Kernel:
-    """For `Program.packings`: fills a new constant buffer with `value`, row-major over `axes`."""
-    packed = Buffer(name, value.dtype, volume(axes), constant=True)
+def packing(name: str, axes: Sequence[Var], value: Expr, constant: bool = True) -> Kernel:
+    """For `Program.packings`: fills a new constant buffer with `value`, row-major over `axes`; or a workspace."""
+    packed = Buffer(name, value.dtype, volume(axes), constant=constant)
     sources = tuple(buffers_in(value))
     write = Write(packed, flatten(axes, [axis.extent for axis in axes]), value)
     return Kernel(name, sources, (packed,), tuple(axes), (), (write,))

@@ -8,8 +8,27 @@ from compiler.codegen.gpu.writer import Writer
 from compiler.codegen.source import Source
 from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer, Scope
-from compiler.ir.loop import BLOCK, GRID, Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Program, Store, walk
+from compiler.ir.dtype import INDEX
+from compiler.ir.expr import Expr, Load, Op
+from compiler.ir.loop import (
+    BLOCK,
+    GRID,
+    Barrier,
+    Body,
+    For,
+    If,
+    Intrinsic,
+    Launch,
+    Let,
+    Loop,
+    Program,
+    Statement,
+    Store,
+    expressions,
+    walk,
+)
 from compiler.ir.printer import format_program
+from compiler.ir.rewrite import buffers_in, nodes
 from compiler.targets import Target
 
 
@@ -30,6 +49,7 @@ class _LaunchPrinter:
         self.launch, self.target, self.dialect, self.numbers = launch, target, dialect, numbers
         stored = {statement.buffer for statement in walk(launch.body) if isinstance(statement, Store)}
         self.writer = Writer(dialect, lambda buffer: buffer.scope is not Scope.GLOBAL or buffer in stored)
+        self.has_sizes = any(buffer.sizes for buffer in launch.buffers)
         self.extents = dict(zip(GRID + BLOCK, launch.grid + launch.block))
 
     def print(self, symbol: str) -> list[tuple[str, int | None]]:
@@ -86,6 +106,7 @@ class _LaunchPrinter:
         writer = self.writer
         for statement in body:
             writer.ir_line = self.numbers.get(statement, writer.ir_line)
+            self._hold_sizes(statement)
             match statement:
                 case For():
                     self._loop(statement, alone=len(body) == 1)
@@ -108,6 +129,35 @@ class _LaunchPrinter:
                     if not signature.runs_on(self.target):
                         raise ValueError(f"{self.target.name} has no intrinsic {signature.name!r}")
                     write_intrinsic(writer, statement)
+
+    def _hold_sizes(self, statement: Statement) -> None:
+        """What follows from run-time sizes is computed ahead of a loop or a branch, but never ahead of the wait.
+
+        A compiler would read the sizes again after each store, for all that it knows of their addresses.
+        """
+        if not (self.has_sizes and isinstance(statement, For | If)):
+            return
+        inner = list(walk((statement,)))
+        if any(map(_awaits_inputs, inner)):
+            return
+        own = {one.var for one in inner if isinstance(one, For | Let)}
+        sized, unsafe = set[Expr](), set[Expr]()
+        for node in nodes(*[value for one in inner for value in expressions(one)]):
+            is_size = isinstance(node, Op) and node.op == "size"
+            divides = isinstance(node, Op) and node.op in ("floordiv", "floormod")
+            if is_size and not self.launch.written & {*buffers_in(node)}:
+                sized.add(node)
+            elif (
+                isinstance(node, Load)
+                or node in own
+                or unsafe.intersection(node.args)
+                or (divides and node.args[1].lo < 1)
+            ):
+                unsafe.add(node)
+            elif sized.intersection(node.args):
+                sized.add(node)
+            if node in sized and (is_size or divides) and node.dtype is INDEX:
+                self.writer.hold(node)
 
     def _loop(self, loop: For, alone: bool) -> None:
         writer, name = self.writer, self.writer.name(loop.var)

@@ -57,6 +57,12 @@ class Writer:
     def address(self, buffer: Buffer, offset: Expr) -> str:
         return f"&{self.name(buffer)}[{self.value(offset)}]"
 
+    def hold(self, value: Expr) -> None:
+        """Computes it now, once for the rest of the block."""
+        if value not in self.named and not (text := self.value(value)).isidentifier():
+            self.named[value] = Text(self.names.fresh("at"))
+            self.line(f"const {self.type(value)} {self.named[value].code} = {text};")
+
     def value(self, root: Expr, binding: int = LOOSE) -> str:
         """Text for `root`, after any lines that it needs. It is in brackets unless it binds as tightly as `binding`."""
         order = nodes(root)
@@ -71,7 +77,7 @@ class Writer:
                     below = certain[condition] | (certain[a] & certain[b])
                 case _:
                     below = frozenset().union(*[certain[arg] for arg in node.args])
-            loading = isinstance(node, Load) or any(certain[arg] for arg in node.args)
+            loading = (isinstance(node, Load) and not node.buffer.sizes) or any(certain[arg] for arg in node.args)
             certain[node] = below | {node} if loading else below
         return _Evaluation(self, uses, changing, certain).text(root, {}).within(binding)
 
@@ -99,7 +105,7 @@ class _Evaluation:
         return known[root]
 
     def _keep(self, node: Expr, text: Text) -> Text:
-        divides = node.dtype is INDEX and isinstance(node, Op) and node.op in ("floordiv", "floormod")
+        divides = node.dtype is INDEX and isinstance(node, Op) and node.op in ("floordiv", "floormod", "size")
         if not node.args or text.code.isidentifier():
             return text
         if not (divides or self.uses[node] > 1 or len(text.code) > _LONGEST):

@@ -6,7 +6,7 @@ from compiler.ir.dtype import INDEX
 from compiler.ir.expr import ZERO, Expr, Load, Var
 from compiler.ir.index import alignment, as_index, bind, stride, volume
 from compiler.ir.prove import is_static
-from compiler.ir.rewrite import substitute
+from compiler.ir.rewrite import replace, sizes_in, substitute
 
 FAR = 1 << 20  # stands for the stride of an index that depends on data
 
@@ -20,6 +20,7 @@ def step_of(index: Expr, axis: Var) -> int:
     """The distance in elements between neighbours along `axis`: exact if constant, else a typical one."""
     if (exact := stride(index, axis)) is not None:
         return abs(exact)
+    index = replace(index, {size: as_index(size.hi) for size in sizes_in(index)})
     middle = {var: as_index(var.extent // 2) for var in index.vars if var.dtype is INDEX}
     first, second = (substitute(index, {**middle, axis: as_index(axis.extent // 2 - back)}) for back in (0, 1))
     gap = first - second

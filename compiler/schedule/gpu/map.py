@@ -16,6 +16,7 @@ from compiler.ir.rewrite import substitute
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.accumulation import accumulate, start_totals
+from compiler.schedule.gpu.walk import Extent, Tiled, Walk, blocks, extents
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
@@ -68,9 +69,9 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
         issued += each * nest.count * vector * unroll
         moved += size * nest.count * vector * unroll
         chain += cost.LATENCY * nest.count * 0.044 if nest.axes else 0
-    blocks = max(ceil_div(volume(kernel.axes), threads * vector * unroll), 1)
+    count = max(ceil_div(volume(kernel.axes), threads * vector * unroll), 1)
     return cost.streaming(
-        target, kernel.traffic, blocks=blocks, threads=threads, issued=issued, moved=moved, chain=chain
+        target, kernel.traffic, blocks=count, threads=threads, issued=issued, moved=moved, chain=chain
     )
 
 
@@ -86,6 +87,8 @@ def best_knobs(kernel: Kernel, target: Target) -> Knobs:
 def launch(name: str, kernels: Sequence[Kernel], target: Target, knobs: Knobs) -> Launch:
     """One launch for independent kernels, each on its own row of the grid. `knobs` must suit them all."""
     threads, vector, unroll = knobs["threads"], knobs["vector"], knobs["unroll"]
+    if len(kernels) == 1 and kernels[0].limits and volume(kernels[0].axes):
+        return _limited(name, kernels[0], target, knobs)
     needed = max(ceil_div(max(volume(kernel.axes) for kernel in kernels) // vector, threads * unroll), 1)
     rounds = ceil_div(needed, target.max_grid[0])
     builder = Builder()
@@ -97,11 +100,26 @@ def launch(name: str, kernels: Sequence[Kernel], target: Target, knobs: Knobs) -
         for number, kernel in enumerate(kernels):
             chunk = tile * unroll * threads + thread
             with builder.when((row <= number) & (row >= number) & (chunk < volume(kernel.axes) // vector)):
-                if unroll > 1:
-                    _compute_several(builder, kernel, chunk, knobs)
-                else:
-                    _compute(builder, kernel, _first_point(kernel, chunk, vector, knobs["patch"]), vector)
+                _compute_chunks(builder, kernel, chunk, knobs)
     return builder.finish(name)
+
+
+def _limited(name: str, kernel: Kernel, target: Target, knobs: Knobs) -> Launch:
+    builder, size, runs = Builder(), knobs["threads"] * knobs["unroll"], _runs(kernel, knobs["vector"], knobs["patch"])
+    nest = [extent.tiled(runs.get(axis, 1)) for axis, extent in zip(kernel.axes, extents(kernel.axes, kernel.limits))]
+    walk = Walk(kernel.limits, Tiled([*nest, Extent.whole(knobs["patch"])], size))
+    with blocks(builder, target, walk, knobs["threads"]) as (tile, thread):
+        chunk = tile * size + thread
+        with builder.when(chunk < volume(kernel.axes) // knobs["vector"]):
+            _compute_chunks(builder, kernel, chunk, knobs)
+    return builder.finish(name)
+
+
+def _compute_chunks(builder: Builder, kernel: Kernel, first: Expr, knobs: Knobs) -> None:
+    if knobs["unroll"] > 1:
+        _compute_several(builder, kernel, first, knobs)
+    else:
+        _compute(builder, kernel, _first_point(kernel, first, knobs["vector"], knobs["patch"]), knobs["vector"])
 
 
 def _compute_several(builder: Builder, kernel: Kernel, first: Expr, knobs: Knobs) -> None:
@@ -121,11 +139,17 @@ def _compute_several(builder: Builder, kernel: Kernel, first: Expr, knobs: Knobs
                         builder.store(values, item * vector + lane, substitute(write.value, point))
 
 
+def _runs(kernel: Kernel, vector: int, patch: int) -> dict[Var, int]:
+    """How far neighbouring patches of chunks lie apart along some axes."""
+    crossing = _crossing_axis(kernel) if patch > 1 else None
+    return dict.fromkeys(kernel.axes[-1:], vector) | ({} if crossing is None else {crossing: patch})
+
+
 def _first_point(kernel: Kernel, chunk: Expr, vector: int, patch: int) -> dict[Var, Expr]:
     crossing = _crossing_axis(kernel) if patch > 1 else None
     if crossing is None:
         return dict(bind(kernel.axes, chunk * vector))
-    runs = {kernel.axes[-1]: vector, crossing: patch}
+    runs = _runs(kernel, vector, patch)
     *digits, within = unflatten(chunk, [*[axis.extent // runs.get(axis, 1) for axis in kernel.axes], patch])
     point = {axis: digit * runs.get(axis, 1) for axis, digit in zip(kernel.axes, digits)}
     point[crossing] += within
@@ -141,7 +165,9 @@ def _compute(builder: Builder, kernel: Kernel, first: Mapping[Var, Expr], vector
 
     def open_loops(stack: ExitStack, axes: Sequence[Var], unrolled: int = 0) -> dict[Var, Expr]:
         kinds = [Loop.SERIAL] * (len(axes) - unrolled) + [Loop.UNROLL] * unrolled
-        return {axis: stack.enter_context(builder.loop("r", axis.extent, kind)) for axis, kind in zip(axes, kinds)}
+        stops = [kernel.limits.get(axis) if kind is Loop.SERIAL else None for axis, kind in zip(axes, kinds)]
+        loops = [builder.loop("r", axis.extent, kind, stop) for axis, kind, stop in zip(axes, kinds, stops)]
+        return dict(zip(axes, map(stack.enter_context, loops)))
 
     for reduction, nest in zip(kernel.reductions, cost.loop_nests(kernel)):
         totals = start_totals(builder, reduction.reducer, vector)

@@ -19,13 +19,15 @@ from compiler.ir.expr import ZERO, Expr, Var
 from compiler.ir.index import as_index, bind, flatten, unflatten, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program, Region
-from compiler.ir.rewrite import substitute
+from compiler.ir.rewrite import is_constant, substitute
 from compiler.ir.sliding import STILL, Slide, slides
 from compiler.ir.tensor_cores import WARP, MatrixInstruction
 from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import cost
+from compiler.schedule.gpu import cost, walk
 from compiler.schedule.gpu.contract.matrix import Problem, analyse
+from compiler.schedule.gpu.contract.repacking import with_copies
 from compiler.schedule.gpu.fetch import fetch
+from compiler.schedule.gpu.walk import Extent, Tiled, Walk, extents
 from compiler.schedule.stages import ceil_div, emit_write, packing
 from compiler.targets import Target
 
@@ -64,10 +66,14 @@ class _Convolution:
 @lru_cache(maxsize=256)
 def _analyse(kernel: Kernel, target: Target) -> _Convolution | None:
     problem = analyse(kernel)
-    if problem is not None and problem.a.constant:  # the output has its channels first, and is stored piecemeal
+    if (
+        problem is not None and problem.contraction.a.constant
+    ):  # the output has its channels first, and is stored piecemeal
         swapped = problem.contraction.swapped()
         problem = replace(problem, contraction=swapped, a=problem.b, b=problem.a, sizes=swapped.sizes, out_scatter=8)
-    if problem is None or problem.contraction.batch or problem.a.constant or not problem.b.constant:
+    if problem is None or problem.contraction.batch or problem.contraction.a.constant:
+        return None
+    if not is_constant(problem.b.stored, problem.b.mask):
         return None
     instruction, a, m = problem.matrix_instruction("mma", target), problem.a, problem.contraction.m
     if instruction is None or instruction.operand.bits != 16 or (a.along_k and a.vector == 8 and a.k[-1].extent > 16):
@@ -111,8 +117,15 @@ class _Shape:
     @property
     def grid(self) -> list[int]:
         found = self.convolution
-        extents = found.down.axis.extent, found.across.axis.extent, found.problem.sizes[2]
-        return [volume(found.images), *map(ceil_div, extents, (self.rows, self.columns, self.filters))]
+        sides = found.down.axis.extent, found.across.axis.extent, found.problem.sizes[2]
+        return [volume(found.images), *map(ceil_div, sides, (self.rows, self.columns, self.filters))]
+
+    @property
+    def walk(self) -> Walk:
+        found, limits = self.convolution, self.convolution.problem.contraction.kernel.limits
+        groups = (found.images, 1), ([found.down.axis], self.rows), ([found.across.axis], self.columns)
+        nests = [Tiled(extents(axes, limits), size) for axes, size in groups]
+        return Walk(limits, *nests, Tiled([Extent.whole(self.grid[-1])]))
 
     @property
     def run(self) -> int:
@@ -179,24 +192,25 @@ def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     assert found is not None
     shape = _Shape(found, **knobs)
     filters = _packed_filters(shape)
-    with (
-        builder.loop("block", prod(shape.grid), Loop.BLOCK_X) as block,
-        builder.loop("thread", shape.warps * WARP, Loop.THREAD_X) as thread,
-    ):
+    with walk.blocks(builder, target, shape.walk, shape.warps * WARP, shares=True) as (block, thread):
         writer = _Block(builder, target, shape, block, thread)
         writer.warm(filters.outputs[0])
         writer.fill()
         builder.barrier()
         writer.multiply(filters.outputs[0])
         writer.write()
-    return Program(kernel, (builder.finish("patch", min_blocks=_resident(shape, target)),), (), (filters,))
+    launch = builder.finish("patch", min_blocks=_resident(shape, target))
+    return with_copies(Program(kernel, (launch,)), [filters], target)
 
 
 def _packed_filters(shape: _Shape) -> Kernel:
-    """For each block of filters, step, fragment and lane: the four registers of the instruction's left operand."""
+    """For each block of filters, step, fragment and lane: the four registers of the instruction's left operand.
+
+    Filters that other sizes' kernels read too are stored once, as they are, so a launch packs them in each run.
+    """
     found, b = shape.convolution, shape.convolution.problem.b
-    extents = (shape.grid[-1], found.steps, shape.filters // 16, 8, 4, 2, 2, 2)
-    block, step, fragment, group, member, deeper, lower, half = axes = [Var(f"p{n}", e) for n, e in enumerate(extents)]
+    counts = (shape.grid[-1], found.steps, shape.filters // 16, 8, 4, 2, 2, 2)
+    block, step, fragment, group, member, deeper, lower, half = axes = [Var(f"p{n}", e) for n, e in enumerate(counts)]
     quad, y, x = unflatten(step * 4 + member, found.window)
     channel, number = (
         quad * _QUAD + deeper * 2 + half,
@@ -204,7 +218,7 @@ def _packed_filters(shape: _Shape) -> Kernel:
     )
     point = {found.down.tap: y, found.across.tap: x, **bind(found.channels, channel), **bind(b.rows, number)}
     inside = (channel < volume(found.channels)) & (number < volume(b.rows)) & substitute(b.mask, point)
-    return packing("filters", axes, arith.select(inside, substitute(b.stored, point), 0))
+    return packing("filters", axes, arith.select(inside, substitute(b.stored, point), 0), b.constant)
 
 
 class _Block:
@@ -296,11 +310,11 @@ class _Block:
 
     def _read(self, to: Buffer, step: int, tile: Expr) -> None:
         """The four members of a group take four quads of one pixel's window."""
-        builder, found, extents = self.builder, self.found, self.shape.patch
+        builder, found, sides = self.builder, self.found, self.shape.patch
         numbers = range(4 * step, min(4 * step + 4, prod(found.window)))
-        taps = [flatten(unflatten(as_index(number), found.window), extents) for number in numbers]
+        taps = [flatten(unflatten(as_index(number), found.window), sides) for number in numbers]
         row, column = self._pixel(tile, self.group)
-        place = flatten([row * found.down.stride, column * found.across.stride], extents[1:]) + taps[0] + self.member
+        place = flatten([row * found.down.stride, column * found.across.stride], sides[1:]) + taps[0] + self.member
         for member, (before, tap) in enumerate(pairwise(taps), 1):  # a sum of jumps, which needs no true division
             place += (self.member + 4 - member) // 4 * (tap - before - 1)
         with builder.either(self.member < len(taps)) as sides:

@@ -5,15 +5,16 @@ from math import gcd
 
 from compiler.ir import arith
 from compiler.ir.builder import Builder
-from compiler.ir.expr import Expr, Var
+from compiler.ir.expr import TRUE, Expr, Var
 from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import substitute
 from compiler.ir.tensor_cores import WARP
 from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import accumulation, cost
+from compiler.schedule.gpu import accumulation, cost, walk
 from compiler.schedule.gpu.accumulation import Team
+from compiler.schedule.gpu.walk import Extent, Tiled, Walk, extents, span
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
@@ -102,19 +103,20 @@ def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
 def _launch(name: str, kernel: Kernel, target: Target, knobs: Knobs, split: accumulation.Split | None = None) -> Launch:
     threads, lanes, vector = knobs["threads"], knobs["lanes"], knobs["vector"]
     groups, outputs, builder = threads // lanes, volume(kernel.axes), Builder()
-    with (
-        builder.loop("block", ceil_div(outputs, groups) * knobs["split"], Loop.BLOCK_X) as block,
-        builder.loop("thread", threads, Loop.THREAD_X) as thread,
-    ):
+    tiles = Walk(
+        kernel.limits, Tiled(extents(kernel.axes, kernel.limits), groups), Tiled([Extent.whole(knobs["split"])])
+    )
+    with walk.blocks(builder, target, tiles, threads, shares=True) as (block, thread):
         team, part = Team(thread, groups, lanes, knobs["across"]), block % knobs["split"]
         output = block // knobs["split"] * groups + team.group
         # Teams past the last output repeat it, so that they reach every barrier; they store nothing.
         point = dict(bind(kernel.axes, arith.minimum(output, outputs - 1)))
         for reduction in kernel.reductions:
-            point |= _reduce(builder, target, team, reduction, point, vector, part, knobs["split"])
+            length = span(reduction.axes, kernel.limits)
+            point |= _reduce(builder, target, team, reduction, length, point, vector, part, knobs["split"])
         with builder.when(output < outputs):
             for write in kernel.writes if split is None else split.writes_of(part):
-                _write(builder, team, write, point, vector)
+                _write(builder, team, write, span(write.axes, kernel.limits), point, vector)
     return builder.finish(name)
 
 
@@ -123,6 +125,7 @@ def _reduce(
     target: Target,
     team: Team,
     reduction: Reduction,
+    length: Expr,
     point: Mapping[Var, Expr],
     vector: int,
     part: Expr,
@@ -131,35 +134,40 @@ def _reduce(
     reducer, vector = reduction.reducer, vector if reduction.axes else 1
     chunks = volume(reduction.axes) // vector
     steps = ceil_div(chunks, team.lanes * parts)
+    used = Extent(volume(reduction.axes), length).tiled(vector * team.lanes * parts).used
     totals = accumulation.start_totals(builder, reducer)
 
     def visit(step: Expr) -> None:
         if reducer.commutative:
             chunk = (step * parts + part) * team.lanes + team.lane
         else:
-            chunk = (part * team.lanes + team.lane) * steps + step
+            chunk = (part * team.lanes + team.lane) * used + step
 
         def sources(lane: Expr) -> list[Expr]:
             here = {**point, **bind(reduction.axes, chunk * vector + lane)}
             return [substitute(source, here) for source in reduction.sources]
 
-        with builder.when(chunk < chunks):
+        with builder.when((chunk < chunks) & (TRUE if reducer.commutative else step < used)):
             accumulation.accumulate_vector(builder, reducer, totals, vector, sources)
 
     # Steps that every lane takes come in batches with no condition, so that their loads overlap.
     batches = (chunks // (team.lanes * parts) if reducer.commutative else steps) // _BATCH
-    with builder.loop("batch", batches) as batch, builder.loop("item", _BATCH, Loop.UNROLL) as item:
+    with (
+        builder.loop("batch", batches, stop=(used + _BATCH - 1) // _BATCH) as batch,
+        builder.loop("item", _BATCH, Loop.UNROLL) as item,
+    ):
         visit(batch * _BATCH + item)
-    with builder.loop("item", steps - batches * _BATCH, Loop.UNROLL) as item:
+    with builder.when(used > batches * _BATCH), builder.loop("item", steps - batches * _BATCH, Loop.UNROLL) as item:
         visit(batches * _BATCH + item)
     accumulation.share_totals(builder, target, team, reducer, totals)
     return {result: total[0] for result, total in zip(reduction.results, totals)}
 
 
-def _write(builder: Builder, team: Team, write: Write, point: Mapping[Var, Expr], vector: int) -> None:
+def _write(builder: Builder, team: Team, write: Write, length: Expr, point: Mapping[Var, Expr], vector: int) -> None:
     vector = vector if write.axes else 1
     chunks = volume(write.axes) // vector
-    with builder.loop("item", ceil_div(chunks, team.lanes)) as item:
+    items = Extent(volume(write.axes), length).tiled(vector * team.lanes)
+    with builder.loop("item", items.count, stop=items.used) as item:
         chunk = item * team.lanes + team.lane
         with builder.when(chunk < chunks), builder.loop("lane", vector, Loop.VECTOR) as lane:
             emit_write(builder, write, {**point, **bind(write.axes, chunk * vector + lane)})

@@ -13,11 +13,13 @@ from compiler.ir.index import as_index, bind, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program, Region
 from compiler.ir.rewrite import loads, nodes, replace, substitute
+from compiler.ir.tensor_cores import WARP
 from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import accumulation, cost
+from compiler.schedule.gpu import accumulation, cost, walk
 from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.fetch import fetch
 from compiler.schedule.gpu.reduce import sharing_cost, vector_widths
+from compiler.schedule.gpu.walk import Tiled, Walk, await_inputs, extents, span
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
@@ -114,27 +116,37 @@ def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     threads, lanes = knobs["threads"], knobs["lanes"]
     groups, rows, builder = threads // lanes, volume(kernel.axes), Builder()
     blocks = ceil_div(rows, groups)
-    with builder.loop("block", blocks, Loop.BLOCK_X) as block, builder.loop("thread", threads, Loop.THREAD_X) as thread:
+    tiles = Walk(kernel.limits, Tiled(extents(kernel.axes, kernel.limits), groups))
+    shares = lanes > (WARP if accumulation.shuffles(target) else 1)
+    with walk.blocks(builder, target, tiles, threads, shares) as (block, thread):
         team = accumulation.Team(thread, groups, lanes)
         number = block * groups + team.group
-        emitter = Emitter(builder, target, kernel, team, knobs["vector"])
+        emitter = Emitter(builder, target, kernel, team, knobs["vector"], kernel.limits)
         # Constants take registers, which are spare only if all the blocks run at once even so.
         registers = 32 + emitter.items * knobs["vector"] + emitter.constant_words
         if registers <= 128 and blocks <= target.cores * cost.resident_blocks(target, threads, registers):
             emitter.fetch_constants()
         else:
             emitter.warm_constants(block)
-        if intrinsics.AWAIT_INPUTS.runs_on(target):
-            builder.intrinsic(intrinsics.AWAIT_INPUTS)
+        if not tiles.is_limited:
+            await_inputs(builder, target)
         # Teams past the last row repeat it, so that they reach every barrier; they store nothing.
         emitter.run(bind(kernel.axes, arith.minimum(number, rows - 1)), number < rows)
     return Program(kernel, (builder.finish("row"),))
 
 
 class Emitter:
-    """Writes one team's work on its rows."""
+    """Writes one team's work on its rows. It leaves out the columns past any `limits` that it is given."""
 
-    def __init__(self, builder: Builder, target: Target, kernel: Kernel, team: accumulation.Team, vector: int) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        target: Target,
+        kernel: Kernel,
+        team: accumulation.Team,
+        vector: int,
+        limits: Mapping[Var, Expr] | None = None,
+    ) -> None:
         row = analyse(kernel)
         assert row is not None, "the space of any other kernel is empty"
         self.builder, self.target, self.kernel, self.row, self.team, self.vector = (
@@ -145,8 +157,8 @@ class Emitter:
             team,
             vector,
         )
-        self.chunks = volume(row.axes) // vector
-        self.items = ceil_div(self.chunks, team.lanes)
+        self.chunks = (span(row.axes, limits or {}) + vector - 1) // vector
+        self.items = ceil_div(volume(row.axes) // vector, team.lanes)
         # Such as a scale, a bias or an epsilon: they are the same for every row.
         self.constants = [
             load
@@ -170,7 +182,8 @@ class Emitter:
         return substitute(value, {**self.point, **bind(self.row.axes, column), slot: item * self.vector + lane})
 
     def _inside(self, item: Expr) -> Expr:
-        return item * self.team.lanes + self.team.lane < self.chunks
+        chunk = item * self.team.lanes + self.team.lane
+        return (chunk < self.chunks.hi) & (chunk < self.chunks)
 
     def fetch_constants(self) -> None:
         """Into registers, so that their wait overlaps the row's own, or the kernel before this one."""

@@ -11,7 +11,7 @@ from compiler.ir import arith, intrinsics
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT16, FLOAT32, INDEX, DType
 from compiler.ir.expr import TRUE, ZERO, Expr
-from compiler.ir.index import unflatten, volume
+from compiler.ir.index import as_index, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program, Region
 from compiler.ir.tensor_cores import WARP_GROUP, find_instruction
@@ -22,6 +22,7 @@ from compiler.schedule.gpu.contract.boxes import LINE, boxes
 from compiler.schedule.gpu.contract.engine import Slots, Tiles, share_registers
 from compiler.schedule.gpu.contract.matrix import Matrix, packed
 from compiler.schedule.gpu.contract.repacking import with_copies
+from compiler.schedule.gpu.walk import span
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
@@ -43,7 +44,7 @@ def blocks(problem: Problem, target: Target, tiling: Tiling) -> tuple[int, bool]
     room, tiles = target.cores * tiling.resident, tiling.tiles(problem)
     paired = problem.attention.is_banded and tiles > room and tiling.down(problem) > 1
     items = problem.sizes[0] * ceil_div(tiling.down(problem), 2) if paired else tiles
-    return ceil_div(items, ceil_div(items, room)), paired
+    return min(items, room) if problem.attention.limits else ceil_div(items, ceil_div(items, room)), paired
 
 
 def query_slots(problem: Problem, target: Target, tiling: Tiling) -> int:
@@ -54,12 +55,23 @@ def query_slots(problem: Problem, target: Target, tiling: Tiling) -> int:
     return max(min((room - tiling.stages * (k + v)) // q, wanted), 0)
 
 
+def _needed(problem: Problem, tiling: Tiling, name: str) -> list[Expr]:
+    """Of an operand's copy, as `packed` takes it. The values need their zeros to the end of the last tile of keys."""
+    attention, limits = problem.attention, dict(problem.attention.limits)
+    batch, keys = span(getattr(problem, name).batch, limits), span(attention.keys, limits)
+    if name != "v":
+        return [batch, keys if name == "k" else span(attention.queries, limits)]
+    return [batch, as_index(problem.sizes[4]), (arith.maximum(keys - 1, 0) // tiling.block_n + 1) * tiling.block_n]
+
+
 def program(problem: Problem, target: Target, tiling: Tiling) -> Program:
     builder, copies, matrices = Builder(), list[Kernel](), []
     for name, (matrix, rows, depth) in zip("qkv", shapes(problem, tiling)):
         if boxes(matrix, rows, depth) is None:
             tall, deep = (rounded_up(volume(axes), RUN) for axes in (matrix.rows, matrix.k))
-            matrix, filler = packed(matrix, f"{name}_packed", FLOAT16, tall, deep, along_k=name != "v")
+            matrix, filler = packed(
+                matrix, f"{name}_packed", FLOAT16, tall, deep, name != "v", _needed(problem, tiling, name)
+            )
             copies.append(filler)
         matrices.append((matrix, rows, depth))
     consumers = tiling.threads - WARP_GROUP
@@ -112,18 +124,23 @@ class _Roles:
         """Loops over this block's tiles, and yields each with how many tiles and how many steps came before it."""
         builder, problem, tiling = self.builder, self.problem, self.tiling
         (count, paired), down = blocks(problem, self.target, tiling), tiling.down(problem)
-        each = ceil_div(down, 2) if paired else down
-        items = problem.sizes[0] * each
+        batches, most = tiling.walk(problem, whole_batches=True), problem.sizes[0] * ceil_div(down, 1 + paired)
+        used = (span(problem.attention.queries, dict(problem.attention.limits)) + tiling.block_m - 1) // tiling.block_m
+        each = (used + int(paired)) // (1 + paired)
+        items = batches.used * each
         # Under a band the steps differ from tile to tile, so they are counted, up to the period of the barriers.
         counted = problem.attention.is_banded and tiling.tiles(problem) > count
         counts, period = builder.allocate("counts", DType.UINT16, 2), 4 * tiling.stages
         for at in range(2 * counted):
             builder.store(counts, at, 0)
-        with builder.loop("round", ceil_div(items, count) * (1 + paired)) as turn:
+        rounds = (items + count - 1) // count * (1 + paired)
+        with builder.loop("round", ceil_div(most, count) * (1 + paired), stop=rounds) as turn:
             item, is_short = turn // (1 + paired) * count + self.block, turn % (1 + paired)
-            batch, number = unflatten(item, [problem.sizes[0], each])
-            with builder.when((item < items) & (2 * number + is_short < down if paired else TRUE)):
-                tile = Tile(problem, tiling, batch, arith.select(is_short < 1, down - 1 - number, number))
+            batch, number = batches.at(item // arith.maximum(each, 1)), item % arith.maximum(each, 1)
+            with builder.when((item < items) & (2 * number + is_short < used if paired else TRUE)):
+                tile = Tile(
+                    problem, tiling, batch, arith.select(is_short < 1, arith.maximum(used - 1 - number, 0), number)
+                )
                 if not counted:
                     yield tile, turn, turn * tile.most_steps
                     return

@@ -8,8 +8,8 @@ from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.expr import ZERO, Expr
 from compiler.ir.index import unflatten
-from compiler.ir.loop import Loop, Program
-from compiler.schedule.gpu import cost
+from compiler.ir.loop import Program
+from compiler.schedule.gpu import cost, walk
 from compiler.schedule.gpu.accumulation import Team
 from compiler.schedule.gpu.attention.multiply import RUN, Fma, Mma
 from compiler.schedule.gpu.attention.softmax import Softmax
@@ -79,12 +79,10 @@ def program(problem: Problem, target: Target, tiling: Tiling) -> Program:
         for name, feed, count in zip("qkv", feeds(problem, target, tiling), (1, stages, stages))
     ]
     asynchronous = any(ring.feed.direct for ring in rings)
-    with (
-        builder.loop("block", tiling.tiles(problem), Loop.BLOCK_X) as block,
-        builder.loop("thread", tiling.threads, Loop.THREAD_X) as thread,
-    ):
-        # Backwards, so that under a causal mask the longest start first.
-        batch, number = unflatten(tiling.tiles(problem) - 1 - block, [problem.sizes[0], down])
+    # Backwards, so that under a causal mask the longest start first.
+    grid = walk.blocks(builder, target, tiling.walk(problem), tiling.threads, shares=True, backwards=True)
+    with grid as (place, thread):
+        batch, number = unflatten(place, [problem.sizes[0], down])
         tile = Tile(problem, tiling, batch, number)
         core = (Mma if tiling.instruction == "mma" else Fma)(builder, target, tiling, thread, *rings)
         team = Team(thread, tiling.threads // tiling.lanes, tiling.lanes)

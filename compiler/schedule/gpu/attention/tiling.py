@@ -15,6 +15,7 @@ from compiler.schedule.attention import Attention
 from compiler.schedule.contraction import Operand, recognise
 from compiler.schedule.gpu.access import at_flat
 from compiler.schedule.gpu.contract.matrix import Matrix
+from compiler.schedule.gpu.walk import Tiled, Walk, extents
 from compiler.schedule.stages import ceil_div
 
 _UNIT = (Var("unit", 1, uid=1),)
@@ -80,6 +81,11 @@ class Tiling(NamedTuple):
     def down(self, problem: Problem) -> int:
         """The tiles in one batch."""
         return ceil_div(problem.sizes[1], self.block_m)
+
+    def walk(self, problem: Problem, whole_batches: bool = False) -> Walk:
+        attention, limits = problem.attention, dict(problem.attention.limits)
+        batch, queries = (extents(axes, limits) for axes in (attention.batch, attention.queries))
+        return Walk(limits, Tiled(batch), *[] if whole_batches else [Tiled(queries, self.block_m)])
 
     def tiles(self, problem: Problem) -> int:
         return problem.sizes[0] * self.down(problem)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from compiler.graph import gated
 from compiler.ir import intrinsics
 from compiler.ir.chain import Chain
+from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
 from compiler.schedule.family import Estimate, Family, Knobs
@@ -16,17 +17,18 @@ from compiler.schedule.gpu.accumulation import split_reduction
 from compiler.schedule.gpu.contract import hopper, pipeline
 from compiler.schedule.gpu.contract.estimate import estimate
 from compiler.schedule.gpu.contract.groups import Groups
-from compiler.schedule.gpu.contract.matrix import Problem, analyse, analyse_pair, packed
+from compiler.schedule.gpu.contract.matrix import Problem, analyse_merged, analyse_pair, packed
 from compiler.schedule.gpu.contract.repacking import packed_for_groups, with_copies
 from compiler.schedule.gpu.contract.space import tilings
 from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k
+from compiler.schedule.gpu.walk import span
 from compiler.schedule.rough import with_rough_maths
 from compiler.targets import Target
 
 
 def _analysed(subject: Kernel | Chain, target: Target) -> Problem | None:
     if isinstance(subject, Kernel):
-        return analyse(subject)
+        return analyse_merged(subject)
     kernel = gated.merged(subject)
     return None if kernel is None else analyse_pair(with_rough_maths(kernel, target))
 
@@ -56,13 +58,16 @@ def _lower(subject: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
     problem, tiling = _problem(subject, target), Tiling(**knobs)
     dtype, depth = tiling.operand_type(problem, target), tiling.steps(problem) * tiling.split * tiling.block_k
     matrices, fillers = [], list[Kernel]()
-    for name, matrix, rows, side in zip("ab", (problem.a, problem.b), problem.sizes[1:], tiling[1:3]):
+    found, reach = problem.contraction, tiling.steps_used(problem) * tiling.split * tiling.block_k
+    for name, matrix, axes, side in zip("ab", (problem.a, problem.b), (found.m, found.n), tiling[1:3]):
         if matrix.constant or name in tiling.repacked:
             along_k = lies_along_k(matrix, tiling.instruction != "fma")
             if tiling.instruction == "wgmma" and name == "b" and matrix.constant:
                 matrix, filler = packed_for_groups(Groups(problem, tiling), dtype, depth)
             else:
-                matrix, filler = packed(matrix, f"{name}_packed", dtype, rows + -rows % side, depth, along_k)
+                rows = volume(axes)
+                needed = span(found.batch, found.kernel.limits), span(axes, found.kernel.limits), reach
+                matrix, filler = packed(matrix, f"{name}_packed", dtype, rows + -rows % side, depth, along_k, needed)
             fillers.append(filler)
         matrices.append(matrix)
 

@@ -9,6 +9,7 @@ from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import TRUE, Expr, Var
 from compiler.ir.index import parts, stride
 from compiler.ir.loop import TensorMap
+from compiler.ir.rewrite import sizes_in
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 
 LINE = 128  # bytes; the engine swizzles lines of this length, in groups of eight
@@ -31,7 +32,7 @@ class Boxes:
 @lru_cache(maxsize=1024)
 def boxes(matrix: Matrix, rows: int, depth: int) -> Boxes | None:
     """None unless every tile of `rows` by `depth` is made of boxes of a strided array."""
-    if not matrix.plain or matrix.mask is not TRUE:
+    if not matrix.plain or matrix.mask is not TRUE or sizes_in(matrix.main.index):
         return None
     tiled = {matrix.k: depth, matrix.rows: rows}
     if any(len(group) > 1 and group[-1].extent % size for group, size in tiled.items()):

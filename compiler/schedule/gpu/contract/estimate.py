@@ -1,5 +1,6 @@
 """An analytic guess at a tiling's time: the busiest of a core's pipes in each step, and what is waited for between."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from compiler.ir import arith
@@ -24,6 +25,9 @@ def estimate(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     if main is cost.IMPOSSIBLE or tiling.tiles(problem) > target.max_grid[0]:
         return cost.IMPOSSIBLE
     batch, m, n, k = problem.sizes
+    # Persistent blocks cannot step over the unused tiles that lie between those in use.
+    if tiling.instruction == "wgmma" and problem.contraction.kernel.limits:
+        main = replace(main, seconds=main.seconds * (1 + 0.5 * any(nest.gaps for nest in tiling.walk(problem).nests)))
     extra = finishing_seconds(target, tiling.split, batch * m * n * problem.contraction.dtype.bytes)
     if tiling.repacked:
         copied = [matrix for name, matrix in zip("ab", (problem.a, problem.b)) if name in tiling.repacked]

@@ -71,6 +71,7 @@ class _Roles:
         self.builder, self.groups, self.target, self.problem, self.tiling = builder, groups, target, problem, tiling
         self.matrices, self.block, self.thread, self.split = matrices, block, thread, split
         self.depth, self.steps = tiling.block_k, tiling.steps(problem)  # a tile is one line deep
+        self.walk, self.used = tiling.walk(problem), tiling.steps_used(problem)
         self.first_tile = locate(problem, tiling, block, split)
         self.gathered = [side for side in (0, 1) if "ab"[side] in tiling.gathered]
         self.copied = [side for side in (0, 1) if side not in self.gathered]
@@ -96,18 +97,18 @@ class _Roles:
     @contextmanager
     def _tiles(self, team: Expr | None = None) -> Iterator[tuple[Tile, Expr]]:
         """Loops over this block's tiles, or one team's, and yields each with how many came before it in the block."""
-        count, blocks = self.tiling.tiles(self.problem), self.block.hi + 1
-        with self.builder.loop("round", ceil_div(count, blocks)) as earlier:
+        walk, blocks = self.walk, self.block.hi + 1
+        with self.builder.loop("round", ceil_div(walk.count, blocks), stop=walk.turns(ZERO, blocks)) as earlier:
             number = earlier * blocks + self.block
             is_ours = TRUE if team is None else arith.equal(earlier % self.tiling.teams, team)
-            with self.builder.when((number < count) & is_ours):
-                yield locate(self.problem, self.tiling, number, self.split), earlier
+            with self.builder.when((number < walk.used) & is_ours):
+                yield locate(self.problem, self.tiling, walk.at(number), self.split), earlier
 
     def _first_row(self, tile: Tile, side: int) -> Expr:
         return tile.column * self.problem.products if side else tile.row
 
     def warm(self, thread: Expr) -> None:
-        if self.steps > self.tiling.stages:
+        if self.steps > self.tiling.stages and not self.walk.is_limited:
             tile = replace(self.first_tile, column=self._first_row(self.first_tile, 1))
             wide = self.tiling._replace(block_n=self.groups.width)
             warm_tile(self.builder, self.target, wide, tile, self.matrices, thread)
@@ -116,15 +117,15 @@ class _Roles:
         builder, stages = self.builder, self.tiling.stages
         leader = self.thread % WARP_GROUP < 1 if self.gathered else TRUE
         # Constants do not depend on the kernel before this one, so their first tiles set out while it still runs.
-        constants = [side for side in self.copied if self.matrices[side].constant]
+        constants = [side for side in self.copied if self.matrices[side].constant and not self.walk.is_limited]
         early = min(stages, self.steps) if constants else 0
         with builder.when(leader), builder.loop("step", early) as step:
             self._copy(self.first_tile, step, step, constants, announce=True)
         builder.intrinsic(intrinsics.AWAIT_INPUTS)
         with self._tiles() as (tile, earlier):
             loaders = [self._loader(tile, side) for side in self.gathered]
-            with builder.loop("step", self.steps) as step:
-                turn = earlier * self.steps + step
+            with builder.loop("step", self.steps, stop=self.used) as step:
+                turn = earlier * self.used + step
                 self.slots.acquire(turn)
                 with builder.when(leader), builder.either(turn < early) as sides:
                     for begun in sides:
@@ -161,18 +162,18 @@ class _Roles:
             if tiling.teams > 1:
                 with builder.when(earlier > 0):
                     self.order.wait(earlier + 2 * tiling.teams - 1)
-            with builder.loop("step", self.steps) as step:
-                turn = earlier * self.steps + step
+            with builder.loop("step", self.steps, stop=self.used) as step:
+                turn = earlier * self.used + step
                 self.slots.wait(turn)
                 self._multiply(turn, step)
                 if tiling.teams > 1:
-                    with builder.when((step >= self.steps - 1) & (thread % WARP_GROUP < 1)):
+                    with builder.when((step >= self.used - 1) & (thread % WARP_GROUP < 1)):
                         self.order.signal(intrinsics.MBARRIER_ARRIVE, self.order.full, earlier)
                 builder.intrinsic(intrinsics.WGMMA_WAIT, args=[1])
                 with builder.when(step > 0):
                     self.slots.release(turn + tiling.stages - 1, thread)
             builder.intrinsic(intrinsics.WGMMA_WAIT, [Region(self.sums.buffer, ZERO, self.sums.buffer.size)], [0])
-            self.slots.release(earlier * self.steps + self.steps - 1, thread)
+            self.slots.release(earlier * self.used + self.used - 1, thread)
             if tiling.tensor_store:
                 self.sums.store_strips(epilogue, self.maps[2], len(self.copied))
             else:

@@ -12,7 +12,7 @@ from compiler.ir.dtype import BOOL, DType
 from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import bind, stride, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import loads, substitute
+from compiler.ir.rewrite import buffers_in, loads, substitute
 from compiler.ir.sliding import weights_in
 from compiler.ir.tensor_cores import MatrixInstruction, find_instruction
 from compiler.schedule.contraction import Contraction, Operand, recognise
@@ -47,7 +47,8 @@ class Matrix:
 
     @cached_property
     def constant(self) -> bool:
-        return all(load.buffer.constant for load in loads(self.stored))
+        """Whether it is packed at build time. Weights that other sizes' kernels share are read as they lie instead."""
+        return all(buffer.constant and not buffer.shared for buffer in buffers_in(self.stored, self.mask))
 
     @cached_property
     def prologue(self) -> int:
@@ -142,6 +143,14 @@ def analyse(kernel: Kernel) -> Problem | None:
     )
 
 
+@lru_cache(maxsize=256)
+def analyse_merged(kernel: Kernel) -> Problem | None:
+    """Limits keep a kernel's axes apart, and so may one operand those of shared weights, which are read in place."""
+    if (problem := analyse(kernel)) is None or not any(buffer.sizes or buffer.shared for buffer in kernel.inputs):
+        return problem
+    return replace(problem, a=problem.a.merged, b=problem.b.merged)
+
+
 @lru_cache(maxsize=64)
 def analyse_pair(kernel: Kernel) -> Problem | None:
     """For two sums that differ only in their constant right operands."""
@@ -160,7 +169,7 @@ def _matrix(found: Contraction, rows: tuple[Var, ...], operand: Operand) -> Matr
 
 def _summation_order(axes: tuple[Var, ...], varying: Sequence[Matrix]) -> tuple[Var, ...]:
     """The order of k that suits the operands which are not packed at build time."""
-    lead = min(varying, key=lambda matrix: (matrix.mask is not TRUE, len(matrix.rows)))
+    lead = min(varying, key=lambda matrix: (not matrix.main.buffer.shared, matrix.mask is not TRUE, len(matrix.rows)))
 
     def rank(axis: Var) -> tuple[bool, int]:
         # With channels innermost, a whole tile of a convolution shares one tap, and so one mask and one offset.
@@ -170,17 +179,22 @@ def _summation_order(axes: tuple[Var, ...], varying: Sequence[Matrix]) -> tuple[
     return tuple(sorted(axes, key=rank))
 
 
-def packed(matrix: Matrix, name: str, dtype: DType, rows: int, depth: int, along_k: bool) -> tuple[Matrix, Kernel]:
-    """A dense copy, padded with zeros to `rows` by `depth`, and the kernel that fills it."""
+def packed(
+    matrix: Matrix, name: str, dtype: DType, rows: int, depth: int, along_k: bool, needed: Sequence[Expr] = ()
+) -> tuple[Matrix, Kernel]:
+    """A dense copy, padded with zeros to `rows` by `depth`, and the kernel that fills it.
+
+    A copy that is made in each run need only have the `needed` numbers of batches, of rows and of steps along k.
+    """
     batch, row, k = Var("p0", volume(matrix.batch)), Var("p1", rows), Var("p2", depth)
     inside = (row < volume(matrix.rows)) & (k < volume(matrix.k)) & matrix.at(matrix.mask, batch, row, k)
     value = arith.select(inside, arith.cast(matrix.at(matrix.stored, batch, row, k), dtype), 0)
     batches = (batch,) if matrix.batch else ()
-    kernel = packing(name, (*batches, row, k) if along_k else (*batches, k, row), value)
+    kernel = packing(name, (*batches, row, k) if along_k else (*batches, k, row), value, matrix.constant)
+    limits = {axis: used for axis, used in zip((batch, row, k), needed) if axis in kernel.axes and used.lo < used.hi}
     (write,) = kernel.writes
-    buffer = replace(write.buffer, constant=matrix.constant)
-    kernel = replace(kernel, outputs=(buffer,), writes=(replace(write, buffer=buffer),))
-    return Matrix(batches, (row,), (k,), buffer[write.index]), kernel
+    copy = Matrix(batches, (row,), (k,), write.buffer[write.index])
+    return copy, kernel if matrix.constant else replace(kernel, limits=limits)
 
 
 def element_count(matrix: Matrix) -> int:

@@ -48,7 +48,7 @@ def locate(problem: Problem, tiling: Tiling, number: Expr, split: Split | None, 
     batches, m, n, _ = problem.sizes
     down, across = ceil_div(m, tiling.block_m), ceil_div(n, tiling.block_n)
     # Blocks that run together cover a squarer patch, and so share more of both operands in the cache.
-    band = gcd(down, 8) if across > 8 else 1
+    band = gcd(down, 8) if across > 8 and not problem.contraction.kernel.limits else 1
     part, batch, high, x, low = unflatten(number, [tiling.split, batches, down // band, across, band])
     writes = problem.contraction.kernel.writes if split is None else split.writes_of(part)
     own = (high * band + low) * tiling.block_m, x * tiling.block_n
@@ -56,7 +56,7 @@ def locate(problem: Problem, tiling: Tiling, number: Expr, split: Split | None, 
         _at_most(first, size - side, gcd(size, side)) if name in shifted and size > side else first
         for name, first, size, side in zip("ab", own, (m, n), (tiling.block_m, tiling.block_n))
     )
-    return Tile(problem, batch, row, column, own, part * tiling.steps(problem), writes)
+    return Tile(problem, batch, row, column, own, part * tiling.steps_used(problem), writes)
 
 
 def _at_most(position: Expr, limit: int, unit: int) -> Expr:

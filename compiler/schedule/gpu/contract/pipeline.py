@@ -9,7 +9,7 @@ from compiler.ir.builder import Builder
 from compiler.ir.expr import ZERO, Expr
 from compiler.ir.index import as_index, unflatten
 from compiler.ir.loop import Launch, Loop
-from compiler.schedule.gpu import cost
+from compiler.schedule.gpu import cost, walk
 from compiler.schedule.gpu.accumulation import Split
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
@@ -28,10 +28,8 @@ def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matri
     shared = max(needs.shared, cost.spreading_bytes(target, blocks))
     pool = builder.allocate("pool", dtype, shared // dtype.bytes, Scope.SHARED)
     rings = Ring(pool, a_feed, 0), Ring(pool, b_feed, tiling.stages * a_feed.size)
-    with (
-        builder.loop("block", blocks, Loop.BLOCK_X) as block,
-        builder.loop("thread", tiling.threads, Loop.THREAD_X) as thread,
-    ):
+    tiles = tiling.walk(problem)
+    with walk.blocks(builder, target, tiles, tiling.threads, shares=True) as (block, thread):
         shifted = "a" * (not a_feed.packed) + "b" * (not b_feed.packed)
         tile = locate(problem, tiling, block, split, shifted)
         loaders = [
@@ -47,8 +45,8 @@ def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matri
         pipeline.start_constants()
         if steps >= tiling.stages and tiling.instruction == "mma":  # plain arithmetic hides the wait by itself
             warm_tile(builder, target, tiling, tile, (a, b), thread)
-        if intrinsics.AWAIT_INPUTS.runs_on(target):
-            builder.intrinsic(intrinsics.AWAIT_INPUTS)
+        if not tiles.is_limited:
+            walk.await_inputs(builder, target)
         pipeline.fill()
         if needs.staged:
             staging = _Staging(builder, tiling, tile, pool, thread)
@@ -74,7 +72,8 @@ class _Pipeline:
         self.asynchronous = any(loader.feed.direct for loader in loaders)
         self.reach = self.steps * tiling.split * tiling.block_k
         # Where only the last step can overhang k, it goes first, so that the loop itself needs no mask.
-        self.rotated = 0 < self.reach - tile.problem.sizes[3] <= tiling.block_k
+        self.used = tiling.steps_used(tile.problem)
+        self.rotated = self.used.lo == self.steps and 0 < self.reach - tile.problem.sizes[3] <= tiling.block_k
         self.loop_reach = self.reach - tiling.block_k * self.rotated
 
     def _start(self, loaders: Sequence[Loader], turn: Expr) -> None:
@@ -102,16 +101,17 @@ class _Pipeline:
 
     def run(self, core: Fma | Mma) -> None:
         builder = self.builder
-        with builder.loop("turn", self.steps) as turn:
+        with builder.loop("turn", self.steps, stop=self.used) as turn:
             if self.asynchronous:
                 builder.intrinsic(intrinsics.COPY_WAIT, args=[self.ahead - 1])
             builder.barrier()
             coming = turn + self.ahead
-            with builder.when(coming < self.steps):
+            goes_on = (coming < self.steps) & (coming < self.used)
+            with builder.when(goes_on):
                 self._start(self.loaders, coming)
             self._commit()
             core.multiply(turn % self.stages)
-            with builder.when(coming < self.steps):
+            with builder.when(goes_on):
                 for loader in self.loaders:
                     loader.finish(coming % self.stages)
 

@@ -39,5 +39,9 @@ def with_copies(program: Program, fillers: Sequence[Kernel], target: Target) -> 
         return program
     vector = next(n for n in (4, 2, 1) if all(copy.axes[-1].extent % n == 0 for copy in copies))
     copying = {"threads": cost.block_sizes(target, (256,))[0], "vector": vector, "unroll": 1, "patch": 1}
-    launches = (map.launch("repack", copies, target, copying), *program.launches)
+    if any(copy.limits for copy in copies):
+        first = [map.launch(f"repack{number}", [copy], target, copying) for number, copy in enumerate(copies)]
+    else:
+        first = [map.launch("repack", copies, target, copying)]
+    launches = (*first, *program.launches)
     return replace(program, launches=launches, workspaces=(*(copy.outputs[0] for copy in copies), *program.workspaces))

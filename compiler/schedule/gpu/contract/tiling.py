@@ -5,11 +5,12 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from compiler.ir import intrinsics
+from compiler.ir import arith, intrinsics
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
 from compiler.ir.tensor_cores import WARP, MatrixInstruction
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
+from compiler.schedule.gpu.walk import Extent, Tiled, Walk, extents, span
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
@@ -51,6 +52,18 @@ class Tiling(NamedTuple):
 
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.sizes[3], self.block_k * self.split)
+
+    def steps_used(self, problem: Problem) -> Expr:
+        """Of each part, at the run-time sizes. It takes those that fill a ring in any case."""
+        found, size = problem.contraction, self.block_k * self.split
+        least = 1 if self.instruction == "wgmma" else min(max(self.stages - 1, 1), self.steps(problem))
+        return arith.maximum((span(found.k, found.kernel.limits) + size - 1) // size, least)
+
+    def walk(self, problem: Problem) -> Walk:
+        found, limits = problem.contraction, problem.contraction.kernel.limits
+        groups = (found.batch, 1), (found.m, self.block_m), (found.n, self.block_n)
+        nests = [Tiled(extents(axes, limits), size) for axes, size in groups]
+        return Walk(limits, Tiled([Extent.whole(self.split)]), *nests)
 
     def tiles(self, problem: Problem) -> int:
         batch, m, n, _ = problem.sizes

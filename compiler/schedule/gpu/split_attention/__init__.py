@@ -3,6 +3,7 @@
 A block brings tiles of keys and values into shared memory for all the queries that share them, and has a team of
 threads for each query. A second launch weighs the blocks' sums against each other. The elementwise links that a chain
 may begin with, such as a rotary embedding or the appending to a cache, are computed as the operands are fetched.
+What a state gains is also stored by a few more blocks of the first launch.
 """
 
 import math
@@ -17,7 +18,7 @@ from compiler.ir.loop import Loop, Program
 from compiler.ir.tensor_cores import WARP
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost, map
-from compiler.schedule.gpu.split_attention.launches import Block, finish
+from compiler.schedule.gpu.split_attention.launches import attend, finish
 from compiler.schedule.gpu.split_attention.plan import Plan, analyse
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -82,10 +83,10 @@ def lower(chain: Chain, target: Target, knobs: Knobs) -> Program:
     sizes = {"tops": count, "totals": count, "weighted": count * columns}
     partials = tuple(Buffer(f"partial_{name}", FLOAT32, size) for name, size in sizes.items() if plan.parts > 1)
     with (
-        builder.loop("block", math.prod(plan.grid), Loop.BLOCK_X) as block,
+        builder.loop("block", math.prod(plan.grid) + sum(plan.appending_blocks), Loop.BLOCK_X) as block,
         builder.loop("thread", plan.threads, Loop.THREAD_X) as thread,
     ):
-        Block(builder, target, plan, block, thread).run(partials)
+        attend(builder, target, plan, block, thread, partials)
     launches = [builder.finish("attend"), *([finish(plan, target, partials)] if partials else [])]
     for number, other in enumerate(plan.problem.others):
         launches.append(map.launch(f"copy{number}", [other], target, map.best_knobs(other, target)))

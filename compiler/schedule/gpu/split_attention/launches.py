@@ -7,8 +7,8 @@ from compiler.ir import arith, intrinsics, rewrite
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32
-from compiler.ir.expr import Expr, Var
-from compiler.ir.index import bind, unflatten
+from compiler.ir.expr import TRUE, Expr, Var
+from compiler.ir.index import as_index, bind, unflatten, volume
 from compiler.ir.loop import Launch, Loop
 from compiler.ir.rewrite import loads, substitute
 from compiler.ir.tensor import reducer
@@ -18,6 +18,7 @@ from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.accumulation import Team, share_totals, start_totals
 from compiler.schedule.gpu.split_attention.plan import Plan, Side
+from compiler.schedule.gpu.walk import await_inputs, span
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
@@ -34,6 +35,27 @@ def _write(builder: Builder, core: Attention, point: Mapping[Var, Expr], weighte
         emit_write(builder, write, {**point, WEIGHTED: core.normalised(weighted, total, 1.0 / total)})
 
 
+def attend(builder: Builder, target: Target, plan: Plan, block: Expr, thread: Expr, partials: Sequence[Buffer]) -> None:
+    problem, first = plan.problem, math.prod(plan.grid)
+    if intrinsics.START_NEXT.runs_on(target):
+        builder.intrinsic(intrinsics.START_NEXT)
+    if any(buffer.sizes and buffer not in problem.chain.given for buffer in problem.chain.inputs):
+        await_inputs(builder, target)
+    work = Block(builder, target, plan, arith.minimum(block, first - 1), thread)
+    with builder.either(is_needed := (block < first) & work.is_needed) as sides:
+        for attends in sides:
+            if attends:
+                work.run(partials)
+                if is_needed is not TRUE and target.kind == "opencl":  # as in `walk.blocks`
+                    builder.barrier()
+                continue
+            await_inputs(builder, target)  # lest the launch end before the one ahead of it
+            for kernel, count in zip(problem.appending, plan.appending_blocks):
+                element, first = (block - first) * plan.threads + thread, first + count
+                with builder.when((element >= 0) & (element < volume(kernel.axes))):
+                    emit_write(builder, kernel.writes[0], bind(kernel.axes, arith.maximum(element, 0)))
+
+
 class Block:
     """Writes the work of one block. Past the last query or key it repeats that one, and stores nothing of it."""
 
@@ -44,9 +66,11 @@ class Block:
         self.batch, self.part, self.group = unflatten(block, plan.grid)
         self.row = self.group * plan.rows + self.team.group
         self.point = self.core.at(batch=self.batch, queries=arith.minimum(self.row, self.queries - 1))
-        self.cached_tiles = (
-            plan.tiles if self.problem.cached_keys == self.keys else self.problem.cached_keys // plan.tile
-        )
+        if (stored := self.problem.stored_keys) is not None:
+            self.cached_tiles = stored // plan.tile
+        else:
+            cached = self.problem.cached_keys
+            self.cached_tiles = as_index(plan.tiles if cached == self.keys else cached // plan.tile)
         self.held = {
             (side, value): builder.allocate(f"{side.name}_run", value.dtype, plan.items(side) * side.width)
             for side in self.problem.sides
@@ -63,35 +87,44 @@ class Block:
         self.span = math.gcd(self.problem.sides[1].width, 1 << (ceil_div(self.columns, plan.tile) - 1).bit_length())
         self.spans = ceil_div(self.columns, self.span * plan.tile)  # runs of `span` columns that a thread sums
 
+    @property
+    def is_needed(self) -> Expr:
+        core, limits = self.core, dict(self.core.limits)
+        inside = [self.point[axis] < limits[axis] for axis in core.batch if axis in limits]
+        has_rows = self.group * self.plan.rows < span(core.queries, limits)
+        return arith.all_of(*inside, (self.group < 1) | has_rows, self.plan.is_used(self.part))
+
     def run(self, partials: Sequence[Buffer]) -> None:
-        builder, plan, first = self.builder, self.plan, self.part * self.plan.steps
-        overlaps = intrinsics.AWAIT_INPUTS.runs_on(self.target)
-        if overlaps:
-            builder.intrinsic(intrinsics.START_NEXT)
+        builder, plan = self.builder, self.plan
+        first, steps, tiles = (
+            arith.minimum(self.part * plan.steps_used, plan.tiles - 1),
+            plan.steps_used,
+            plan.tiles_used,
+        )
         with builder.when(first < self.cached_tiles):  # no other launch touches the copies, which leave the workload
-            self._fetch(self._known(first, cached=True))
+            self._fetch(first, cached=True)
             self._share_tile(self._known(first, cached=True))
-        if overlaps:
-            builder.intrinsic(intrinsics.AWAIT_INPUTS)
+        await_inputs(builder, self.target)
         self._fetch_biases(first)
         with builder.either(first < self.cached_tiles) as sides:
             for cached in sides:  # the query is in both, so that all their loads set out together
                 if not cached:
-                    self._fetch(self._known(first, cached))
+                    self._fetch(first, cached)
                 self._share_query()
                 if not cached:
                     self._share_tile(self._known(first, cached))
         (top,), (total,) = start_totals(builder, _MAX), start_totals(builder, _SUM)
         (sums,) = start_totals(builder, _SUM, self.spans * self.span)
-        with builder.loop("step", plan.steps, stop=plan.tiles - first if plan.steps > 1 else None) as step:
+        stop = tiles - first if steps.lo == plan.steps else arith.minimum(tiles - first, steps)
+        with builder.loop("step", plan.steps, stop=stop if plan.steps > 1 else None) as step:
             builder.barrier()
             score, following = builder.let("score", self._score(first + step)), first + step + 1
-            goes_on = (step + 1 < plan.steps) & (following < plan.tiles)
+            goes_on = (step + 1 < steps) & (following < tiles)
             with builder.when(goes_on):
                 self._fetch_biases(following)
                 with builder.either(following < self.cached_tiles) as sides:
                     for cached in sides:
-                        self._fetch(self._known(following, cached))
+                        self._fetch(following, cached)
             self._weigh(score, top, total, sums)
             builder.barrier()
             self._add_values(sums)
@@ -121,11 +154,14 @@ class Block:
     def _known(self, tile: Expr, cached: bool) -> Expr:
         """With a tile's number clamped to what is known of it, the choice between the cache and new keys folds."""
         if cached:
-            return arith.minimum(tile, max(self.cached_tiles - 1, 0))
-        return arith.maximum(tile, self.cached_tiles)
+            return arith.minimum(tile, max(self.cached_tiles.hi - 1, 0))
+        return arith.maximum(tile, self.cached_tiles.lo)
 
-    def _fetch(self, tile: Expr) -> None:
-        for (side, value), held in self.held.items():
+    def _fetch(self, tile: Expr, cached: bool) -> None:
+        tile, (axis,), stored = self._known(tile, cached), self.core.keys, self.problem.stored_keys
+        known = {axis < stored: TRUE} if cached and stored is not None else {}
+        for (side, whole), held in self.held.items():
+            value = rewrite.replace(whole, known)
             for register, key, _, offset in self._runs(side, tile):
                 with self.builder.loop("lane", side.width, Loop.VECTOR) as lane:
                     element = self._at(value, side, arith.minimum(key, self.keys - 1), offset + lane)
@@ -242,7 +278,7 @@ def finish(plan: Plan, target: Target, partials: Sequence[Buffer]) -> Launch:
     outputs = batch * queries * columns
     each = 5 if outputs < 32 * target.cores else 12
     lanes = min(1 << (ceil_div(plan.parts, each) - 1).bit_length(), WARP, threads)
-    items = ceil_div(plan.parts, lanes)
+    items, is_whole = ceil_div(plan.parts, lanes), plan.tiles_used.lo == plan.tiles
     with (
         builder.loop("block", ceil_div(outputs * lanes, threads), Loop.BLOCK_X) as block,
         builder.loop("thread", threads, Loop.THREAD_X) as thread,
@@ -256,7 +292,10 @@ def finish(plan: Plan, target: Target, partials: Sequence[Buffer]) -> Launch:
         tops, totals, sums = held = [builder.allocate("of_part", FLOAT32, items) for _ in partials]
         (top,) = start_totals(builder, _MAX)
         with builder.loop("item", items, Loop.UNROLL) as item:
-            slot = row * plan.parts + arith.minimum(item * lanes + team.lane, plan.parts - 1)
+            part = item * lanes + team.lane
+            slot = row * plan.parts + arith.minimum(
+                part if is_whole else arith.select(plan.is_used(part), part, 0), plan.parts - 1
+            )
             for registers, buffer, index in zip(held, partials, (slot, slot, slot * columns + column)):
                 builder.store(registers, item, buffer[index])
             builder.store(top, 0, arith.maximum(top[0], tops[item]))
@@ -265,7 +304,8 @@ def finish(plan: Plan, target: Target, partials: Sequence[Buffer]) -> Launch:
         with builder.loop("item", items, Loop.UNROLL) as item:
             share = builder.let("share", arith.apply("exp", tops[item] - _finite(top[0])))
             for result, terms in ((total, totals), (weighted, sums)):
-                term = arith.select(item * lanes + team.lane < plan.parts, share * terms[item], 0.0)
+                part = item * lanes + team.lane
+                term = arith.select(part < plan.parts if is_whole else plan.is_used(part), share * terms[item], 0.0)
                 builder.store(result, 0, result[0] + term)
         for result in (total, weighted):
             share_totals(builder, target, team, _SUM, [result])

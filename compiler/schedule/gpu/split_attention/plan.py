@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import takewhile
 
+from compiler.graph.appending import appends
 from compiler.graph.few_rows import is_elementwise
 from compiler.graph.traits import FEW_ROWS
 from compiler.ir import arith, rewrite
 from compiler.ir.chain import Chain
-from compiler.ir.expr import Expr, Load, Var
-from compiler.ir.index import bind, stride, volume
+from compiler.ir.expr import TRUE, Expr, Load, Op, Var
+from compiler.ir.index import as_index, bind, stride, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import loads, substitute
+from compiler.ir.rewrite import buffers_in, loads, nodes, substitute
 from compiler.schedule import attention
 from compiler.schedule.attention import Attention
+from compiler.schedule.gpu.walk import span
 from compiler.schedule.rough import with_rough_maths
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -51,24 +53,44 @@ class Problem:
     q: Expr
     sides: tuple[Side, Side]
     others: tuple[Kernel, ...]  # for the outputs that no side copies
+    appending: tuple[Kernel, ...]  # the same, for states that grow in place
+
+    @cached_property
+    def _values(self) -> list[Expr]:
+        return [value for side in self.sides for value in (side.value, *dict(side.copies).values())]
+
+    def _is_ready(self, *values: Expr) -> bool:
+        return all(buffer.constant or buffer in self.chain.given for buffer in buffers_in(*values))
+
+    @cached_property
+    def stored_keys(self) -> Expr | None:
+        """As `cached_keys`, where a run-time size tells the state's keys from the new ones."""
+        (key,) = self.core.keys
+        tests = (node.args[0] for node in nodes(*self._values) if isinstance(node, Op) and node.op == "select")
+        for test in tests:
+            is_stop, limit = attention.key_limit(test, key, ()) or (False, key)
+            is_size = is_stop and not limit.vars and limit.lo < limit.hi
+            if is_size and self._is_ready(*[rewrite.replace(value, {key < limit: TRUE}) for value in self._values]):
+                return limit
+        return None
 
     @cached_property
     def cached_keys(self) -> int:
         """How many of the first keys and values come from the workload's inputs and constants alone."""
         (key,) = self.core.keys
-        values = [value for side in self.sides for value in (side.value, *dict(side.copies).values())]
 
         def waits(count: int) -> bool:
-            read = loads(*[substitute(value, {key: arith.minimum(key, count)}) for value in values])
-            return not all(load.buffer.constant or load.buffer in self.chain.given for load in read)
+            return not self._is_ready(*[substitute(value, {key: arith.minimum(key, count)}) for value in self._values])
 
         return bisect_left(range(key.extent), True, key=waits)
 
 
 @lru_cache(maxsize=64)
 def analyse(chain: Chain, target: Target) -> Problem | None:
-    makers = {part.outputs[0]: with_rough_maths(part, target) for part in takewhile(is_elementwise, chain.parts[:-1])}
-    core = attention.describe(chain.after(len(makers)))
+    before = takewhile(lambda part: is_elementwise(part) or appends(part), chain.parts[:-1])
+    simple = [with_rough_maths(part, target) for part in before]
+    makers = {part.outputs[0]: part for part in simple if not appends(part)}
+    core = attention.describe(chain.after(len(simple)))
     if core is None or core.sizes[1] > FEW_ROWS or core.chain.outputs != chain.links[-1].outputs:
         return None
 
@@ -91,7 +113,8 @@ def analyse(chain: Chain, target: Target) -> Problem | None:
     others = tuple(_reading(makers[buffer].changed(inlined)) for buffer in leaving)
     writes = tuple(replace(write, value=inlined(write.value)) for write in core.writes)
     core = replace(core, score=inlined(core.score), writes=writes)
-    return Problem(chain, core, inlined(core.q.value), (sides[0], sides[1]), others)
+    appending = tuple(_reading(part.changed(inlined)) for part in simple if appends(part))
+    return Problem(chain, core, inlined(core.q.value), (sides[0], sides[1]), others, appending)
 
 
 def _covers(load: Load, axes: Sequence[Var]) -> bool:
@@ -103,7 +126,7 @@ def _covers(load: Load, axes: Sequence[Var]) -> bool:
 
 
 def _reading(kernel: Kernel) -> Kernel:
-    return replace(kernel, inputs=tuple(dict.fromkeys(load.buffer for load in loads(*kernel.expressions))))
+    return replace(kernel, inputs=tuple(buffers_in(*kernel.expressions, *kernel.limits.values())))
 
 
 @dataclass(frozen=True)
@@ -126,6 +149,28 @@ class Plan:
     @property
     def parts(self) -> int:
         return ceil_div(self.tiles, self.steps)
+
+    @property
+    def tiles_used(self) -> Expr:
+        """At the run-time sizes. These are shared out, so that a short cache too has all the parts that it can use."""
+        core = self.problem.core
+        return arith.maximum((span(core.keys, dict(core.limits)) + self.tile - 1) // self.tile, 1)
+
+    @property
+    def steps_used(self) -> Expr:
+        return (
+            as_index(self.steps)
+            if self.tiles_used.lo == self.tiles
+            else (self.tiles_used + self.parts - 1) // self.parts
+        )
+
+    def is_used(self, part: Expr) -> Expr:
+        return part * self.steps_used < self.tiles_used
+
+    @property
+    def appending_blocks(self) -> list[int]:
+        """They follow those of the grid, and have a thread for each new element."""
+        return [ceil_div(volume(kernel.axes), self.threads) for kernel in self.problem.appending]
 
     @property
     def grid(self) -> list[int]:

@@ -1,8 +1,9 @@
 """The `stream` family: a product of few rows with constant weights, which it reads once, at the memory's rate.
 
-The weights are packed in the order of the threads that use them, and go straight to registers. A block asks for them
-before it waits for its inputs, so that they arrive while the kernels ahead of it run. A chain may put a norm of the
-rows first, which each block computes for itself, and may have several products of the same rows, as a gated pair does.
+The weights go straight to registers. They are packed in the order of the threads that use them, unless other sizes'
+kernels share them. A block asks for them before it waits for its inputs, so that they arrive while the kernels ahead of
+it run. A chain may put a norm of the rows first, which each block computes for itself, and may have several products
+of the same rows, as a gated pair does.
 """
 
 from collections.abc import Iterator
@@ -83,7 +84,8 @@ def estimate(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate:
 
 def lower(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
     plan, builder = _plan(whole, target, knobs), Builder()
-    packings = tuple(_packing(plan.problem, f"packed{number}", one) for number, one in enumerate(plan.problem.weights))
+    weights = plan.problem.weights if plan.problem.is_packed else ()
+    packings = tuple(_packing(plan.problem, f"packed{number}", one) for number, one in enumerate(weights))
     with (
         builder.loop("block", plan.blocks, Loop.BLOCK_X) as block,
         builder.loop("thread", plan.threads, Loop.THREAD_X) as thread,

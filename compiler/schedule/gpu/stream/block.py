@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import cast
 
 from compiler.ir import arith, intrinsics, rewrite
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT16, FLOAT32, DType
-from compiler.ir.expr import ZERO, Expr
+from compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Load
 from compiler.ir.index import bind, flatten, unflatten
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Region
@@ -17,7 +18,7 @@ from compiler.ir.rewrite import loads, substitute
 from compiler.ir.tensor import reducer
 from compiler.ir.tensor_cores import WARP
 from compiler.schedule.gpu import cost, row
-from compiler.schedule.gpu.access import always_safe
+from compiler.schedule.gpu.access import always_safe, vector_width
 from compiler.schedule.gpu.accumulation import Team, start_totals
 from compiler.schedule.gpu.fetch import fetch
 from compiler.schedule.gpu.reduce import vector_widths
@@ -41,7 +42,7 @@ class Block:
         self.instruction = plan.problem.instruction(target)
         self.chains = ceil_div(4, plan.width)  # of sums for one tile, so that an instruction need not wait for the last
         size = plan.depth * plan.tiles * self.vector
-        self.held = [self._registers("weights", buffer.dtype, size) for buffer in packed]
+        self.held = [self._registers("weights", one.dtype, size) for one in plan.problem.weights]
         self.staged = builder.allocate("rows", self.problem.a.dtype, self.rows * self.problem.pitch, Scope.SHARED)
         self.items = ceil_div(self.rows * plan.columns, plan.threads)  # the elements that a thread finishes
         self.fetched: dict[Expr, Buffer] = {}
@@ -67,7 +68,7 @@ class Block:
             self._stage(norm)
             builder.barrier()
         each = self.instruction.sums(COLUMNS) * self.chains if self.instruction else self.rows
-        sums = [start_totals(builder, reducer("sum", FLOAT32), plan.tiles * each)[0] for _ in self.packed]
+        sums = [start_totals(builder, reducer("sum", FLOAT32), plan.tiles * each)[0] for _ in self.held]
         with builder.loop("round", plan.rounds) as turn, builder.loop("slot", plan.depth, Loop.UNROLL) as slot:
             with builder.when(self._step(turn, slot) < self.problem.steps):
                 (self._multiply_on_cores if self.instruction else self._multiply)(sums, self._step(turn, slot), slot)
@@ -85,11 +86,37 @@ class Block:
         with builder.when(step < self.problem.steps), builder.loop("tile", plan.tiles, Loop.UNROLL) as tile:
             number = arith.minimum((self.block * plan.groups + self.group) * plan.tiles + tile, last)
             index = flatten([number, step, self.lane], [last + 1, self.problem.steps, WARP]) * self.vector
-            for held, packed in zip(self.held, self.packed):
+            for which, held in enumerate(self.held):
                 count = BYTES // held.dtype.bytes
-                regions = [Region(held, (slot * plan.tiles + tile) * count, count), Region(packed, index, self.vector)]
-                once = intrinsics.LOAD_ONCE
-                builder.intrinsic(once if once.runs_on(self.target) else intrinsics.COPY, regions)
+                to = Region(held, (slot * plan.tiles + tile) * count, count)
+                if self.packed:
+                    self._load_once(to, self.packed[which][index])
+                else:
+                    self._fetch_in_place(to, self.problem.weights[which], number, step)
+
+    def _load_once(self, to: Region, first: Load) -> None:
+        once = intrinsics.LOAD_ONCE if intrinsics.LOAD_ONCE.runs_on(self.target) else intrinsics.COPY
+        self.builder.intrinsic(once, [to, Region(first.buffer, first.index, self.vector)])
+
+    def _fetch_in_place(self, to: Region, weights: Expr, tile: Expr, step: Expr) -> None:
+        """The same elements as the packed ones, but that the last column is repeated."""
+        builder, n, k = self.builder, self.problem.n, self.problem.k
+        column = arith.minimum(tile * COLUMNS + self.lane // QUAD, n.extent - 1)
+        first = (step * QUAD + self.lane % QUAD) * self.vector
+        is_whole = (
+            isinstance(weights, Load) and not loads(weights.index) and vector_width(weights, TRUE, [k]) == self.vector
+        )
+        is_ragged = k.extent % (QUAD * self.vector) > 0
+        with builder.either((first < k.extent if is_ragged else TRUE) if is_whole else FALSE) as sides:
+            for at_once in sides:
+                if at_once:
+                    self._load_once(to, cast(Load, substitute(weights, {n: column, k: first})))
+                    continue
+                run = builder.allocate("gathered", weights.dtype, self.vector)
+                with builder.loop("lane", self.vector, Loop.UNROLL) as lane:
+                    element = substitute(weights, {n: column, k: first + lane})
+                    builder.store(run, lane, 0 if is_whole else arith.select(first + lane < k.extent, element, 0))
+                builder.intrinsic(intrinsics.COPY, [to, Region(run, ZERO, self.vector)])
 
     def _start_norm(self, norm: Kernel) -> row.Emitter:
         """It will write to shared memory."""

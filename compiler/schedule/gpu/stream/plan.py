@@ -11,11 +11,12 @@ from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.expr import Expr, Var
 from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel, Write
-from compiler.ir.rewrite import loads, substitute
+from compiler.ir.rewrite import buffers_in, loads, substitute
 from compiler.ir.tensor_cores import WARP, MatrixInstruction, find_instruction
 from compiler.ir.unfused import parts_of
 from compiler.schedule.contraction import Contraction, recognise
 from compiler.schedule.gpu import accumulation, row
+from compiler.schedule.gpu.access import step_of
 from compiler.schedule.rough import with_rough_maths
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -37,6 +38,11 @@ class Problem:
     weights: tuple[Expr, ...]
     results: tuple[Var, ...]
     writes: tuple[Write, ...]
+
+    @property
+    def is_packed(self) -> bool:
+        """Weights that other sizes' kernels share are read as they lie."""
+        return not any(buffer.shared for buffer in buffers_in(*self.weights))
 
     @property
     def vector(self) -> int:
@@ -70,7 +76,11 @@ def analyse(whole: Kernel | Chain, target: Target) -> Problem | None:
     if len(products) != len(results) or len(kinds) != 1 or any(one.b.value.vars & {*results} for one in products):
         return None
     m, n, k = (Var(name, extent, uid=1) for name, extent in zip("mnk", products[0].sizes[1:]))
-    point = products[0].at(m=m, n=n, k=k)
+    first_product, lying = products[0], max(loads(products[0].b.value), key=lambda load: load.buffer.size)
+    if lying.buffer.shared:
+        order = sorted(first_product.k, key=lambda axis: -step_of(lying.index, axis))
+        first_product = replace(first_product, k=tuple(order))
+    point = first_product.at(m=m, n=n, k=k)
     a, *weights = (substitute(one.narrow, point) for one in (products[0].a, *(one.b for one in products)))
     writes = with_rough_maths(kernel, target).changed(lambda value: substitute(value, point)).writes
     if norm and not _makes(norm, a, m, k, writes):

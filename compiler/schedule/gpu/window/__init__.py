@@ -6,9 +6,9 @@ from math import prod
 
 from compiler.ir.builder import Builder
 from compiler.ir.kernel import Kernel
-from compiler.ir.loop import Loop, Program
+from compiler.ir.loop import Program
 from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import cost
+from compiler.schedule.gpu import cost, walk
 from compiler.schedule.gpu.window.analysis import analyse
 from compiler.schedule.gpu.window.tile import Tile
 from compiler.schedule.gpu.window.tiling import Tiling, tilings
@@ -36,7 +36,7 @@ def _estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
 def _lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     tiling, threads, builder = _tiling(kernel, knobs), knobs["threads"], Builder()
     blocks = ceil_div(prod(tiling.counts), threads)
-    with builder.loop("block", blocks, Loop.BLOCK_X) as block, builder.loop("thread", threads, Loop.THREAD_X) as thread:
+    with walk.blocks(builder, target, tiling.walk(threads), threads) as (block, thread):
         number = block * threads + thread
         with builder.when(number < prod(tiling.counts)):
             tile = Tile(builder, target, tiling, number)

@@ -17,12 +17,12 @@ from compiler.ir.chain import Chain
 from compiler.ir.expr import ZERO, Expr, Load, Var
 from compiler.ir.index import bind, flatten, unflatten, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.loop import Loop, Program
+from compiler.ir.loop import Program
 from compiler.ir.rewrite import transform
 from compiler.ir.sliding import STILL
 from compiler.ir.tensor_cores import WARP
 from compiler.schedule.family import Estimate, Family, Knobs
-from compiler.schedule.gpu import cost, row
+from compiler.schedule.gpu import cost, row, walk
 from compiler.schedule.gpu.accumulation import Team, shared_bytes, shuffles
 from compiler.schedule.gpu.reduce import sharing_cost, vector_widths
 from compiler.schedule.gpu.window.analysis import Windows, analyse
@@ -135,10 +135,7 @@ def _lower(chain: Chain, target: Target, knobs: Knobs) -> Program:
         return passed[pixel * channels + channel] if isinstance(node, Load) and node.buffer == inner else node
 
     rows = with_rough_maths(shape.rows, target).changed(lambda value: transform(value, from_shared))
-    with (
-        builder.loop("block", shape.count, Loop.BLOCK_X) as block,
-        builder.loop("thread", shape.threads, Loop.THREAD_X) as thread,
-    ):
+    with walk.blocks(builder, target, tiling.walk(shape.active), shape.threads, shares=True) as (block, thread):
         team = Team(thread, shape.threads // shape.lanes, shape.lanes)
         emitter = row.Emitter(builder, target, rows, team, shape.vector)
         emitter.warm_constants(block)

@@ -13,6 +13,7 @@ from compiler.ir.rewrite import loads
 from compiler.ir.sliding import STILL, Slide
 from compiler.schedule.family import Estimate, Knobs
 from compiler.schedule.gpu import cost
+from compiler.schedule.gpu.walk import Tiled, Walk, extents
 from compiler.schedule.gpu.window.analysis import Windows
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -74,6 +75,17 @@ class Tiling:
         return [
             tiled.get(axis, axis.extent // (self.vector if axis is channel else 1)) for axis in self.windows.kernel.axes
         ]
+
+    def walk(self, threads: int) -> Walk:
+        """Over blocks in which so many threads have a tile."""
+        kernel = self.windows.kernel
+        nest = dict(zip(kernel.axes, extents(kernel.axes, kernel.limits)))
+        for slide, size in self.sides:
+            if slide.axis in nest:
+                nest[slide.axis] = nest[slide.axis].tiled(size * slide.dilation).times(slide.dilation)
+        if (channel := self.windows.channel) is not None:
+            nest[channel] = nest[channel].tiled(self.vector)
+        return Walk(kernel.limits, Tiled(list(nest.values()), threads))
 
     @property
     def pixels(self) -> int:
