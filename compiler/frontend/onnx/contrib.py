@@ -33,7 +33,8 @@ class Contributed:
         for attribute in node.proto.attribute:
             if attribute.name not in self.schema.attributes:
                 raise Unsupported(f"it has the attribute `{attribute.name}`")
-            if attribute.type != (kind := self.schema.attributes[attribute.name].type).value:
+            kind: Any = self.schema.attributes[attribute.name].type  # its stubs lack these members
+            if attribute.type != kind.value:
                 raise ValueError(f"its attribute `{attribute.name}` must be of the type {kind.name}")
         parameters = list(inspect.signature(self.converter).parameters.values())[1:]
         if any(inputs[len(parameters) :]):

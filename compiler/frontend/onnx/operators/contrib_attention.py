@@ -262,7 +262,9 @@ def group_query_attention(
         # This hides no more, but depends on no data, so that a kernel can skip those keys.
         return arith.select(j <= i + (keys - length), result, -math.inf) if node["causal"] else result
 
-    if sinks is None and node["smooth_softmax"] == 1:
+    if sinks is not None:
+        sinks = _shaped(sinks, (heads,), "the sinks")
+    elif node["smooth_softmax"] == 1:
         sinks = full((heads,), 0, query.dtype, name)
     weights = attention.weights(attention.scores(query, key, score, name), sinks, name)
     mixed = attention.weighted(weights, value, name)
