@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import permutations, product
 from math import prod
 
 from compiler.findings import Code, Finding, Rejected, finding
@@ -173,7 +173,21 @@ def needs_fixed(undecided: Undecided, rung: Rung) -> str:
 def _left_out(impossible: Sequence[tuple[Rung, Rejected]]) -> list[Finding]:
     if not impossible:
         return []
-    where = "; ".join(str(rung) for rung, _ in impossible[:4]) + "; and more" * (len(impossible) > 4)
+    boxes = _joined([rung for rung, _ in impossible])
+    where = "; ".join(map(str, boxes[:4])) + "; and more" * (len(boxes) > 4)
     first = impossible[0][1].findings[0]
     message = f"Nothing is built for {where}, and a run there is refused. {first.message}"
-    return [replace(first, message=message, severity="warning")]
+    advice = "If no run has those sizes, nothing needs to change."
+    return [replace(first, message=message, severity="warning").advised(advice, None)]
+
+
+def _joined(boxes: list[Rung]) -> list[Rung]:
+    """Rungs that touch along one range and are otherwise the same become one."""
+    for a, b in permutations(boxes, 2):
+        differing = [name for name in a.ranges if a.ranges[name] != b.ranges[name]]
+        if (a.fixed, a.flags, len(differing)) == (b.fixed, b.flags, 1):
+            (low, end), (start, high) = a.ranges[differing[0]], b.ranges[differing[0]]
+            if end + 1 == start:
+                both = replace(a, ranges={**a.ranges, differing[0]: (low, high)})
+                return _joined([both if box is a else box for box in boxes if box is not b])
+    return boxes

@@ -51,7 +51,7 @@ def _arithmetic(op: str, reflected: bool = False) -> Callable[["Size", Any], Any
         if not isinstance(other, Size | int | np.integer):
             return NotImplemented
         a, b = (expression(other), self.expr) if reflected else (self.expr, expression(other))
-        if op in ("floordiv", "floormod") and not isinstance(b, Const) and (exact := _quotient(a, b)) is not None:
+        if op in ("floordiv", "floormod") and b.hi > 0 and (exact := _quotient(a, b)) is not None:
             return of(exact) if op == "floordiv" else 0
         return of(arith.apply(op, a, b))
 

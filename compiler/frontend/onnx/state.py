@@ -8,6 +8,8 @@ from compiler.frontend import fixes
 from compiler.frontend.ladder import Draft
 from compiler.frontend.onnx.cut import nearest, suggest
 from compiler.frontend.reading import Signature
+from compiler.ir.rewrite import sizes_in
+from compiler.ir.sizes import expression, most
 from compiler.options import Options
 
 # How exporters name a key-value cache.
@@ -75,18 +77,26 @@ def asking(found: Finding, inputs: Sequence[Signature], options: Options) -> Fin
 def starts(
     drafts: Sequence[Draft], kept: Mapping[str, str], inputs: Sequence[Signature], options: Options
 ) -> list[Finding]:
-    """An error for a growing axis with no range, and a warning for one that is never empty."""
-    declared, changing, found = {x.name: x.shape or () for x in inputs}, set[object](), []
+    """What is wrong with the range of an axis that changes: it has none, is never empty, or is full after one run."""
+    declared, found = {x.name: x.shape or () for x in inputs}, []
+    needed: dict[object, int] = {}  # the most that a run leaves, whatever was there
     for workload in (draft.workload for draft in drafts):
         shapes = {name: y.shape for name, y in zip(workload.output_names, workload.outputs)}
         for x in workload.inputs:
             if x.name in kept and len(after := shapes[kept[x.name]]) == len(x.shape) and 0 not in after:
-                changing |= {name for name, old, new in zip(declared[x.name], x.shape, after) if old != new}
-    for name in filter(changing.__contains__, _own_dimensions(inputs, kept)):
+                for dimension, old, new in zip(declared[x.name], x.shape, after):
+                    if old != new:
+                        is_replaced = set(sizes_in(expression(old))).isdisjoint(sizes_in(expression(new)))
+                        needed[dimension] = max(needed.get(dimension, 0), most(new) * is_replaced)
+    for name in filter(needed.__contains__, _own_dimensions(inputs, kept)):
         fix = Fix("Start the range at 0", {"dim": _from_zero([name], options)}, Action.ASK)
         if name not in options.ranges and name not in options.formulas:
             message = f"The state changes its size along {name!r}, which is given no range."
             found.append(finding(Code.INVALID, message, "Give it one from 0 to the most that it is to hold.", fix=fix))
+        elif name in options.ranges and (top := options.ranges[name][1]) < needed[name]:
+            message = f"One run can leave {needed[name]} along {name!r} in the state, but its range ends at {top}."
+            fix = Fix("Widen the range", {"dim": f"{name}=0..{needed[name]}"})
+            found.append(finding(Code.INVALID, message, "The next run would be refused.", fix=fix))
         elif name in options.ranges and (least := options.ranges[name][0]):
             message = f"The range of {name!r} starts at {least}, so the state starts with that many zeros, not empty."
             found.append(finding(Code.STATE, message, "A cache needs a range from 0.", severity="warning", fix=fix))
