@@ -178,7 +178,7 @@ def export(name: Name, path: Path, dynamo: bool, attention: str, opset: int | No
 
 
 def detr() -> tuple[Any, Any, list[str]]:
-    """facebook/detr-resnet-50 with its 100 best pairs of query and class: the module, an image and the outputs' names."""
+    """facebook/detr-resnet-50 and its 100 best pairs of query and class: the module, an image and output names."""
     sys.modules["kernels"] = None  # type: ignore[assignment]
     import torch
     import transformers as hf

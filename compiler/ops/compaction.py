@@ -5,10 +5,11 @@ They are written from the side of the result: each place searches running counts
 
 from dataclasses import dataclass
 from math import prod
+from weakref import WeakValueDictionary
 
 from compiler.ir import arith, sizes, tensor
 from compiler.ir.dtype import BOOL, INDEX, INT32, INT64, DType
-from compiler.ir.expr import FALSE, Expr
+from compiler.ir.expr import FALSE, Expr, Op, Read
 from compiler.ir.index import unflatten
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.along import along
@@ -16,6 +17,7 @@ from compiler.ops.elementwise import elementwise, full
 from compiler.ops.scan import cumulative
 
 _WORD = 32  # elements whose marks share one integer
+_marked: WeakValueDictionary[Tensor, Tensor] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,28 @@ def is_live(at: tuple[Expr, ...], shape: tuple[int, ...]) -> Expr:
 
 
 def marked(x: Tensor, name: str) -> Tensor:
-    """The int32 positions of the elements that are not zero, in order. They are row-major in the capacity of `x`."""
+    """The int32 positions of the elements that are not zero, in order. They are row-major in the capacity of `x`.
+
+    All that one mask filters gets the same positions, and so an extent that operators can see to be the same.
+    """
+    x = _mask(x)
+    if (found := _marked.get(x)) is None:
+        found = _marked[x] = _positions(x, name)
+    return found
+
+
+def _mask(x: Tensor) -> Tensor:
+    """Back through copies, and through casts to and from bool."""
+    while True:
+        body = x.body
+        if isinstance(body, Op) and body.op == "cast" and BOOL in (body.dtype, body.args[0].dtype):
+            body = body.args[0]
+        if not (isinstance(body, Read) and body.args == x.axes and body.tensor.shape == x.shape):
+            return x
+        x = body.tensor
+
+
+def _positions(x: Tensor, name: str) -> Tensor:
     capacity, bit = [sizes.most(extent) for extent in x.shape], tensor.axis("bit", _WORD)
 
     def marks(word: Expr) -> Expr:

@@ -92,6 +92,17 @@ CASES = {
         [],
         _detections,
     ),
+    "one mask twice, and a branch for none": (
+        """(float[210, 4] boxes, float[210] scores) => (float[?, ?] y) {
+            good = Greater(scores, half) some = Compress<axis=0>(boxes, good) number = Cast<to=7>(good)
+            where = NonZero(number) rows = Transpose(where) their = Gather(scores, rows) both = Mul(some, their)
+            size = Size(both) none = Equal(size, zero)
+            y = If(none) <then_branch = a () => (float[1, 2] r) { r = Identity(nothing) },
+                          else_branch = b () => (float[?, 4] r) { r = Neg(both) }> }""",
+        {"half": np.float32([0.5]), "zero": np.array(0, np.int64), "nothing": np.float32([[-1, -2]])},
+        [],
+        _detections,
+    ),
     "non-zero": ("(float[3, 41, 37] x) => (int64[3, ?] y) { y = NonZero(x) }", {}, [], _sparse((3, 41, 37))),
     "non-zero scalar": ("(float x) => (int64[?, ?] y) { y = NonZero(x) }", {}, [], _sparse(())),
     "non-zero of varying size": (

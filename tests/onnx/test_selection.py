@@ -48,7 +48,8 @@ def test_top_k_of_a_long_axis_is_one_kernel_and_a_cast(cpu):
 
 
 def test_what_constants_decide_has_a_fixed_size():
-    text = """(float[4, 3] x, float[1, 9, 4] boxes, float[1, 2, 9] scores) => (float[?, ?] y, int64[?, ?] i, int64[?, 3] k)
+    text = """(float[4, 3] x, float[1, 9, 4] boxes, float[1, 2, 9] scores)
+        => (float[?, ?] y, int64[?, ?] i, int64[?, 3] k)
         { y = Compress<axis=0>(x, mask) i = NonZero(mask) k = NonMaxSuppression(boxes, scores) }"""
     (workload,) = read(model(text, mask=np.array([True, False, True]))).workloads
     assert workload.sizing is None and [y.shape for y in workload.outputs] == [(2, 3), (1, 2), (0, 3)]
@@ -62,3 +63,9 @@ def test_suppression_that_cannot_run_is_refused(boxes, overlap, words):
     text = f"(float[{boxes}] b, float[1, 2, 9] s) => (int64[?, 3] k) {{ k = NonMaxSuppression(b, s, most, overlap) }}"
     (found,) = read(model(text, most=ints(3), overlap=np.float32([overlap]))).findings
     assert found.code == "invalid" and words in found.message
+
+
+def test_sizes_that_only_the_data_relates_are_unsupported_and_not_the_models_fault():
+    text = "(float[9] x, float[9] z) => (int64[1, ?] y) { a = NonZero(x) b = NonZero(z) y = Add(a, b) }"
+    (found,) = read(model(text)).findings
+    assert found.code == "unsupported" and "only the data can show to agree" in found.message

@@ -80,6 +80,10 @@ def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants, r
             given = [scope.values.get(name) for name in node.input]
             types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in given[:8] if x is not None)
             message = f"{subject} cannot take {f'the inputs {types}' if types else 'its attributes'}: {reason}."
+            if _has_unrelated_counts(given):
+                message = f"{subject} is not supported: it joins sizes that only the data can show to agree ({types})."
+                findings.append(finding(Code.UNSUPPORTED, message, "", origin))
+                continue
             advice = f"Check the sizes given for the inputs. {EXPORT_AGAIN}"
             findings.append(finding(Code.INVALID, message, advice, origin))
     for value in model.graph.output:
@@ -137,7 +141,7 @@ class _Importer:
         named = {name: result for name, result in zip(node.output, results) if name}
         for result in named.values():
             shape = list(map(sizes.most, result.shape))
-            if any(map(_is_negative, result.shape)):
+            if any(sizes.falls_short(extent, 0) for extent in result.shape):
                 raise ValueError(f"its result would have the shape {list(result.shape)}")
             if len(result.shape) > MAX_RANK or max((math.prod(shape), *shape)) > MAX_EXTENT:
                 limits = f"{MAX_RANK} dimensions and {MAX_EXTENT:,} elements"
@@ -186,14 +190,11 @@ class _Importer:
         return [self.tensor(value.name, inner) for value in graph.output]
 
 
-def _is_negative(extent: int) -> bool:
-    """Where only some combinations of several sizes make it so, it is the run that is refused."""
-    try:
-        return extent < 0
-    except Undecided as undecided:
-        if can_split(undecided):
-            raise
-        return not sizes.agree(extent, sizes.maximum(extent, 0))
+def _has_unrelated_counts(inputs: Sequence[Tensor | np.ndarray | None]) -> bool:
+    """Whether their shapes do not all follow from the same sizes that depend on the data."""
+    extents = [[sizes.expression(n) for n in x.shape] for x in inputs if x is not None]
+    counts = {frozenset(leaf for leaf in sizes_in(*shape) if not sizes.is_given(leaf)) for shape in extents}
+    return len(counts - {frozenset()}) > 1
 
 
 def _require_depth(depth: int) -> int:

@@ -5,6 +5,7 @@ Where the number of steps varies, the most are written out, and results are take
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from compiler.frontend.onnx.node import Node, TooLarge, Unsupported, converts
 from compiler.frontend.onnx.operators.shape import scalar
@@ -16,6 +17,7 @@ from compiler.ir.sizes import Size, Undecided
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
 from compiler.ops.along import along
+from compiler.ops.compaction import count_of
 from compiler.ops.shape import normal_axis
 
 MAX_STEPS = 512
@@ -89,26 +91,41 @@ def stack(parts: Sequence[Tensor], axis: int, name: str) -> Tensor:
     return ops.stack(parts, axis, name)
 
 
-@converts("If", limits="unless shapes or an input of one bool decide it, both branches run and must give equal shapes")
+@converts("If", limits="unless shapes or an input of one bool decide it, both branches run and must give equal ranks")
 def branch(node: Node, condition: Tensor) -> list[Tensor]:
     if (taken := node.constants.condition(condition)) is None:
         try:
-            return _both_branches(node, condition)
+            pairs = list(zip(node.run(node["then_branch"], []), node.run(node["else_branch"], []), strict=True))
+            if any(len(a.shape) != len(b.shape) for a, b in pairs):
+                raise Unsupported("its condition depends on the data, and its branches give different ranks")
         except (Unsupported, ValueError):
             if (known := node.constants.value(condition, specialise=True)) is None:
                 raise
-            taken = bool(known.item())
+        else:
+            same = all(a.shape == b.shape for a, b in pairs)
+            if same or (known := node.constants.value(condition, specialise=True)) is None:
+                return _either(scalar(condition), pairs, node.name)
+        taken = bool(known.item())
     return node.run(node["then_branch" if taken else "else_branch"], [])
 
 
-def _both_branches(node: Node, condition: Tensor) -> list[Tensor]:
-    pairs = list(zip(node.run(node["then_branch"], []), node.run(node["else_branch"], []), strict=True))
-    if any(a.shape != b.shape for a, b in pairs):
-        raise Unsupported("its condition depends on the data, and its branches give different shapes")
-    return [
-        compute(a.shape, lambda *at, a=a, b=b: arith.select(scalar(condition), a[at], b[at]), node.name)
-        for a, b in pairs
-    ]
+def _either(condition: Expr, pairs: Sequence[tuple[Tensor, Tensor]], name: str) -> list[Tensor]:
+    """One tensor of each pair. An extent in which the two differ depends on the data."""
+
+    @cache
+    def extent(a: int, b: int) -> int:
+        own = arith.select(condition, sizes.expression(a), sizes.expression(b))
+        return a if a == b else count_of(own, max(sizes.most(a), sizes.most(b)), f"{name}_size")
+
+    def element(x: Tensor, at: Sequence[Expr]) -> Expr:
+        last = [sizes.most(n) - 1 for n in x.shape]
+        return arith.const(0, x.dtype) if -1 in last else x[list(map(arith.minimum, at, last))]
+
+    def picked(a: Tensor, b: Tensor) -> Tensor:
+        shape = list(map(extent, a.shape, b.shape))
+        return compute(shape, lambda *at: arith.select(condition, element(a, at), element(b, at)), name)
+
+    return [picked(a, b) for a, b in pairs]
 
 
 @converts("Loop", limits=f"{UNROLLED}; when it ends must not depend on the data")

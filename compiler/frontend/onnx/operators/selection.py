@@ -3,6 +3,7 @@
 import numpy as np
 
 from compiler.frontend.onnx.node import Node, Unsupported, converts
+from compiler.frontend.onnx.operators.shape import scalar
 from compiler.ir import arith, sizes
 from compiler.ir.dtype import BOOL, FLOAT32, INT64
 from compiler.ir.expr import Expr
@@ -14,12 +15,6 @@ from compiler.ops.suppression import suppress
 from compiler.ops.unique import unique
 
 
-def _scalar(x: Tensor, name: str) -> Expr:
-    if x.size != 1:
-        raise ValueError(f"`{name}` must be one number")
-    return x[(0,) * len(x.shape)]
-
-
 @converts("TopK")
 def top(node: Node, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
     axis = normal_axis(node["axis"], len(x.shape))
@@ -27,7 +22,7 @@ def top(node: Node, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, Ten
         k = node.number("k")
     except Unsupported:
         assert given is not None
-        k = compaction.count_of(_scalar(given, "k"), x.shape[axis], f"{node.name}_k")
+        k = compaction.count_of(scalar(given), x.shape[axis], f"{node.name}_k")
     return top_k(x, k, axis, node["largest"] != 0, node.name)
 
 
@@ -71,10 +66,10 @@ def non_max_suppression(
         raise ValueError("`center_point_box` must be 0 or 1")
     count: int | Expr = 0
     if most is not None:
-        count = _scalar(most, "max_output_boxes_per_class")
+        count = scalar(most)
         count = count if (known := node.constants.value(most)) is None else known.item()
-    threshold = arith.const(0, FLOAT32) if overlap is None else _scalar(overlap, "iou_threshold")
+    threshold = arith.const(0, FLOAT32) if overlap is None else scalar(overlap)
     if overlap is not None and (known := node.constants.value(overlap)) is not None and not 0 <= known.item() <= 1:
         raise ValueError(f"`iou_threshold` is {known.item():g}, but must be from 0 to 1")
-    floor = None if least_score is None else _scalar(least_score, "score_threshold")
+    floor = None if least_score is None else scalar(least_score)
     return suppress(boxes, scores, count, threshold, floor, bool(node["center_point_box"]), node.name)
