@@ -193,6 +193,20 @@ def agree(a: int, b: int) -> bool:
     return True
 
 
+def falls_short(extent: int, bound: int) -> bool:
+    """Whether an extent is below what an operator needs. Raises Undecided, to have the range of one size split.
+
+    Where only some combinations of several sizes make it so, it is the run that is refused.
+    """
+    try:
+        return extent < bound
+    except Undecided as undecided:
+        leaves = sizes_in(undecided.value)
+        if len(leaves) == 1 or not all(map(is_given, leaves)):
+            raise
+        return not agree(extent, maximum(extent, bound))
+
+
 def all_agree(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(map(agree, a, b))
 

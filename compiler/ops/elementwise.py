@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import permutations
 
 from compiler.ir import arith, sizes
 from compiler.ir.dtype import DType
 from compiler.ir.expr import ZERO, Expr, Value
+from compiler.ir.rewrite import sizes_in
 from compiler.ir.tensor import Tensor, compute
 
 
@@ -14,10 +16,23 @@ def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
     for back in range(max(map(len, shapes), default=0), 0, -1):
         found = dict.fromkeys(shape[-back] for shape in shapes if len(shape) >= back and shape[-back] != 1)
         first, *others = sorted(found, key=lambda size: (isinstance(size, sizes.Size), sizes.most(size))) or [1]
+        for pair in permutations(found, 2):
+            _require_known_spread(*pair)
         if not all(sizes.agree(first, other) for other in others):
             raise ValueError(f"shapes {' and '.join(str(tuple(shape)) for shape in shapes)} do not broadcast")
         result.append(first)
     return tuple(result)
+
+
+def _require_known_spread(size: int, other: int) -> None:
+    """Raises Undecided if one run-time size decides whether `size` is a 1 that spreads over `other`."""
+    is_one, other_is_one = (arith.equal(sizes.expression(extent), 1) for extent in (size, other))
+    if (
+        isinstance(size, sizes.Size)
+        and len(leaves := sizes_in(is_one, other_is_one)) == 1
+        and sizes.is_given(leaves[0])
+    ):
+        sizes.decided(is_one & ~other_is_one)
 
 
 def broadcast_index(shape: Sequence[int], at: Sequence[Expr]) -> list[Expr]:

@@ -7,7 +7,7 @@ from math import prod
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr, Value
-from compiler.ir.sizes import maximum, minimum
+from compiler.ir.sizes import falls_short, maximum, minimum
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.linalg import product
@@ -38,7 +38,7 @@ class Window:
         """How many places it takes. With `ceil_mode` the last may overhang, if it starts before the right padding."""
         room = self.before + extent + self.after - self.span
         count = (room + (self.stride - 1 if ceil_mode else 0)) // self.stride + 1
-        if count < 1:
+        if falls_short(count, 1):
             raise ValueError(f"a window that spans {self.span} does not fit in a padded size of {room + self.span}")
         starting = (self.before + extent - 1) // self.stride + 1
         return minimum(count, maximum(starting, maximum(count - 1, 1))) if ceil_mode else count
@@ -123,7 +123,7 @@ def conv_transpose(
     if groups < 1 or channels != x.shape[1] or channels % groups:
         raise ValueError(f"the input has {x.shape[1]} channels, but the weights have {channels}, in {groups} groups")
     sizes = [(extent - 1) * w.stride + w.span - w.before - w.after for w, extent in zip(windows, extents)]
-    if any(size < 0 for size in sizes):
+    if any(falls_short(size, 0) for size in sizes):
         raise ValueError("the padding is larger than the result")
     c = tensor.axis("rc", channels // groups)
     # Undilated, only every stride-th tap meets an input, so only those are visited.
@@ -193,7 +193,7 @@ def _average(value: Expr, axes: Sequence, count: Expr) -> Expr:
 def adaptive_pool(op: str, x: Tensor, sizes: Sequence[int], channels_last: bool = False, name: str = "pool") -> Tensor:
     """The max or avg over windows that divide each spatial dimension into `sizes` parts."""
     extents = _spatial(x, len(sizes), channels_last)
-    if any(size < 1 for size in (*sizes, *extents)):
+    if any(falls_short(size, 1) for size in (*sizes, *extents)):
         raise ValueError(f"sizes {extents} cannot be pooled to {tuple(sizes)}")
     # A part starts at most (size - gcd) / size into an element, so one more than the quotient's ceiling is enough.
     offsets = [tensor.axis("r", e // n if e % n == 0 else minimum(e // n + 2, e)) for e, n in zip(extents, sizes)]

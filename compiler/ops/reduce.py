@@ -8,7 +8,7 @@ from compiler.ir.dtype import BOOL, INT32, DType
 from compiler.ir.expr import ZERO, Expr, Reducer, Var
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import cast
-from compiler.ops.shape import normal_axes
+from compiler.ops.shape import is_empty, normal_axes
 
 
 def over(
@@ -78,7 +78,7 @@ def arg_reduce(
 ) -> Tensor:
     """The first (or `last`) position of the "max" or "min", flat within `axes`."""
     count = prod(x.shape[a] for a in normal_axes(axes, len(x.shape)))
-    if not count:
+    if any(is_empty(x.shape[a]) for a in normal_axes(axes, len(x.shape))):
         raise ValueError(f"arg{op} of nothing: shape {x.shape} is empty along the axis")
     value_type, index_type = (
         INT32 if x.dtype is BOOL else x.dtype.working,

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from compiler.ir import arith, index, sizes
 from compiler.ir.dtype import INDEX
 from compiler.ir.expr import TRUE, ZERO, Expr, Value, Var
+from compiler.ir.rewrite import sizes_in
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.along import along
 from compiler.ops.elementwise import full
@@ -167,7 +168,7 @@ def _sliced(size: int, part: slice) -> tuple[int, int, int]:
 
 def split(x: Tensor, extents: Sequence[int], axis: int = 0, name: str = "split") -> list[Tensor]:
     axis = normal_axis(axis, len(x.shape))
-    if not sizes.agree(sum(extents), x.shape[axis]) or any(extent < 0 for extent in extents):
+    if not sizes.agree(sum(extents), x.shape[axis]) or any(sizes.falls_short(extent, 0) for extent in extents):
         raise ValueError(f"parts of sizes {list(extents)} do not make up the {x.shape[axis]} of axis {axis}")
     return [
         compute(along(x.shape, axis, n), lambda *at, start=end - n: x[along(at, axis, at[axis] + start)], name)
@@ -218,10 +219,15 @@ def _padded_index(i: Expr, size: int, mode: str) -> Expr:
 
 
 def tile(x: Tensor, repeats: Sequence[int], name: str = "tile") -> Tensor:
-    if len(repeats) != len(x.shape) or any(count < 0 for count in repeats):
+    if len(repeats) != len(x.shape) or any(sizes.falls_short(count, 0) for count in repeats):
         raise ValueError(f"shape {x.shape} cannot be tiled {list(repeats)} times")
     shape = [size * count for size, count in zip(x.shape, repeats)]
     return compute(shape, lambda *at: x[[i if _below(i, n) is TRUE else i % n for i, n in zip(at, x.shape)]], name)
+
+
+def is_empty(extent: int) -> bool:
+    """For an operator that needs an element. A size from the data passes, since no run can be refused for it."""
+    return all(map(sizes.is_given, sizes_in(sizes.expression(extent)))) and sizes.falls_short(extent, 1)
 
 
 def safe_index(value: Expr, size: int, mode: str = "negative") -> Expr:
@@ -238,7 +244,7 @@ def take(x: Tensor, indices: Tensor, axis: int = 0, mode: str = "negative", name
     end = axis + len(indices.shape)
     if not indices.dtype.is_integer:
         raise ValueError(f"indices must be integers, not {indices.dtype}")
-    if indices.size and not x.shape[axis]:
+    if (sizes.least(indices.size) and is_empty(x.shape[axis])) or (indices.size and not x.shape[axis]):
         raise ValueError(f"nothing can be taken from the empty axis {axis} of {x.name}")
 
     def element(*at: Expr) -> Expr:

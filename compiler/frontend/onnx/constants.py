@@ -78,7 +78,7 @@ class Constants:
         return found.reshape(tensor.shape)
 
     def condition(self, tensor: Tensor) -> bool | None:
-        """A bool that constants, sizes or flags decide, or None. Raises Undecided or NeedsFlag, to have a rung split."""
+        """A bool that constants, sizes or flags decide, or None. Raises Undecided or NeedsFlag for a split."""
         inputs = _inputs(topological([tensor]))
         are_flags = inputs and all(x.dtype is BOOL and x.size == 1 for x in inputs)
         if are_flags and self.flags is not None and not self.samples:

@@ -6,12 +6,14 @@ from math import gcd, prod
 
 import numpy as np
 
+from compiler import reference
 from compiler.ir import arith, index, sizes
 from compiler.ir.dtype import BOOL, DType
 from compiler.ir.expr import Const, Expr, Op, Read, Reduce
-from compiler.ir.rewrite import combine, nodes, substitute, transform
+from compiler.ir.prove import opened
+from compiler.ir.rewrite import combine, nodes, sizes_in, substitute, transform
 from compiler.ir.sizes import Size
-from compiler.ir.tensor import Tensor, compute
+from compiler.ir.tensor import Tensor, compute, define
 
 MOST_ELEMENTS = 64
 _EXACT = 1 << 22  # up to here, float32 sums and quotients of whole numbers round to the right side of one
@@ -98,7 +100,7 @@ def _on_indices(node: Expr) -> Expr:
     if not isinstance(node, Op) or node.op == "size" or node.dtype.is_float:
         return node
     if node.op == "cast" and node.args[0].dtype.is_float:
-        found = _rounded("trunc", _ratio(node.args[0]))
+        found = _rounded("trunc", _ratio(node.args[0])) or _fitted(arith.apply("trunc", node.args[0]))
         return node if found is None or node.dtype is BOOL else arith.cast(found[0], node.dtype)
     operands = node.args[1:] if node.op == "select" else node.args
     lifted = [ratio[0] for arg in operands if arg.dtype.is_integer and (ratio := _ratio(arg))]
@@ -132,13 +134,31 @@ def _ratio(value: Expr) -> Ratio | None:
         case Op("cast", (inner,)) if value.dtype.is_float or not inner.dtype.is_float:
             found = _ratio(inner)
         case Op(op, (inner,)) if op in _ROUNDINGS:
-            found = _rounded(op, _ratio(inner))
+            found = _rounded(op, _ratio(inner)) or _fitted(value)
+        case Op("round", _):
+            found = _fitted(value)
         case Op(op, (left, right)) if (a := _ratio(left)) and (b := _ratio(right)) and value.dtype.is_float:
             found = _combined(op, a, b)
     if found is None or not value.dtype.is_float:
         return found if found is None or arith.holds(value.dtype, found[0]) else None
     limit = min(_EXACT, 1 << value.dtype.fraction_bits)
     return found if found[1] <= _MOST_DENOMINATOR and max(-found[0].lo, found[0].hi) <= limit else None
+
+
+def _fitted(value: Expr) -> Ratio | None:
+    """A rounded float that follows from one size, such as `floor(n * 0.7)`, if some `(p * n + c) // q` is always it."""
+    leaves, ((free,), variables) = sizes_in(value), opened([value])
+    if len(leaves) != 1 or value.vars or leaves[0].hi > _EXACT or any(isinstance(node, Read) for node in nodes(free)):
+        return None
+    (table,) = reference.evaluate([define([variables[leaves[0]]], free, "rounded")])
+    if not (abs(table) <= _EXACT).all():
+        return None
+    wanted, steps = table.astype(np.int64), np.arange(len(table))
+    for below in range(1, _MOST_DENOMINATOR + 1):
+        top = round((wanted[-1] - wanted[0]) * below / steps[-1])
+        if all(np.ptp(wanted[::skip] * below - steps[::skip] * top) < below for skip in (len(steps) // 999 + 1, 1)):
+            return ((leaves[0] - leaves[0].lo) * top + int((wanted * below - steps * top).max())) // below, 1
+    return None
 
 
 def _combined(op: str, a: Ratio, b: Ratio) -> Ratio | None:

@@ -9,9 +9,10 @@ from compiler.frontend.onnx.operators.shape import KNOWN
 from compiler.ir import arith
 from compiler.ir.dtype import INDEX, INT64
 from compiler.ir.expr import Expr
-from compiler.ir.sizes import Size, agree, all_agree, minimum, whole
+from compiler.ir.sizes import Size, agree, all_agree, least, minimum, whole
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
+from compiler.ops.along import along
 from compiler.ops.elementwise import elementwise
 from compiler.ops.scatter import scatter, scatter_known
 from compiler.ops.shape import normal_axis, safe_index
@@ -22,7 +23,7 @@ SCATTER_COST = "with indices from data, its time is the number of updates times 
 def _require_indices(indices: Tensor, extents: tuple[int, ...]) -> None:
     if not indices.dtype.is_integer:
         raise ValueError(f"indices must be integers, not {indices.dtype}")
-    if indices.size and 0 in extents:
+    if (indices.size and 0 in extents) or (least(indices.size) and any(map(ops.is_empty, extents))):
         raise ValueError("it indexes an empty axis")
 
 
@@ -126,9 +127,9 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
 @converts("TensorScatter")
 def tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = normal_axis(node["axis"], len(cache.shape))
-    if [n for a, n in enumerate(cache.shape) if a != axis] != [n for a, n in enumerate(update.shape) if a != axis]:
+    if not all_agree(along(cache.shape, axis, 0), along(update.shape, axis, 0)):
         raise ValueError("the cache and the update differ outside the axis")
-    if starts is not None and starts.shape != cache.shape[:1]:
+    if starts is not None and not all_agree(starts.shape, cache.shape[:1]):
         raise ValueError("it needs one write index for each item of the batch")
     extent, length = cache.shape[axis], update.shape[axis]
 
@@ -161,7 +162,7 @@ def one_hot(node: Node, indices: Tensor, _: Tensor, values: Tensor) -> Tensor:
 @converts("ReverseSequence")
 def reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
     batch, time = ops.normal_axes([node["batch_axis"], node["time_axis"]], len(x.shape))
-    if lengths.shape != (x.shape[batch],):
+    if not all_agree(lengths.shape, (x.shape[batch],)):
         raise ValueError("it needs one length for each item of the batch")
 
     def element(*at: Expr) -> Expr:
