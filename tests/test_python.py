@@ -36,6 +36,15 @@ def test_keywords_are_the_options_as_python_values():
         )
 
 
+def test_a_python_range_is_a_range_unless_a_short_list_would_do():
+    dims = {"n": range(1, 513), "past": "0..9", "batch": range(1, 3), "total": "past+n"}
+    with options_of({"dim": dims, "state": {"a*": "b*"}}) as options:
+        assert options.ranges == {"n": (1, 512), "past": (0, 9), "batch": (1, 2)}
+        assert (options.formulas, options.state) == ({"total": "past+n"}, {"a*": "b*"})
+    with options_of({"dim": {"batch": range(1, 3)}}) as options:
+        assert options == Options(dims={"batch": (1, 2)})
+
+
 @pytest.mark.parametrize(
     ("keywords", "error", "says"),
     [

@@ -210,14 +210,18 @@ def test_one_artifact_serves_a_range_and_keeps_state(tmp_path):
         dedent("""
         from tvm import te, topi
         x, total = te.placeholder((te.var("n"), 3), name="x"), te.placeholder((3,), name="total")
-        y = x + total
+        scale = te.placeholder((3,), name="scale")
+        y = x * scale + total
         new_total = total + topi.sum(x, axis=0)""")
     )
     options = {"dim": {"n": range(1, 30)}, "state": {"*total": "new_*total"}, "trials": 0}
+    refused = tuneyard.check(script, constant={"x": np.ones((1, 3), np.float32)}, **options)
+    assert "has a dimension with a range" in refused.findings[0].message
+    options["constant"] = {"scale": np.full(3, 2, np.float32)}
     report = tuneyard.tune(script, out=tmp_path / "out", **options)
     assert report.ok and report.curve
     model, total = tuneyard.load(tmp_path / "out"), 0
     for n in (3, 1, 29):
         x = np.random.default_rng(n).standard_normal((n, 3), np.float32)
-        assert_close(model.run({"x": x})["y"], x + total, 1e-5)
+        assert_close(model.run({"x": x})["y"], 2 * x + total, 1e-5)
         total = total + x.sum(0)

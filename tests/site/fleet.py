@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from compiler import pipeline, runtime
 from compiler.findings import Code, Rejected, finding
+from compiler.measure import rungs
 from compiler.pipeline import building
 from compiler.report import Comparison
 from compiler.targets.profiles import PROFILES
@@ -61,9 +62,9 @@ class Fleet:
         if not report.ok:
             return report
         checks = []
-        for size, graph in enumerate(prepared.graphs if device else ()):
+        for size, dims in enumerate(rungs.typical(prepared.graphs) if device else ()):
             total = sum(calls_at(row, size) * time_ms(task.schedule) for row, task in zip(report.tasks, progress))
-            checks.append(Comparison("NumPy", dict(graph.dims), "generated", (), LINKED * self.slowdown * total))
+            checks.append(Comparison("NumPy", dims, "generated", (), LINKED * self.slowdown * total))
         out.mkdir()
         manifest = {"build": uuid.uuid4().hex, "latencies": [check.latency_ms for check in checks]}
         ports = {"inputs": prepared.graphs[0].inputs, "outputs": prepared.graphs[0].outputs}

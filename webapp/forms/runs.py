@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,8 +16,8 @@ from django.db.models import QuerySet
 from django.utils.html import format_html
 
 from compiler import options
-from compiler.findings import Fix, UsageError
-from compiler.frontend.reading import Choice, Question, Reading
+from compiler.findings import Fix, UsageError, errors
+from compiler.frontend.reading import Question, Reading
 from compiler.options import Options
 from compiler.targets.profiles import PROFILES, parse_target
 from tasks import queries
@@ -244,16 +244,19 @@ class NewRunForm(forms.Form):
         return data
 
 
-def _question_field(question: Question, choices: Sequence[Choice]) -> forms.Field:
+def _question_field(question: Question, reading: Reading) -> forms.Field:
     name, detail = question.name, question.detail
     if question.option == "function":
-        labels = [(c.name, (c.detail or c.name) + (f", line {c.line}" if c.line else "")) for c in choices]
+        labels = [(c.name, (c.detail or c.name) + (f", line {c.line}" if c.line else "")) for c in reading.choices]
         return forms.ChoiceField(label="Which workload?", choices=labels, widget=forms.RadioSelect)
     label, example = {
         "dim": (f"Size of {name}", "8, a list 1,8 or a range 1..512"),
         "shape": (f"Shape of {name}", "1x3x224x224"),
         "args": (f"Arguments of {name}", "32,8"),
     }[question.option]
+    for found in errors(reading.findings):  # The dimension of a state needs a range from 0.
+        if found.fix and (sizes := found.fix.options.get("dim", "")).startswith(f"{name}=0.."):
+            example, detail = sizes.rpartition("=")[2], f"{detail}. {found.advice}"
     widget = forms.TextInput({"placeholder": example, "autocomplete": "off"})
     return forms.CharField(label=label, help_text=detail, max_length=1000, widget=widget)
 
@@ -266,7 +269,7 @@ class AnswersForm(forms.Form):
         self.options, reading = run.options, run.reading or Reading("unknown")
         self.questions = {f"answer_{index}": asked for index, asked in enumerate(reading.questions)}
         for name, question in self.questions.items():
-            self.fields[name] = _question_field(question, reading.choices)
+            self.fields[name] = _question_field(question, reading)
 
     def clean(self) -> dict[str, Any]:
         for name, text in list(self.cleaned_data.items()):

@@ -40,7 +40,7 @@ def tab(request: Request, pk: int) -> HttpResponse:
     anatomy = Anatomy.objects.filter(run=run).first()
     context = frame(run)
     if anatomy and anatomy.nodes:
-        context |= _graph(request, run, anatomy) | _table(request, anatomy)
+        context |= _graph(request, run, anatomy) | _table(request, run, anatomy)
     return render(request, "runs/model.html", context)
 
 
@@ -133,7 +133,7 @@ def _badness(tensor: TensorReport) -> float:
     return -1 if tensor.error is None else tensor.error
 
 
-def _table(request: Request, anatomy: Anatomy) -> dict[str, Any]:
+def _table(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
     labels = {node.name: node.label for node in anatomy.nodes}
     words = request.GET.get("q", "").casefold().split()[:20]
     order = request.GET["order"] if request.GET.get("order") in ORDERS else "position"
@@ -144,6 +144,7 @@ def _table(request: Request, anatomy: Anatomy) -> dict[str, Any]:
     ]
     rows.sort(key=lambda row: ORDERS[order](row[1]))
     return {
+        "state_names": {x.name for x in run.reading.inputs if x.state} if run.reading else (),
         "tensor_count": len(anatomy.tensors),
         "page": Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page")),
         "order": order,
