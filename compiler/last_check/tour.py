@@ -24,7 +24,7 @@ from compiler.report import OutputError
 Result = TypeVar("Result")
 KEPT_ELEMENTS, LEAST_KEPT = 1 << 25, 1 << 14  # of the reference's outputs: in all, and of each
 BRIEF = 0.1  # of the usual time for timing, at all sizes but the first
-MOST_PASSES = 5  # through a journey with state, whose runs cannot be repeated alone
+MOST_PASSES = 20  # through a journey with state, whose runs cannot be repeated alone
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,18 @@ class Tour:
         has_state, began = bool(journey[0].question.state), time.perf_counter()
         outcomes = self._pass(journey, rules)
         is_slow = time.perf_counter() - began > 3 * cases.TIMING_SECONDS
+        deadline = began + seconds * sum(kept.question.timed for kept in journey)
         for passes in range(1, MOST_PASSES if has_state else 2):
-            if (is_slow and number) or (passes > 1 and time.perf_counter() - began > seconds):
+            if (is_slow and number) or (passes > 1 and time.perf_counter() > deadline):
                 break
             outcomes = list(map(_combined, outcomes, self._pass(journey, rules)))
         if journey[0].question.timed and not (has_state or is_slow or outcomes[0].misshapen):
             enter("time")
             given, counted = journey[0].given, journey[0].question.counted
-            outputs = {name: array for name, array in self._artifact.run(given).items() if name not in counted}
+            rooms = {
+                y["name"]: np.empty(y["capacity"], y["dtype"]) for y in self._artifact.outputs if y["name"] in counted
+            }
+            outputs = self._artifact.run(given) | rooms
             return [replace(outcomes[0], latency_ms=running.latency(self._artifact, device, given, outputs, seconds))]
         return outcomes
 

@@ -7,6 +7,7 @@ from compiler.frontend.reading import ModelNode
 from compiler.graph import Graph
 from compiler.graph.model import Call
 from compiler.ir.buffer import Buffer
+from compiler.ir.ports import Role
 from compiler.ir.unfused import Computation, parts_of
 from compiler.report import Calls
 from compiler.tune.sizes import size_text
@@ -20,6 +21,11 @@ def extents(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def is_limited(kernel: Computation) -> bool:
+    """Whether its work follows run-time sizes. Its shape is then a capacity, which tells its rung."""
+    return any(part.limits for part in parts_of(kernel))
+
+
 class Labeller:
     """Labels the calls of one graph: by operators if it has a model's `nodes`, and else by the tensors they write."""
 
@@ -30,7 +36,13 @@ class Labeller:
         self._shapes |= {
             buffer: graph.weight_shapes.get(buffer, data.shape) for buffer, data in graph.constants.items()
         }
-        self._shapes |= {port.buffer: port.shape for port in graph.inputs + graph.outputs}
+        ports = graph.inputs + graph.outputs
+        self._shapes |= {port.buffer: port.shape for port in ports}
+        if graph.sizing:
+            forms = zip(ports, graph.sizing.inputs + graph.sizing.outputs)
+            self._shapes |= {port.buffer: form.capacity for port, form in forms if form.role is Role.ARRAY}
+            joined = [(held.joined, held.shape) for held in graph.stored.values() if held.joined]
+            self._shapes |= {columns.buffer: (*shape[:-1], columns.row) for columns, shape in joined}
 
     def label(self, call: Call[Computation]) -> str:
         kernel, result = call.kernel, call.outputs[0]
@@ -52,7 +64,7 @@ class Labeller:
         # Products that were joined share their rows.
         wider = ((*rows, result.size // prod(rows)) for *rows, _ in filter(None, known) if _divides(rows, result.size))
         shape = next(fitting, self._shapes.get(result, next(wider, (result.size,))))
-        return f"{_joined(parts, mains)}, {extents(shape)}"
+        return f"{_joined(parts, mains)}, {'up to ' * is_limited(kernel)}{extents(shape)}"
 
     def operands(self, call: Call[Computation]) -> str:
         """The tensors that it reads and writes, under the user's names."""

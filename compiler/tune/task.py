@@ -25,7 +25,7 @@ from compiler.records import Record
 from compiler.report import Calls
 from compiler.schedule import Schedule, choices, separate
 from compiler.targets import Target
-from compiler.tune.labels import Labeller, sized, told_apart
+from compiler.tune.labels import Labeller, is_limited, sized, told_apart
 
 NAME_LENGTH = 180
 STAMPED = ("frontend", "ops", "graph", "ir")
@@ -186,9 +186,8 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
         nodes = dict.fromkeys(origin.node for kernel in equal for origin in kernel.origins if origin.node)
         calls = tuple(Calls(dict(timed), counted[key]) for timed, counted in zip(dims, counts))
         most = max(one.count for one in calls)
-        found[name] = Use(
-            equal[0], name, most, tuple(nodes), sized(labels[key], calls), operands[key], calls, sizes[key]
-        )
+        label = labels[key] if is_limited(equal[0]) else sized(labels[key], calls)
+        found[name] = Use(equal[0], name, most, tuple(nodes), label, operands[key], calls, sizes[key])
     return list(found.values())
 
 

@@ -95,6 +95,21 @@ def test_both_branches_of_a_flag_are_run(build, save, monkeypatch):
     assert build(save(text), dim="n=2..9").ok and seen == {False, True}
 
 
+def test_a_merged_decoder_is_prompted_before_its_cache_is_used(build, save, monkeypatch):
+    text = """(float[1,new,4] x, float[1,6,4] heard, float[1,past,4] past_k, float[1,frames,4] past_e, bool[1] cached)
+        => (float[1,4] y, float[1,?,4] present_k, float[1,?,4] present_e) { y, present_k, present_e = If(cached) <
+        then_branch = a () => (float[1,4] p, float[1,?,4] k, float[0,1,4] e) { t = Tanh(x)  k = Concat<axis=1>(past_k, t)
+            e = Identity(none)  both = Concat<axis=1>(k, past_e)  p = ReduceMean<keepdims=0>(both, one) },
+        else_branch = b () => (float[1,4] q, float[1,?,4] l, float[1,6,4] f) { l = Tanh(x)
+            f = Exp(heard)  all = Concat<axis=1>(l, f)  q = ReduceMean<keepdims=0>(all, one) }> }"""
+    flags = []
+    spoil(monkeypatch, lambda given, got: flags.append(given["cached"].item()) or got)
+    path = save(text, one=ONE, none=np.zeros((0, 1, 4), f32))
+    report = build(path, dim="new=1..2\npast=0..20\nframes=0..6", state="past_*=present_*")
+    assert report.ok and not report.findings and len(report.comparisons) == 2
+    assert not flags[0] and any(flags)
+
+
 def test_a_definition_is_checked_against_numpy_at_each_size(build, tmp_path):
     (tmp_path / "mean.py").write_text(
         'from tvm import te\nn = te.var("n")\nx = te.placeholder((n, 3), name="x")\nk = te.reduce_axis((0, n))\n'
