@@ -194,6 +194,10 @@ class _Bounds:
             match atom:
                 case Op("floordiv", (inner, Const(divisor))):
                     bound = min(bound, sign * (sign * self.upper(inner * sign) // divisor))
+                    for finer, most in self.tightened.items() if sign > 0 and sizes_in(*self.facts) else ():
+                        unit = finer.args[1].lo if isinstance(finer, Op) and finer.op == "floordiv" else 0
+                        if 0 < unit < divisor and divisor % unit == 0 and finer // (divisor // unit) is atom:
+                            bound = min(bound, most // (divisor // unit))
                 case Op("min" | "max" as op, args):
                     pick = min if (op == "min") == (sign > 0) else max
                     bound = min(bound, pick(self.upper(arg * sign) for arg in args))

@@ -33,6 +33,7 @@ _FILTERS = {"first": (64, 3, 3, 3), "second": (64, 1, 3, 3), "third": (64, 64, 3
 MODELS = {
     "dense": (DENSE.format(72, 88), {"w": (72, 88), "bias": (88,)}, "b=2..3 n=129..256", {}),
     "ragged": (DENSE.format(67, 70), {"w": (67, 70), "bias": (70,)}, "b=2..3 n=129..250", {}),
+    "tall": (DENSE.format(136, 200), {"w": (136, 200), "bias": (200,)}, "b=129..300 n=129..256", {}),
     "few_rows": (DENSE.format(72, 88), {"w": (72, 88), "bias": (88,)}, "b=1 n=2..16", {}),
     "few_ragged": (DENSE.format(67, 70), {"w": (67, 70), "bias": (70,)}, "b=1 n=2..5", {}),
     "gram": (
@@ -46,6 +47,7 @@ MODELS = {
     "decoding": (DECODER, _DECODING, "b=2..3 new=1 past=0..199", STATE),
     "drafting": (DECODER, _DECODING, "b=1 new=2..5 past=0..150", STATE),
     "prompt": (DECODER, _DECODING, "b=2..3 new=129..200 past=0..70", STATE),
+    "prompts": (DECODER, _DECODING, "b=17..32 new=129..200 past=0..70", STATE),
     "image": (IMAGE.format(3), _FILTERS, "b=2..3 h=17..24 w=17..30", {}),
 }
 

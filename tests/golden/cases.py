@@ -10,7 +10,7 @@ from compiler.frontend import upload
 from compiler.ir.printer import format_kernel, format_program
 from compiler.options import parse
 from compiler.tune.placement import resolve_target
-from tests.families_gpu import chains
+from tests.families_gpu import chains, sizes
 from tests.families_gpu.decoding import CASES as DECODING
 from tests.families_gpu.kernels import CASES as GPU_KERNELS
 from tests.families_gpu.kernels import CUDA_CASES, kernel_of
@@ -95,10 +95,14 @@ CASES = [
     *_cases("t4", attention="half_window", separate="primes"),
     *_cases("h100", attention="half_many_causal_tiles", gated="swiglu"),
     *_cases("mali", attention="bias"),
+    *_cases("h100", contract="sized_dense", split_attention="sized_decoding"),
+    *_cases("mali", row="sized_softmax"),
 ]
 
 
 def _kernels(case, target):
+    if target.is_gpu and case.workload.startswith("sized_"):
+        return sizes.kernels_of(case.workload.removeprefix("sized_"), target, half=target.kind == "cuda")
     if case.workload in KERNELS:
         return [kernel_of(KERNELS[case.workload](), target)]
     if case.family == "gated":

@@ -6,7 +6,7 @@ import pytest
 
 from compiler import runtime
 from compiler.targets.profiles import PROFILES
-from tests.families_gpu import chains, decoding
+from tests.families_gpu import chains, decoding, sizes
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
 from tests.families_gpu.operations import DTYPES, check_operations
 from tests.families_gpu.windows import DRAWS, check_drawn
@@ -70,6 +70,13 @@ def test_overlapped_epilogues_and_gated_pairs_match_the_reference(name, device):
         pytest.skip("wgmma needs sm_90")
     family, kernel = chains.product(name, device.target)
     check(kernel, varied(kernel, device.target, family, 10), device.target, device)
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("name", sizes.MODELS)
+def test_schedules_follow_run_time_sizes(name, half, device):
+    for kernel in sizes.kernels_of(name, device.target, half):
+        sizes.check(kernel, sizes.schedules_of(kernel, device.target, 3), device.target, device)
 
 
 @pytest.mark.parametrize("family", DRAWS)
