@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import TYPE_CHECKING, Any
@@ -50,7 +51,7 @@ def _arithmetic(op: str, reflected: bool = False) -> Callable[["Size", Any], Any
             return getattr(float(int(self)), f"__{'r' * reflected}{'mod' if op == 'floormod' else op}__")(other)
         if not isinstance(other, Size | int | np.integer):
             return NotImplemented
-        a, b = (expression(other), self.expr) if reflected else (self.expr, expression(other))
+        a, b = (expression(whole(other)), self.expr)[:: 1 if reflected else -1]
         if op in ("floordiv", "floormod") and b.hi > 0 and (exact := _quotient(a, b)) is not None:
             return of(exact) if op == "floordiv" else 0
         return of(arith.apply(op, a, b))
@@ -64,7 +65,7 @@ def _ordering(op: str, reflected: bool = False) -> Callable[["Size", Any], Any]:
             return NotImplemented
         if not isinstance(other, Size | int | np.integer):
             return getattr(float(int(self)), f"__{op.replace('l', 'g') if reflected else op}__")(other)
-        return decided(arith.apply(op, *(self.expr, expression(other))[:: -1 if reflected else 1]))
+        return decided(arith.apply(op, *(self.expr, expression(whole(other)))[:: -1 if reflected else 1]))
 
     return method
 
@@ -180,7 +181,9 @@ def decided(condition: Expr) -> bool:
 
 def agree(a: int, b: int) -> bool:
     """Whether two extents that an operator needs to be equal can be. If they need not be, a run must check that."""
-    if a == b or least(gap := a - b) == most(gap) == 0:
+    if a == b or (isinstance(b, Size) and _quotient(expression(a), b.expr) is as_index(1)):
+        return True
+    if least(gap := a - b) == most(gap) == 0:
         return True
     if not least(gap) <= 0 <= most(gap) or (pairs := _assumed.get()) is None:
         return False
@@ -280,9 +283,21 @@ def _factors(index: Expr) -> tuple[int, list[Expr]]:
 def _quotient(a: Expr, b: Expr) -> Expr | None:
     """`a / b`, if every factor of `b` is one of `a`."""
     (weight, above), (divisor, below) = _factors(a), _factors(b)
+    scale = Fraction(weight, divisor)
     for factor in below:
-        same = [n for n, other in enumerate(above) if _polynomial(other) == _polynomial(factor)]
-        if not same:
+        same = next(((n, ratio) for n, other in enumerate(above) if (ratio := _proportion(other, factor))), None)
+        if same is None:
             return None
+        scale *= same[1]
         del above[same[0]]
-    return None if weight % divisor else prod(above, start=as_index(weight // divisor))
+    return None if scale.denominator > 1 else prod(above, start=as_index(scale.numerator))
+
+
+def _proportion(a: Expr, b: Expr) -> Fraction | None:
+    """`a / b`, if it is constant. Models spell one count in many ways, so formulas of one size are enumerated."""
+    if _polynomial(a) == _polynomial(b):
+        return Fraction(1)
+    if len(sizes_in(a, b)) != 1 or not (below := max(_span(b), key=abs)):
+        return None
+    ratio = Fraction(max(_span(a), key=abs), below)
+    return ratio if _span(a * ratio.denominator - b * ratio.numerator) == (0, 0) else None
