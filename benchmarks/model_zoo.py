@@ -302,7 +302,7 @@ def export_detector(name: str, path: Path, dynamo: bool, opset: int | None) -> N
 
     torch.manual_seed(0)
     module, image, outputs = detr() if name == "detr" else yolo()
-    options = {"opset_version": opset, "external_data": False, "verbose": False}
+    options: dict[str, Any] = {"opset_version": opset, "external_data": False, "verbose": False}
     if name != "detr":  # Only the older exporter takes a function's own `symbolic`.
         dynamo, options["dynamic_axes"] = False, {output: {0: "detections"} for output in outputs}
     torch.onnx.export(

@@ -16,11 +16,12 @@ from tests.families_gpu.kernels import CASES as GPU_KERNELS
 from tests.families_gpu.kernels import CUDA_CASES, kernel_of
 from tests.onnx import models
 from tests.schedule.attentions import attention
+from tests.schedule.choices import CHOICES
 from tests.support import EXAMPLES
 
 OUTPUTS = Path(__file__).parent / "outputs"
 TARGETS = {"vnni": "llvm -mcpu=cascadelake"}  # the others are profiles
-KERNELS = {name: make for name, (_, make) in (GPU_KERNELS | CUDA_CASES | DECODING).items()}
+KERNELS = {name: make for name, (_, make) in (GPU_KERNELS | CUDA_CASES | DECODING).items()} | CHOICES
 ATTENTIONS = {name.replace(" ", "_"): case for name, case in (chains.ATTENTIONS | chains.HALF_ATTENTIONS).items()}
 
 
@@ -95,6 +96,8 @@ CASES = [
     *_cases("t4", attention="half_window", separate="primes"),
     *_cases("h100", attention="half_many_causal_tiles", gated="swiglu"),
     *_cases("mali", attention="bias"),
+    *_cases("avx2", choose="best_of_many suppressed"),
+    *_cases("h100", choose="best_of_many suppressed"),
     *_cases("h100", contract="sized_dense", split_attention="sized_decoding"),
     *_cases("mali", row="sized_softmax"),
 ]

@@ -139,7 +139,7 @@ class _Chosen:
         b, found = self.b, self.found
         count = up_to(b.let("taken", self.count[0]), found.room)
         for write in found.kernel.writes:
-            with nest(b, (*found.ranks, *write.axes)) as inner:
+            with nest(b, (*found.ranks, *write.axes), limits=found.kernel.limits) as inner:
                 point = {**row, **inner}
                 rank = arith.cast(substitute(found.terms.rank, point), INDEX)
                 position = arith.select((rank >= 0) & (rank < count), self.positions[rank], NONE)
@@ -166,7 +166,7 @@ def _turns(b: Builder, found: Selection, wanted: Expr, length: Expr, missing: Bu
 def lower(kernel: Kernel, target: Target, knobs: Knobs) -> Program:
     found, b = describe(kernel), Builder()
     assert found is not None
-    with shared_out(b, [axis.extent for axis in found.rows], knobs["tasks"]) as digits:
+    with shared_out(b, [kernel.limits.get(axis, axis.extent) for axis in found.rows], knobs["tasks"]) as digits:
         row = dict(zip(found.rows, digits))
         length = b.let("length", found.length(row))
         wanted, missing = b.let("wanted", found.wanted(row, length)), b.allocate("missing", INT32, 1)

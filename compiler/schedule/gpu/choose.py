@@ -73,9 +73,15 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     for before, after in pairwise(stages):
         entries, steps = rows * before.count * before.held, before.held.bit_length()
         probes = steps * after.span // before.span
-        search = {"issued": 30.0 + 12 * probes, "moved": 4.0 * probes, "chain": cost.LATENCY * (steps + 1)}
-        blocks = ceil_div(entries, threads)
-        seconds += cost.streaming(target, 16 * entries, blocks=blocks, threads=threads, **search).seconds + cost.LAUNCH
+        seconds += cost.streaming(
+            target,
+            16 * entries,
+            blocks=ceil_div(entries, threads),
+            threads=threads,
+            issued=30 + 12 * probes,
+            moved=4 * probes,
+            chain=cost.LAUNCH + cost.LATENCY * (steps + 1),
+        ).seconds
     return Estimate(seconds, {"launches": len(stages), "threads": threads})
 
 
