@@ -40,15 +40,15 @@ class Case:
     ) -> None:
         self.inputs = {name: np.require(array, None, ["C", "A"]) for name, array in inputs.items()}
         self.expected, self.model, self.fed = expected, model, self.inputs | (constants or {})
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the reference's outputs
         # With run-time sizes or state:
         self.is_cut = False  # tensors fill only a corner of their room
         self.given = self.inputs  # those that the artifact takes
         self.earlier: list[Arrays] = []  # the inputs of the runs since a reset
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of the reference's outputs
         self.counted: dict[str, int] = {}  # for each output whose size depends on the data, an axis that does
-        self.results: Arrays = {}  # the artifact's outputs, whole
         # Later steps leave these:
         self.got: Arrays = {}  # the artifact's outputs, where they are expected
+        self.results: Arrays = {}  # and whole, if they are a model's
         self.exact: Exact | None = None
         self.writers: dict[str, str | None] = {}  # for each stored tensor, the main node of its kernel
 
@@ -61,7 +61,9 @@ def from_peer(path: Path, options: Options, threads: int, ports: Sequence[graph.
     results, time_ms = peer.timed(inputs, TIMING_SECONDS)
     outputs = {name: (None, values.reshape(-1)) for name, values in results.items()}
     expected = Expected(PEER, dict(outputs), time_ms, peer.is_quantized)
-    return Case(inputs, expected, peer.model, peer.constants)
+    case = Case(inputs, expected, peer.model, peer.constants)
+    case.shapes = {name: values.shape for name, values in results.items()}
+    return case
 
 
 def _positions(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:

@@ -73,29 +73,31 @@ class Check:
     dims: Mapping[str, int]
 
     def conclude(
-        self, comparison: Comparison, rule: answers.Rule, earlier: Verdict, is_first: bool, misshapen: str = ""
+        self, comparison: Comparison, rule: answers.Rule, earlier: Verdict, misshapen: str = ""
     ) -> tuple[Comparison, Verdict]:
-        """The settled comparison, and the verdict with what it shows. It looks inside the first, or a wrong one."""
+        """The settled comparison, and the verdict with what it shows."""
         is_model, findings = comparison.reference == cases.PEER, list(earlier.findings)
         if is_model and not comparison.ok:
             is_known = any((found.code, found.severity) == (Code.DISAGREEMENT, "note") for found in findings)
             comparison, notes = self.settle(comparison, rule, locates=not (is_known and self.graph.sizing))
             findings += notes
-        if is_first or not comparison.ok:
-            table = self.model_tensors(rule) if is_model else self.ports(rule)
-            earlier = replace(earlier, profile=self.profile(), tensors=table)
         if not comparison.ok:
+            earlier = self.looked_inside(comparison, rule, earlier)
             if comparison.settled:
                 comparison = replace(comparison, first_difference=self.first_difference(earlier.tensors, rule))
             findings += [messages.disagreement(comparison, self.workload, misshapen), *self.explain()]
         return comparison, replace(earlier, ran=True, findings=tuple(findings))
 
+    def looked_inside(self, comparison: Comparison, rule: answers.Rule, verdict: Verdict) -> Verdict:
+        profile = self.profile()
+        table = self.model_tensors(rule) if comparison.reference == cases.PEER else self.ports(rule)
+        return replace(verdict, profile=profile, tensors=table)
+
     def settle(self, comparison: Comparison, rule: answers.Rule, locates: bool) -> tuple[Comparison, list[Finding]]:
         """The comparison with the exact reference. If that cannot be computed, the disagreement stands."""
         from compiler.last_check.settling import settle
 
-        if self.graph.sizing and self._try(locks.computing(), thresholds.explain, rule):
-            outputs = tuple(replace(one, ok=True) for one in comparison.outputs)
+        if outputs := self._try(locks.computing(), thresholds.explain, rule):
             return replace(comparison, outputs=outputs), [messages.at_threshold(comparison)]
         try:
             with locks.computing():
@@ -148,9 +150,16 @@ class Check:
         """A step that only informs: the verdict stands without it."""
         try:
             with lock:
-                return cast(Result, self.ask(step, *args))
+                return cast(Result, self.ask(_attempted, step, *args))
         except Fault:
             return None
+
+
+def _attempted(case: cases.Case, step: Callable[..., Result], *args: Any) -> Result | None:
+    """In the child. An exception would end it, and lose the case that later steps need."""
+    with suppress(Exception):
+        return step(case, *args)
+    return None
 
 
 def _explain(

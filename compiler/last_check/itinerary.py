@@ -24,7 +24,8 @@ def plan(rungs: Sequence[Rung], sampled: Sequence[Step]) -> tuple[list[Journey],
     families: dict[object, list[int]] = defaultdict(list)
     for number, rung in enumerate(rungs):
         families[tuple(size for name, size in rung.graph.dims.items() if name not in rung.ranges)].append(number)
-    added, missed = [step for number, rung in enumerate(rungs) for step in _corners(number, rung)], []
+    added = [step for number, rung in enumerate(rungs) for step in _corners(number, rung)]
+    missed = [Step(number, rung.typical) for number, rung in enumerate(rungs) if rung.least is None]
     for family in families.values():
         for flags in dict.fromkeys(tuple(rungs[number].sizing.flags.items()) for number in family):
             alike = [number for number in family if tuple(rungs[number].sizing.flags.items()) == flags]

@@ -46,7 +46,7 @@ def unanswered(reference: str, sizes: Sequence[str], reason: str) -> Finding:
 
 
 def out_of_reach(sizes: Sequence[str]) -> Finding:
-    message = f"The artifact was not run at {_some(sizes)}, which would take the reference too long or too much memory."
+    message = f"The artifact was not run at {_some(sizes)}, which the check cannot reach within its time and memory."
     return finding(Code.NEVER_RUN, message, "Compare it with your framework at those sizes.", severity="note")
 
 
@@ -57,12 +57,14 @@ def _some(sizes: Sequence[str]) -> str:
     )
 
 
-def at_threshold(comparison: Comparison) -> Finding:
+def at_threshold(first: Comparison) -> Finding:
+    """`first` is the comparison element by element."""
     message = (
-        f"The output {_worst(comparison).name} has other rows than {comparison.reference}'s, or another order. Some"
-        " values lie so close to a threshold or to each other that its own rounding changes as many."
+        f"The output {_worst(first).name} has other rows than {first.reference}'s, or another order. Values"
+        " lie so close to a threshold or to each other that rounding changes as many of the reference's own."
     )
-    return finding(Code.DISAGREEMENT, message, "Nothing needs to change.", severity="note")
+    hint = "Nothing needs to change. The report's error is then the share of rows that are missing or extra."
+    return finding(Code.DISAGREEMENT, message, hint, severity="note")
 
 
 def disagreement(comparison: Comparison, workload: Workload, misshapen: str = "") -> Finding:

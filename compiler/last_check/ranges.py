@@ -1,6 +1,7 @@
 """The last check of an artifact with run-time sizes, flags or state: one comparison for each rung, and a curve."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,8 @@ def examine(child: Child, build: Build) -> Verdict:
     journeys, missed = itinerary.plan(ladder, sampled)
     examination = _Examination(child, build, ladder, journeys)
     try:
-        examination.run()
+        if journeys:
+            examination.run()
     except Fault as fault:
         return replace(examination.verdict.noting(messages.did_not_run(fault, build.prepared.graphs[0])), ran=False)
     notes = [messages.out_of_reach([examination.where(step) for step in missed])] if missed else []
@@ -55,7 +57,7 @@ class _Examination:
         expected, reach = self._references()
         rules = [rule_for(self._build.prepared, rung.graph, expected) for rung in self._ladder]
         journeys = [journey[:count] for journey, (count, _) in zip(self._journeys, reach)]
-        first = min((step for journey in journeys for step in journey), key=self._precedence)
+        places = []
         for number, journey in enumerate(journeys):
             if not journey:
                 continue
@@ -64,14 +66,21 @@ class _Examination:
                 outcomes: list[Outcome] = self._ask(Tour.travel, *request)
             for position, (step, outcome) in enumerate(zip(journey, outcomes)):
                 comparison = self._comparison(expected.source, step, outcome)
-                if step is first or not comparison.ok:
-                    comparison = self._look_into(number, position, comparison, rules[step.rung], outcome, step is first)
+                if not comparison.ok:
+                    check = self._check(number, position)
+                    comparison, self.verdict = check.conclude(
+                        comparison, rules[step.rung], self.verdict, outcome.misshapen
+                    )
                 if not comparison.ok:
                     others = [one for rung, one in self._by_rung().items() if rung != step.rung]
                     self.verdict = replace(self.verdict, ran=True, comparisons=(*others, comparison))
                     return
                 self._done.append((step, comparison))
+                places.append((number, position))
         self.verdict = replace(self.verdict, ran=True, comparisons=tuple(self._by_rung().values()), curve=self._curve())
+        (step, comparison), place = min(zip(self._done, places), key=lambda pair: self._precedence(pair[0][0]))
+        with suppress(Fault):  # the verdict stands without it
+            self.verdict = self._check(*place).looked_inside(comparison, rules[step.rung], self.verdict)
 
     def _references(self) -> tuple[cases.Expected, list[tuple[int, str]]]:
         """Leaves the tour in the child, with its answers. NumPy stands in if ONNX Runtime gives none."""
@@ -131,16 +140,13 @@ class _Examination:
         comparison = Comparison(reference, dims, "generated", outcome.outputs, outcome.latency_ms, outcome.reference_ms)
         return replace(comparison, inputs="uploaded", samples=file.name) if file else comparison
 
-    def _look_into(
-        self, number: int, position: int, comparison: Comparison, rule: answers.Rule, outcome: Outcome, is_first: bool
-    ) -> Comparison:
-        build, rung = self._build, self._journeys[number][position].rung
+    def _check(self, number: int, position: int) -> Check:
+        """For one run of a journey. Raises Fault."""
+        build, step = self._build, self._journeys[number][position]
         with locks.computing():
             self._ask(Tour.focus, number, position, build.folder, build.device)
-        ask = partial(self._ask, Tour.on_case)
-        check = Check(build, ask, build.prepared.workloads[rung], self._ladder[rung].graph, comparison.dims)
-        comparison, self.verdict = check.conclude(comparison, rule, self.verdict, is_first, outcome.misshapen)
-        return comparison
+        workload, rung = build.prepared.workloads[step.rung], self._ladder[step.rung]
+        return Check(build, partial(self._ask, Tour.on_case), workload, rung.graph, rung.dims(step.sizes))
 
     def _precedence(self, step: Step) -> tuple[int, bool, int]:
         """A rung is known by its run at the typical sizes, or else by the nearest."""

@@ -30,6 +30,7 @@ def run(case: Case, folder: Path, device: runtime.Device) -> tuple[Arrays, float
             name: flat[name].copy() if where is None else flat[name][where]
             for name, (where, _) in case.expected.outputs.items()
         }
+        case.results = {name: got[name].reshape(outputs[name].shape) for name in got if case.model}
         enter("time")
         return got, latency(model, device, case.inputs, outputs, TIMING_SECONDS)
 

@@ -55,7 +55,9 @@ def settle(case: Case, path: Path, options: Options, rule: answers.Rule, locates
 
     def judged(right: exact.Exact) -> tuple[OutputError, ...]:
         errors = [rule.judge(name, case.got[name], right.outputs[name]) for name in case.got]
-        misshapen = {name for name, ours in case.results.items() if ours.shape != right.outputs[name].shape}
+        misshapen = {
+            name for name, ours in case.results.items() if case.is_cut and ours.shape != right.outputs[name].shape
+        }
         return tuple(replace(one, error=None, ok=False) if one.name in misshapen else one for one in errors)
 
     case.exact = exact.compute(case.model, case.fed)

@@ -4,6 +4,7 @@ The reference runs again in twins whose every rounding is exaggerated, in pairs 
 pick what it picked, so must the artifact. Otherwise it may differ about as much as they do, and no more.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from compiler.child import enter
 from compiler.last_check.cases import Arrays, Case
 from compiler.measure import answers
+from compiler.report import OutputError
 
 if TYPE_CHECKING:
     from onnx import NodeProto
@@ -18,31 +20,55 @@ if TYPE_CHECKING:
     from compiler.frontend.onnx.stepping import Values
 
 PAIRS = 3
-SHAKE, NARROW_SHAKE = 2.0**-20, 2.0**-10  # of each result: a few times what its type rounds
+SHAKE, NARROW_SHAKE = 2.0**-17, 2.0**-11  # of each result: a few times what a kernel rounds
 MARGIN = 2
 _MOST_COMPARED = 1 << 25
 _EXACT = "Abs Ceil Clip Compress Concat Floor Max MaxPool Min Neg ReduceMax ReduceMin Relu Round Sign TopK Where"
 
 
-def explain(case: Case, rule: answers.Rule) -> bool:
-    """Whether the artifact's outputs are as close to the reference's as rounding lets anyone's be."""
-    if case.model is None or not case.counted:
-        return False
+def explain(case: Case, rule: answers.Rule) -> tuple[OutputError, ...] | None:
+    """None unless the artifact's outputs are as close to the reference's as rounding lets anyone's be.
+
+    The error of an output of picked rows is then the share of them that is missing or extra.
+    """
+    if case.model is None or not (case.counted or any(node.op_type == "TopK" for node in case.model.graph.node)):
+        return None
     right = {name: values.reshape(case.shapes[name]) for name, (_, values) in case.expected.outputs.items()}
     shake = NARROW_SHAKE if rule.tolerance >= answers.NARROW_TOLERANCE else SHAKE
     twins = [_twin(case, number // 2, shake * (-1) ** number) for number in range(2 * PAIRS)]
-    if all(
-        _distances(twin[name], right[name], axis, rule) == (0, 0)
-        for twin in twins
-        for name, axis in case.counted.items()
-    ):
-        return False
+    axes, errors = _ranked(case, twins[0]) | case.counted, []
+    allowed = {
+        name: MARGIN * np.max([_distances(twin[name], wanted, axes.get(name), rule) for twin in twins], axis=0)
+        for name, wanted in right.items()
+    }
+    if not any(allowed[name].any() for name in axes):
+        return None
     for name, wanted in right.items():
-        axis = case.counted.get(name)
-        allowed = np.max([_distances(twin[name], wanted, axis, rule) for twin in twins], axis=0)
-        if (np.array(_distances(case.results[name], wanted, axis, rule)) > MARGIN * allowed).any():
-            return False
-    return True
+        got = case.results[name]
+        distances = np.array(_distances(got, wanted, axes.get(name), rule))
+        if (distances > allowed[name]).any() or (name not in case.counted and got.shape != wanted.shape):
+            return None
+        if name in axes:
+            rows = max(got.shape[axes[name]], wanted.shape[axes[name]], 1)
+            errors.append(OutputError(name, float(distances[0] / rows), float(allowed[name][0] / rows), True))
+        else:
+            errors.append(replace(rule.judge(name, got, wanted), ok=True))
+    return tuple(errors)
+
+
+def _ranked(case: Case, values: Arrays) -> dict[str, int]:
+    """For each output that follows from a TopK, the axis that has as many elements as it picks."""
+    from compiler.frontend.onnx.model import uses
+
+    assert case.model is not None
+    picked: dict[str, int] = {}
+    for node in case.model.graph.node:
+        counts = [picked[name] for name in uses(node) if name in picked]
+        if node.op_type == "TopK":
+            axis = next((one.i for one in node.attribute if one.name == "axis"), -1)
+            counts = [values[next(filter(None, node.output))].shape[axis]]
+        picked |= dict.fromkeys(node.output if counts else (), max(counts, default=0))
+    return {name: shape.index(picked[name]) for name, shape in case.shapes.items() if picked.get(name) in shape}
 
 
 def _twin(case: Case, seed: int, shake: float) -> Arrays:
@@ -66,8 +92,9 @@ def _twin(case: Case, seed: int, shake: float) -> Arrays:
         return results
 
     enter("compare")
+    kept = {name for node in case.model.graph.node if node.op_type == "TopK" for name in node.output} | set(case.shapes)
     with np.errstate(all="ignore"):
-        return {k: v for results in steps(case.model, case.fed, shaken) for k, v in results.items() if k in case.shapes}
+        return {k: v for results in steps(case.model, case.fed, shaken) for k, v in results.items() if k in kept}
 
 
 def _distances(got: np.ndarray, wanted: np.ndarray, axis: int | None, rule: answers.Rule) -> tuple[float, float]:

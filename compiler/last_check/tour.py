@@ -56,6 +56,8 @@ class Tour:
         self._journeys, self._kept = journeys, list[list[_Kept]]()
         self._artifact: Any = None
         self._case: Case | None = None
+        # By journey and position. A fault may depend on the runs before it, and would not show if this one were redone.
+        self._wrong: dict[tuple[int, int], tuple[float, Arrays]] = {}
 
     def ask_reference(self) -> tuple[Expected | None, list[tuple[int, str]]]:
         """What kind of answers it gives, if any. Then for each journey how many runs have one, and why no more do."""
@@ -85,13 +87,14 @@ class Tour:
             self._artifact = runtime.open_artifact(folder, device=device)
         journey, seconds = self._kept[number], self._seconds(number)
         has_state, began = bool(journey[0].question.state), time.perf_counter()
-        outcomes = self._pass(journey, rules)
+        self._wrong.clear()
+        outcomes = self._pass(number, rules)
         is_slow = time.perf_counter() - began > 3 * cases.TIMING_SECONDS
         deadline = began + seconds * sum(kept.question.timed for kept in journey)
         for passes in range(1, MOST_PASSES if has_state else 2):
             if (is_slow and number) or (passes > 1 and time.perf_counter() > deadline):
                 break
-            outcomes = list(map(_combined, outcomes, self._pass(journey, rules)))
+            outcomes = list(map(_combined, outcomes, self._pass(number, rules)))
         if journey[0].question.timed and not (has_state or is_slow or outcomes[0].misshapen):
             enter("time")
             given, counted = journey[0].given, journey[0].question.counted
@@ -102,15 +105,19 @@ class Tour:
             return [replace(outcomes[0], latency_ms=running.latency(self._artifact, device, given, outputs, seconds))]
         return outcomes
 
-    def _pass(self, journey: Sequence[_Kept], rules: Sequence[answers.Rule]) -> list[Outcome]:
+    def _pass(self, number: int, rules: Sequence[answers.Rule]) -> list[Outcome]:
+        journey = self._kept[number]
         if journey[0].question.state:
             self._artifact.reset()
         outcomes = []
-        for kept, rule in zip(journey, rules):
+        for position, (kept, rule) in enumerate(zip(journey, rules)):
             enter("run")
             began = time.perf_counter()
             outputs = self._artifact.run(kept.given)
             outcomes.append(_judged(kept, outputs, rule, (time.perf_counter() - began) * 1e3))
+            error = sum(math.inf if one.error is None else one.error for one in outcomes[-1].outputs if not one.ok)
+            if error > self._wrong.get((number, position), (0,))[0]:
+                self._wrong[number, position] = error, outputs
         return outcomes
 
     def _seconds(self, number: int) -> float:
@@ -128,9 +135,12 @@ class Tour:
         case = Case(kept.given | _held(kept.question, state), kept.expected, self._model, self._constants)
         case.given, case.earlier = kept.given, [earlier.given for earlier in before]
         case.shapes, case.counted, case.is_cut = kept.shapes, dict(kept.question.counted), True
-        self.close()
-        with running.opened(case, folder, device) as artifact:
-            case.results = artifact.run(case.given)
+        if (number, position) in self._wrong:
+            case.results = self._wrong[number, position][1]
+        else:
+            self.close()
+            with running.opened(case, folder, device) as artifact:
+                case.results = artifact.run(case.given)
         for name, (where, _) in kept.expected.outputs.items():
             flat = case.results[name].reshape(-1)
             case.got[name] = flat if self._model or where is None else flat.take(where, mode="clip")

@@ -50,7 +50,9 @@ def _at_each_size(child: Child, build: Build) -> Verdict:
         except Fault as fault:
             return replace(verdict.noting(messages.did_not_run(fault, graph)), ran=False)
         check = Check(build, partial(child.ask, deadlines=DEADLINES), workload, graph, graph.dims)
-        comparison, verdict = check.conclude(comparison, rule, verdict, is_first=not verdict.comparisons)
+        comparison, verdict = check.conclude(comparison, rule, verdict)
+        if comparison.ok and not verdict.comparisons:
+            verdict = check.looked_inside(comparison, rule, verdict)
         verdict = replace(verdict, comparisons=(*verdict.comparisons, comparison))
         if not comparison.ok:
             break

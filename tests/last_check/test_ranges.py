@@ -84,7 +84,8 @@ def test_state_is_filled_to_its_end_and_then_reset(build, save):
 def test_a_reset_that_leaves_state_behind_is_refused(build, save, monkeypatch):
     monkeypatch.setattr(Model, "reset", lambda self: None)
     text = "(float[3] x, float[3] h) => (float[3] y, float[3] next) { next = Add(h, x)  y = Neg(next) }"
-    assert [found.code for found in build(save(text), state="h=next").findings] == ["disagreement"]
+    (found,) = build(save(text), state="h=next").findings
+    assert (found.code, found.severity) == ("disagreement", "error")
 
 
 def test_both_branches_of_a_flag_are_run(build, save, monkeypatch):
@@ -98,7 +99,8 @@ def test_both_branches_of_a_flag_are_run(build, save, monkeypatch):
 def test_a_merged_decoder_is_prompted_before_its_cache_is_used(build, save, monkeypatch):
     text = """(float[1,new,4] x, float[1,6,4] heard, float[1,past,4] past_k, float[1,frames,4] past_e, bool[1] cached)
         => (float[1,4] y, float[1,?,4] present_k, float[1,?,4] present_e) { y, present_k, present_e = If(cached) <
-        then_branch = a () => (float[1,4] p, float[1,?,4] k, float[0,1,4] e) { t = Tanh(x)  k = Concat<axis=1>(past_k, t)
+        then_branch = a () => (float[1,4] p, float[1,?,4] k, float[0,1,4] e) {
+            t = Tanh(x)  k = Concat<axis=1>(past_k, t)
             e = Identity(none)  both = Concat<axis=1>(k, past_e)  p = ReduceMean<keepdims=0>(both, one) },
         else_branch = b () => (float[1,4] q, float[1,?,4] l, float[1,6,4] f) { l = Tanh(x)
             f = Exp(heard)  all = Concat<axis=1>(l, f)  q = ReduceMean<keepdims=0>(all, one) }> }"""
@@ -134,7 +136,8 @@ def test_a_lost_row_is_refused(build, save, monkeypatch):
     path = save(PICKED, w=normal(4), least=f32(0))
     assert build(path, dim="n=30").ok
     spoil(monkeypatch, lambda given, got: {"y": got["y"][:-1]})
-    assert "has the shape" in build(path, dim="n=30").findings[0].message
+    report = build(path, dim="n=30")
+    assert not report.ok and "has the shape" in report.findings[0].message
 
 
 @pytest.mark.parametrize(
@@ -149,7 +152,20 @@ def test_only_what_rounding_explains_may_differ_at_a_threshold(save, score, rows
     model = load(save(PICKED, w=np.eye(4, dtype=f32)[0], least=f32(0)))
     case = Case({"x": x}, Expected("ONNX Runtime", {"y": (None, np.delete(x, 2, 0).reshape(-1))}), model)
     case.shapes, case.counted, case.results = {"y": (5, 4)}, {"y": 0}, {"y": x[rows]}
-    assert thresholds.explain(case, answers.Rule(1e-3)) == passes
+    assert bool(thresholds.explain(case, answers.Rule(1e-3))) == passes
+
+
+@pytest.mark.parametrize(("swapped", "passes"), [([1, 0, 2], True), ([0, 1, 1], False)])
+def test_rows_whose_scores_nearly_tie_may_change_places_after_a_top_k(save, swapped, passes):
+    from compiler.frontend.onnx.files import load
+
+    text = "(float[6,4] x) => (float[3,4] y) { s = MatMul(x, w)  best, at = TopK(s, k)  y = Gather(x, at) }"
+    x = normal(6, 4)
+    x[:, 0] = [3.0000002, 3, 2, 1, 0, -1]
+    model = load(save(text, w=np.eye(4, dtype=f32)[0], k=ONE * 3))
+    case = Case({"x": x}, Expected("ONNX Runtime", {"y": (None, x[:3].reshape(-1))}), model)
+    case.shapes, case.results = {"y": (3, 4)}, {"y": x[swapped]}
+    assert bool(thresholds.explain(case, answers.Rule(1e-3))) == passes
 
 
 def test_samples_keep_what_float16_would_damage_over_a_range(build, save, tmp_path, monkeypatch):
