@@ -15,7 +15,7 @@ from compiler.last_check.comparing import DEADLINES, Build, Check, Verdict, rule
 from compiler.last_check.journeys import Journey, Step
 from compiler.last_check.references import Question
 from compiler.last_check.tour import Outcome, Tour, worse
-from compiler.measure import answers, locks, rungs
+from compiler.measure import locks, rungs
 from compiler.measure.measurer import exclusive
 from compiler.measure.rungs import Rung
 from compiler.report import Comparison, Timing

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.property import graph_layers
-from tests.property.graph_draws import EXTENTS, PAIRS, Drawing, Unfit, Value
+from tests.property.graph_draws import EXTENTS, PAIRS, ROUNDS, SUMS, Drawing, Unfit, Value, least
 from tests.property.graph_nodes import MAKERS
 
 SIZES, MOST_DIMENSIONS = 4, 3
@@ -214,11 +214,81 @@ def _general(seed):
             shape[g.rng.randrange(len(shape))] = dim
         if max(np.prod(at(shape, size)) for size in range(SIZES)) <= 2500:
             g.input(g.random(shape, np.float32))
-    count = g.rng.randint(4, 14)
+    count, makers = g.rng.randint(4, 14), MAKERS | {_from_shapes: 14, _resize: 3, _top: 2}
     while len(g.nodes) < count:
         with contextlib.suppress(Unfit):
-            g.rng.choices(list(MAKERS), list(MAKERS.values()))[0](g)
+            g.rng.choices(list(makers), list(makers.values()))[0](g)
+    if g.rng.random() < 0.25:
+        with contextlib.suppress(Unfit):
+            _picked(g)
     return g
+
+
+def _from_shapes(g):
+    """What exporters make of Python's arithmetic on sizes."""
+    x = g.pick(lambda value: varies(value.shape))
+    shape = list(x.shape)
+    axis = g.rng.choice([axis for axis, extent in enumerate(shape) if isinstance(extent, Varying)])
+    size, axes = g.ints([shape[axis]]), g.ints([axis])
+    match g.rng.randrange(8):
+        case 0:  # a half, or the last few
+            cut = g.node(*g.rng.choice([("Div", size, g.ints([2])), ("Sub", size, g.ints([g.rng.randint(1, 3)]))]))
+            g.node("Slice", x, *g.rng.choice([(g.ints([0]), cut), (cut, g.ints([2**62]))]), axes)
+        case 1:  # padded to whole windows, and cut into them
+            window = g.ints([g.rng.choice([2, 3, 4, 8])])
+            rest = g.node("Mod", g.node("Sub", window, g.node("Mod", size, window)), window)
+            x = g.node("Pad", x, g.node("Concat", g.ints([0]), rest, axis=0), None, axes)
+            g.node("Reshape", x, g.ints([*shape[:axis], -1, int(window.array[0]), *shape[axis + 1 :]]))
+        case 2 if len(shape) > 1:  # merged with a neighbour, and parted again
+            first = min(axis, len(shape) - 2)
+            x = g.node("Reshape", x, g.ints([*shape[:first], -1, *shape[first + 2 :]]))
+            x = g.node(g.rng.choice(["Relu", "Softmax", "Neg"]), x, rounding=SUMS)
+            g.node("Reshape", x, g.ints(shape))
+        case 3:
+            steps = g.node("Range", g.ints(0), g.node("Squeeze", size), g.ints(g.rng.choice([1, 1, 2])))
+            g.node("Gather", x, g.rng.choice([steps, g.node("Sub", g.ints(-1), steps)]), axis=axis)
+        case 4:
+            g.node("Div", x, g.node("Sqrt", g.node("CastLike", size, x), rounding=ROUNDS), rounding=ROUNDS)
+        case 5:
+            g.node("Concat", g.node("CastLike", g.node("ConstantOfShape", g.ints(shape)), x), x, axis=axis)
+        case 6:
+            g.node("Flatten", x, axis=g.rng.randint(0, len(shape)))
+        case _:
+            g.node(
+                "Expand",
+                g.pick(lambda value: 0 < len(value.shape) < 4 and value.shape[0] == 1),
+                g.node("Concat", size, g.ints([1, 1, 1]), axis=0),
+            )
+
+
+def _resize(g):
+    x = g.pick(lambda value: value.dtype == np.float32 and len(value.shape) == 4)
+    scales = g.constant([1, 1, *g.rng.choices([1, 2, 2, 4, 0.5], k=2)], np.float32)
+    if g.rng.random() < 0.5:
+        g.node("Resize", x, None, scales, mode="linear", rounding=SUMS)
+    else:
+        g.node("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+def _top(g):
+    x = g.pick(lambda value: value.shape and value.dtype.kind in "fi")
+    axis = g.rng.randrange(len(x.shape))
+    g.node("TopK", x, g.ints([g.rng.randint(1, least(x.shape[axis]))]), axis=axis, largest=g.rng.randrange(2), count=2)
+
+
+def _picked(g):
+    """Rows that the data picks. It comes last, since no input can have such a size."""
+    x = g.pick(lambda value: value.shape and value.dtype == np.float32)
+    axis = g.rng.randrange(len(x.shape))
+    keep = g.input(g.shaped([x.shape[axis]], lambda n: (g.numbers.random(n) < 0.5) | (np.arange(n) == n // 2)))
+    if g.rng.random() < 0.5:
+        y = g.node("Compress", x, keep, axis=axis)
+    else:
+        y = g.node("Gather", x, g.node("Squeeze", g.node("NonZero", keep), g.ints([0])), axis=axis)
+    g.exposed.append(y)
+    g.rng.choice(
+        [lambda: g.node("Softmax", y, axis=axis, rounding=SUMS), lambda: g.node("ReduceMean", y, rounding=SUMS)]
+    )()
 
 
 def _layered(seed, draw):
@@ -249,7 +319,7 @@ def _layer(seed):
             graph_layers.depthwise(g, x, g.rng.choice([3, 3, 5]), g.rng.choice([1, 1, 2]))
         else:
             filters = graph_layers.weight(g, [32, shape[1], 3, 3], dtype, 0.1)
-            y = g.node("Conv", x, filters, pads=[g.rng.randrange(2)] * 4, rounding=graph_layers.SUMS)
+            y = g.node("Conv", x, filters, pads=[g.rng.randrange(2)] * 4, rounding=SUMS)
             graph_layers.depthwise(g, graph_layers.activation(g, y), 3, g.rng.choice([1, 2]))
 
     return _layered(seed, convolutional if seed % 12 == 5 else transformer)
