@@ -34,11 +34,12 @@ Contender = Callable[[np.ndarray, int], Iterator[None]]
 
 
 def prompt_of(length: int) -> np.ndarray:
-    return np.concatenate([np.random.default_rng(length).integers(1000, 40000, length - len(OPENING)), OPENING])
+    """A long one repeats itself. The model goes on copying it, which takes the cache from far back."""
+    return np.resize(np.concatenate([OPENING, np.random.default_rng(0).integers(1000, 40000, 295)]), length)
 
 
 def steps(tokens: Any, prompt: int, ones: Any, positions: Any) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The place of each new token, and the inputs that predict it: views, in NumPy or in PyTorch."""
+    """The place of each new token, and the inputs that predict it."""
     for start, end in zip([0, *range(prompt, len(tokens))], range(prompt, len(tokens))):
         ids, places = tokens[None, start:end], positions[None, start:end]
         yield end, {"input_ids": ids, "attention_mask": ones[None, :end], "position_ids": places}
@@ -94,36 +95,42 @@ class OnnxRuntime:
 
 
 def on_device(stream: Any, fill: Callable[[Any, int], Iterator[int]]) -> Contender:
-    """`fill` puts the work for each new token on the stream, and gives its place."""
+    """`fill` puts the work on the stream, and gives the places of the first and the last new token."""
     import torch
 
     def generate(tokens: np.ndarray, prompt: int) -> Iterator[None]:
         with torch.cuda.stream(stream):
             held = torch.from_numpy(tokens).cuda()
             for place in fill(held, prompt):
-                if place in (prompt, len(tokens) - 1):
-                    tokens[:] = held.cpu().numpy()
-                    yield
+                tokens[: place + 1] = held[: place + 1].cpu().numpy()
+                yield
 
     return generate
 
 
 def ours_on_device(folder: Path) -> Contender:
+    """Further tokens use the same arrays, since the artifact keeps a CUDA graph for each set of addresses."""
     torch = harness.strict_torch()
     stream = torch.cuda.Stream()
     model = harness.load(folder, stream=stream.cuda_stream)
     (port,) = model.outputs
     logits = torch.empty(1, CAPACITY, port["shape"][-1], dtype=getattr(torch, port["dtype"]), device="cuda")
     positions, ones = torch.arange(CAPACITY, device="cuda"), torch.ones(CAPACITY, dtype=torch.int64, device="cuda")
+    token, position, latest = ones[None, :1].clone(), ones[None, :1].clone(), logits[:, :1]
     torch.cuda.synchronize()
 
     def fill(tokens: Any, prompt: int) -> Iterator[int]:
         model.reset()
-        whole, single = ({"logits": logits[:, :rows]} for rows in (prompt, 1))
-        for place, inputs in steps(tokens, prompt, ones, positions):
-            model.run(inputs, whole if place == prompt else single, wait=False)
-            torch.argmax(logits[0, prompt - 1 if place == prompt else 0], out=tokens[place])
-            yield place
+        model.run(next(steps(tokens, prompt, ones, positions))[1], {"logits": logits[:, :prompt]}, wait=False)
+        tokens[prompt] = torch.argmax(logits[:, prompt - 1 : prompt], -1, out=token)[0, 0]
+        position.fill_(prompt)
+        yield prompt
+        for place in range(prompt + 1, len(tokens)):
+            inputs = {"input_ids": token, "attention_mask": ones[None, :place], "position_ids": position}
+            model.run(inputs, {"logits": latest}, wait=False)
+            tokens[place : place + 1].copy_(torch.argmax(latest, -1, out=token)[0])
+            position.add_(1)
+        yield len(tokens) - 1
 
     return on_device(stream, fill)
 
@@ -140,15 +147,16 @@ def compiled_torch(name: decoders.Name) -> Contender:
         torch._dynamo.mark_static_address(tensor)
 
     class StaticCache:
-        def __init__(self, at: Any) -> None:
-            self.at = at
+        def __init__(self, at: Any, tensors: list[Any]) -> None:
+            self.at, self.tensors = at, tensors
 
         def update(self, key: Any, value: Any, layer: int, *_: Any, **__: Any) -> Any:
-            return cache[2 * layer].index_copy_(2, self.at, key), cache[2 * layer + 1].index_copy_(2, self.at, value)
+            keys, values = self.tensors[2 * layer : 2 * layer + 2]
+            return keys.index_copy_(2, self.at, key), values.index_copy_(2, self.at, value)
 
     def advance(at: Any) -> None:
         mask, following = (places <= at[:, None])[None, None], at[-1:] + 1
-        logits = model(held[at][None], mask, at[None], StaticCache(at), use_cache=True).logits
+        logits = model(held[at][None], mask, at[None], StaticCache(at, cache), use_cache=True).logits
         held.index_copy_(0, following, logits[:, -1].argmax(-1))
         position.copy_(following)
 

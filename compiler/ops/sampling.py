@@ -10,7 +10,7 @@ from compiler.ir.arith import apply, select
 from compiler.ir.dtype import INDEX, INT32, DType
 from compiler.ir.expr import TRUE, Expr
 from compiler.ir.tensor import Tensor, compute
-from compiler.ops.shape import safe_index
+from compiler.ops.shape import is_empty, safe_index
 
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}  # along each axis
 PADDINGS = ("zeros", "border", "reflection")
@@ -27,7 +27,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners:
         raise ValueError(f"{mode!r} and {padding!r} are not a mode and a padding")
     if len(grid.shape) != len(x.shape) or grid.shape[-1] != len(extents) or not sizes.agree(grid.shape[0], x.shape[0]):
         raise ValueError(f"a grid of shape {list(grid.shape)} does not fit shape {list(x.shape)}")
-    if 0 in extents:
+    if any(map(is_empty, extents)):
         raise ValueError("there is nothing to sample")
     wide = DType.FLOAT64 if DType.FLOAT64 in (x.dtype, grid.dtype) else DType.FLOAT32
 
@@ -99,7 +99,8 @@ def roi_align(x: Tensor, regions: Tensor, images: Tensor, op: str, bins: Bins, n
     """The "avg" of each bin's bilinear samples, or the "max" of their weighted corners, as ONNX defines that."""
     if len(x.shape) != 4 or len(images.shape) != 1 or not sizes.all_agree(regions.shape, (images.shape[0], 4)):
         raise ValueError("it needs images of (N, C, H, W), regions of (R, 4) and R indices")
-    if op not in ("avg", "max") or min(bins.height, bins.width) < 1 or bins.samples < 0 or 0 in x.shape:
+    is_void = 0 in x.shape or any(map(is_empty, x.shape[2:]))
+    if op not in ("avg", "max") or min(bins.height, bins.width) < 1 or bins.samples < 0 or is_void:
         raise ValueError("its mode must be avg or max, and its images and results must not be empty")
     wide = x.dtype.working
     rows = _taps(regions, 1, x.shape[2], bins.height, bins, wide, f"{name}_rows")

@@ -183,7 +183,8 @@ def pad(
     if not len(before) == len(after) == len(x.shape):
         raise ValueError(f"{x.name} has {len(x.shape)} dimensions; padding {list(before)}, {list(after)} does not fit")
     shape = [sizes.whole(low + size + high) for low, size, high in zip(before, x.shape, after)]
-    if any(sizes.most(extent) < 0 for extent in shape) or (mode != "constant" and not x.size and all(shape)):
+    lacks_edge = mode != "constant" and all(shape) and any(is_empty(n) for n, m in zip(x.shape, shape) if n != m)
+    if any(sizes.most(extent) < 0 for extent in shape) or lacks_edge:
         raise ValueError(f"shape {x.shape} cannot be padded by {list(before)}, {list(after)}")
 
     def element(*at: Expr) -> Expr:

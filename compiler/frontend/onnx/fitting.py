@@ -97,7 +97,5 @@ def conditions(workloads: Sequence[Workload]) -> list[Finding]:
                 fix = Fix("Let one follow from the other", {"dim": f"{name}={formula.text(how)}"})
                 advice = "A dimension that follows from others needs no range, and fewer versions are built."
                 return [finding(Code.LIMIT, message, advice, severity="note", fix=fix)]
-    advice = (
-        "If other sizes should work, the exporter wrote one into the model: export it again with that axis dynamic."
-    )
+    advice = "If your runs keep to that, nothing needs to change. Otherwise see whether the export fixed a size."
     return [finding(Code.LIMIT, message, advice, severity="note")]

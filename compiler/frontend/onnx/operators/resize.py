@@ -14,11 +14,12 @@ from compiler.frontend.onnx.operators.stretches import Stretch, mapping, place, 
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import FLOAT32, INDEX, DType
 from compiler.ir.expr import Expr
-from compiler.ir.sizes import Size, expression, falls_short, maximum, most
+from compiler.ir.sizes import Size, expression, falls_short, least, maximum, most
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.along import along
 from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.reduce import reduce
+from compiler.ops.shape import is_empty
 
 MAX_TABLE = 1 << 24
 UNROLLED_TAPS = 4
@@ -46,7 +47,11 @@ def resize(node: Node, x: Tensor, *_: Tensor | None) -> Tensor:
             continue
         if max(most(s.before), most(s.after)) > MAX_TABLE:
             raise TooLarge(f"it resizes an axis of over {MAX_TABLE:,} elements")
-        if falls_short(s.after, 0) or (s.after and not s.before) or not (isinstance(s.factor, tuple) or s.scale >= 0):
+        if (
+            falls_short(s.after, 0)
+            or (least(s.after) and is_empty(s.before))
+            or not (isinstance(s.factor, tuple) or s.scale >= 0)
+        ):
             raise ValueError(f"{s.before} elements cannot be resized to {s.after}")
         table = places(node, s)
         if mapping(node) == "tf_crop_and_resize":
