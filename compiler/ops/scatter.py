@@ -4,11 +4,15 @@
 or 1 where whole slices go to one place. Of several updates to one place, the last stays.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import INDEX, INT32, INT64
-from compiler.ir.expr import Expr
+from compiler.ir.expr import ZERO, Expr
+from compiler.ir.sizes import most
 from compiler.ir.tensor import Tensor, compute, constant
 from compiler.ops.along import along
 from compiler.ops.elementwise import broadcast_index
@@ -52,6 +56,36 @@ def scatter_known(data: Tensor, places: np.ndarray, updates: Tensor, axis: int, 
     grid = np.indices(places.shape, sparse=True)
     np.maximum.at(last, along(grid, axis, places), grid[axis].astype(np.int32))
     return _replace(data, constant(last.take(range(extent), axis), f"{name}_source"), updates, axis, name)
+
+
+@dataclass(frozen=True)
+class Run:
+    """The places along one axis of the data. They follow an axis of the updates; with None there is one."""
+
+    start: int
+    step: int
+    axis: int | None
+
+
+def scatter_runs(data: Tensor, runs: Sequence[Run], updates: Tensor, reduction: str, name: str) -> Tensor:
+    """To a slice of the leading axes, in linear time. The updates end in the data's other axes."""
+    if reduction != "none" and reduction not in REDUCTIONS:
+        raise ValueError(f"{reduction!r} is not a reduction")
+
+    def element(*at: Expr) -> Expr:
+        source: list[Expr] = [ZERO] * (len(updates.shape) - len(data.shape) + len(runs))
+        inside = []
+        for i, extent, run in zip(at, data.shape, runs):
+            count, offset = 1 if run.axis is None else updates.shape[run.axis], i - run.start
+            inside += [offset >= 0, arith.equal(offset % run.step, 0)]
+            inside += [offset < count * run.step] * (most(extent - run.start - count * run.step) > 0)
+            if run.axis is not None:
+                source[run.axis] = offset // run.step
+        value = updates[(*source, *at[len(runs) :])]
+        value = value if reduction == "none" else arith.apply(REDUCTIONS[reduction][1], data[at], value)
+        return arith.select(arith.all_of(*inside), value, data[at])
+
+    return compute(data.shape, element, name)
 
 
 def _replace(data: Tensor, sources: Tensor, updates: Tensor, axis: int, name: str) -> Tensor:

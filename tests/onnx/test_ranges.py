@@ -5,6 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+from compiler.ir.expr import Reduce
+from compiler.ir.rewrite import nodes
+from compiler.ir.tensor import topological
 from tests.onnx import ranged
 from tests.onnx.models import assert_close, expected, model, normal, read
 
@@ -79,6 +82,26 @@ def test_operators_along_a_range_need_no_split(body):
     numbers = {"zero": ints(0), "one": ints(1), "four": ints(4), "axis": np.int64(1)}
     proto = model("(float[2,n] x) => (y) {" + body.replace("'", '"') + "}", 19, **numbers)
     assert len(compare(proto, n=(3, 4, 10, 29, 30)).workloads) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "start", "step", "reduction", "is_linear"),
+    [
+        ([0, 1, 2], 0, 1, "none", True),
+        ([0, 2], 1, 2, "add", True),
+        ([-1], 2, 3, "none", True),
+        ([2, 0], 0, 1, "none", False),
+    ],
+)
+def test_an_assignment_to_a_slice_takes_linear_time(rows, start, step, reduction, is_linear):
+    text = f"""s = Shape(x)  n = Gather(s, one)  columns = Range(start, n, step)  both = Add(rows, columns)
+        z = Shape(both)  a = Expand(rows, z)  b = Expand(columns, z)  c = Unsqueeze(a, last)  d = Unsqueeze(b, last)
+        grid = Concat<axis=-1>(c, d)  old = GatherND(x, grid)  new = Exp(old)
+        y = ScatterND<reduction="{reduction}">(x, grid, new)"""
+    numbers = {"one": np.int64(1), "start": np.int64(start), "step": np.int64(step), "last": ints(-1)}
+    reading = compare(model(f"(float[3,n,2] x) => (y) {{ {text} }}", rows=ints(*rows)[:, None], **numbers), n=(3, 4, 9))
+    bodies = [x.body for x in topological(reading.workloads[0].outputs) if x.body is not None]
+    assert any(isinstance(node, Reduce) for node in nodes(*bodies)) != is_linear
 
 
 RESIZES = [

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from compiler.frontend.onnx.grids import runs_of
 from compiler.frontend.onnx.node import Node, converts
 from compiler.frontend.onnx.operators.shape import KNOWN
 from compiler.ir import arith
@@ -14,7 +15,7 @@ from compiler.ir.tensor import Tensor, compute
 from compiler.ops import shape as ops
 from compiler.ops.along import along
 from compiler.ops.elementwise import elementwise
-from compiler.ops.scatter import scatter, scatter_known
+from compiler.ops.scatter import scatter, scatter_known, scatter_runs
 from compiler.ops.shape import normal_axis, safe_index
 
 SCATTER_COST = "with indices from data, its time is the number of updates times the number of places they may go"
@@ -113,6 +114,8 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
         raise ValueError(f"the updates must have the shape {[*outer, *inner]}")
     if not updates.size:
         return x
+    if any(isinstance(t.size, Size) for t in (x, indices)) and (runs := runs_of(indices, extents)) is not None:
+        return scatter_runs(x, runs, updates, node["reduction"] or "none", node.name)
     rows = ops.reshape(indices, (math.prod(outer), depth), node.name)
 
     def place(row: Expr, _: Expr) -> Expr:
