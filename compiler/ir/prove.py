@@ -108,16 +108,25 @@ def _at_most(index: Expr, limit: int, facts: tuple[Expr, ...]) -> Verdict:
     (free, *known), sizes = opened([index, *facts])
     verdict = _search(free, limit, known)
     # Sizes multiply the points to enumerate, and often the facts say enough without them.
-    if verdict is UNDECIDED and sizes and _search(index, limit, _at_any_size(facts)) is PROVED:
+    if verdict is UNDECIDED and sizes and _holds_at_any_size(index, limit, facts):
         return PROVED
     return verdict
 
 
-def _at_any_size(facts: Sequence[Expr]) -> list[Expr]:
-    """What follows from the facts, whatever the run-time sizes are."""
+def _holds_at_any_size(index: Expr, limit: int, facts: Sequence[Expr]) -> bool:
+    """With a variable for each digit in a run-time radix, and only what follows from the facts at every size."""
+    digits: dict[Expr, Expr] = {}
+    for node in nodes(index, *facts):
+        match node:
+            case Op("floormod", (_, part)) | Op("min", (part, Const())) if (
+                node.dtype is INDEX and node.lo == 0 and node.vars and sizes_in(part)
+            ):
+                digits[node] = Var(f"digit{len(digits)}", node.hi + 1, uid=1)
+    index, *facts = (replace(root, digits) for root in (index, *facts))
     slacks = [slack for fact in facts if sizes_in(fact) for slack in _consequences(fact)[0]]
     moving = [linear(term for term in parts(slack)[0] if is_static(term[0])) for slack in slacks]
-    return [*filter(is_static, facts), *[own + (slack - own).hi >= 0 for own, slack in zip(moving, slacks)]]
+    known = [*filter(is_static, facts), *[own + (slack - own).hi >= 0 for own, slack in zip(moving, slacks)]]
+    return _search(index, limit, known) is PROVED
 
 
 def _digits_apart(index: Expr, facts: Sequence[Expr]) -> tuple[Expr, Sequence[Expr]]:

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from compiler import codegen, graph, link, reference, runtime, schedule
+from compiler.findings import errors
 from compiler.ir.rewrite import sizes_in
 from compiler.ir.unfused import parts_of
 from compiler.measure import limits
@@ -97,8 +98,7 @@ def check(kernel, records, target, device, shares=(1, 0.37, 0)):
     trials = [_trial(kernel, share) for share in shares] if records else []
     for record in records:
         program = schedule.lower(kernel, record, target)
-        checks = {check.name: check.status for check in verify(program, target, quick=True).checks}
-        assert "failed" not in checks.values() and checks["bounds"] == "passed", (record, checks)
+        assert not errors(verify(program, target, quick=True).findings), record
         binary = link.assemble(codegen.emit(program, target), device.target)
         with runtime.KernelTimer(device, kernel, trials[0][0]) as timer, timer.load(program, binary) as candidate:
             for share, (inputs, expected) in zip(shares, trials):

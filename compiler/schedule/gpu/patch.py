@@ -310,11 +310,11 @@ class _Block:
 
     def _read(self, to: Buffer, step: int, tile: Expr) -> None:
         """The four members of a group take four quads of one pixel's window."""
-        builder, found, sides = self.builder, self.found, self.shape.patch
+        builder, found, held = self.builder, self.found, self.shape.patch
         numbers = range(4 * step, min(4 * step + 4, prod(found.window)))
-        taps = [flatten(unflatten(as_index(number), found.window), sides) for number in numbers]
+        taps = [flatten(unflatten(as_index(number), found.window), held) for number in numbers]
         row, column = self._pixel(tile, self.group)
-        place = flatten([row * found.down.stride, column * found.across.stride], sides[1:]) + taps[0] + self.member
+        place = flatten([row * found.down.stride, column * found.across.stride], held[1:]) + taps[0] + self.member
         for member, (before, tap) in enumerate(pairwise(taps), 1):  # a sum of jumps, which needs no true division
             place += (self.member + 4 - member) // 4 * (tap - before - 1)
         with builder.either(self.member < len(taps)) as sides:

@@ -5,22 +5,24 @@ A launch has the same grid at every size. Tiles in use are numbered densely, so 
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import reduce
 from math import prod
-from typing import NamedTuple
 
 from compiler.ir import arith, intrinsics
 from compiler.ir.builder import Builder
 from compiler.ir.expr import TRUE, Const, Expr, Var
 from compiler.ir.index import as_index, flatten, unflatten, volume
 from compiler.ir.loop import Loop
+from compiler.ir.rewrite import replace, sizes_in
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 _BLOCKS_A_CORE = 16  # each takes about 0.1 microseconds to start, even if it then has nothing to do
 
 
-class Extent(NamedTuple):
+@dataclass(frozen=True)
+class Extent:
     count: int
     used: Expr
 
@@ -53,7 +55,8 @@ def _joined(nest: Sequence[Extent]) -> Extent:
     return Extent(prod(one.count for one in nest), arith.maximum(last + 1, 0))
 
 
-class Tiled(NamedTuple):
+@dataclass(frozen=True)
+class Tiled:
     """Tiles of `size` points of a flattened nest."""
 
     nest: Sequence[Extent] = ()
@@ -119,9 +122,23 @@ class Walk:
                 conditions.append((first < period.used) | (first + nest.size > period.count))
         return arith.all_of(*conditions)
 
+    def share(self, height: float, skips_gaps: bool = True) -> float:
+        """About what part of the tiles is taken, with each size this far up its range, in proportion."""
+        share = _at_height(self.used, height) / max(self.count, 1)
+        for nest in self.nests if skips_gaps else ():
+            share *= prod(min((_at_height(gap.used, height) + nest.size - 1) / gap.count, 1) for gap in nest.gaps)
+        return share
+
     def turns(self, block: Expr, blocks: int) -> Expr:
         """How many tiles in use one of so many blocks takes."""
         return (self.used + blocks - 1 - block) // blocks
+
+
+def _at_height(value: Expr, height: float) -> int:
+    sizes: dict[Expr, Expr] = {
+        size: as_index(round(max(size.lo, 1) ** (1 - height) * size.hi**height)) for size in sizes_in(value)
+    }
+    return replace(value, sizes).hi
 
 
 def await_inputs(builder: Builder, target: Target) -> None:

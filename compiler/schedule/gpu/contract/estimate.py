@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from math import ceil
+from statistics import geometric_mean
 
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16, INDEX
@@ -21,13 +23,18 @@ from compiler.targets import Target
 
 
 def estimate(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
-    main = (_wgmma if tiling.instruction == "wgmma" else _pipelined)(problem, target, tiling)
+    model, kernel = _wgmma if tiling.instruction == "wgmma" else _pipelined, problem.contraction.kernel
+    main = model(problem, target, tiling, tiling.tiles(problem), kernel.traffic)
     if main is cost.IMPOSSIBLE or tiling.tiles(problem) > target.max_grid[0]:
         return cost.IMPOSSIBLE
     batch, m, n, k = problem.sizes
-    # Persistent blocks cannot step over the unused tiles that lie between those in use.
-    if tiling.instruction == "wgmma" and problem.contraction.kernel.limits:
-        main = replace(main, seconds=main.seconds * (1 + 0.5 * any(nest.gaps for nest in tiling.walk(problem).nests)))
+    if kernel.limits:
+        # Large tiles, which are best at the capacity, leave most cores idle at the least sizes.
+        smaller = [
+            model(problem, target, tiling, ceil(tiles * tiling.tiles(problem)), points * kernel.traffic).seconds * scale
+            for tiles, points, scale in _smaller_sizes(problem, target, _only_blocks(tiling))
+        ]
+        main = replace(main, seconds=geometric_mean([main.seconds, *smaller]))
     extra = finishing_seconds(target, tiling.split, batch * m * n * problem.contraction.dtype.bytes)
     if tiling.repacked:
         copied = [matrix for name, matrix in zip("ab", (problem.a, problem.b)) if name in tiling.repacked]
@@ -38,6 +45,26 @@ def estimate(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     padded = tiling.tiles(problem) * tiling.block_m * tiling.block_n * tiling.block_k * tiling.steps(problem)
     features = {**main.features, "extra_us": 1e6 * extra, "padding": padded / (batch * m * n * k)}
     return Estimate(main.seconds + extra, features)
+
+
+def _only_blocks(tiling: Tiling) -> Tiling:
+    return Tiling(tiling.instruction, tiling.block_m, tiling.block_n, 1, 1, 1, 1, 1, 1, "", "")
+
+
+@lru_cache(maxsize=1024)
+def _smaller_sizes(problem: Problem, target: Target, tiling: Tiling) -> list[tuple[float, float, float]]:
+    """At some run-time sizes: the shares of the tiles and of the points in use, and how much faster a good run is.
+
+    That factor keeps the estimate comparable with other families', which are of the capacity.
+    """
+    kernel, tiles = problem.contraction.kernel, tiling.walk(problem)
+    points = tiling._replace(block_m=1, block_n=1).walk(problem)
+    cores = problem.matrix_instruction("mma", target)
+    arithmetic = kernel.flops / (target.gflops * 1e9 * (cores.speedup_on(target) if cores else 1))
+    whole, least = 1.5 * max(arithmetic, cost.memory_seconds(target, kernel.traffic)), 6 * cost.LAUNCH
+    # Persistent blocks cannot step over the unused tiles that lie between those in use.
+    shares = [(tiles.share(height, tiling.instruction != "wgmma"), points.share(height)) for height in (0.15, 0.55)]
+    return [(max(some, 1e-9), used, (least + whole) / (least + whole * used)) for some, used in shares]
 
 
 def _fetch_cost(matrix: Matrix, feed: Feed, threads: int) -> tuple[float, float, float]:
@@ -58,7 +85,7 @@ def _fetch_cost(matrix: Matrix, feed: Feed, threads: int) -> tuple[float, float,
     return issued, size / 128 * passes, size * scatter**0.5 * max(cost.SECTOR / run, 1)
 
 
-def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
+def _pipelined(problem: Problem, target: Target, tiling: Tiling, tiles: int, traffic: float) -> Estimate:
     a, b = feeds(problem, target, tiling)
     needs, threads = footprint(problem, target, tiling, a, b), tiling.threads
     if needs.shared > target.shared_bytes or needs.registers > min(272, target.registers_per_core // threads):
@@ -84,7 +111,7 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
         )
         cycles += threads / 32 * depth * edges * a.dtype.bytes / 128
 
-    per_core = ceil_div(tiling.tiles(problem), target.cores)
+    per_core = ceil_div(tiles, target.cores)
     resident = min(cost.resident_blocks(target, threads, needs.registers, needs.shared), per_core)
     warps = resident * threads / 32
     # With few warps to each of a core's four schedulers, nothing covers the wait for a result or at a barrier.
@@ -101,7 +128,7 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     starting = resident * min(max(tiling.stages - 1, 1), steps) * pipes[2] * 0.5 + issued / threads * 0.2e-9
     seconds = waves * (steps * step + resident * storing + starting + 1.5 * cost.LATENCY)
     seconds *= 1 + 0.1 * (needs.registers > 232)
-    memory = cost.memory_seconds(target, problem.contraction.kernel.traffic)
+    memory = cost.memory_seconds(target, traffic)
     features = {
         "blocks": tiling.tiles(problem),
         "threads": threads,
@@ -129,9 +156,9 @@ def _epilogue(kernel: Kernel, target: Target) -> float:
     return max(issued, 8 * sum(node.op in arith.ROUGH for node in operations))
 
 
-def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
+def _wgmma(problem: Problem, target: Target, tiling: Tiling, tiles: int, traffic: float) -> Estimate:
     rate, steps, groups = cost.instruction_rate(target), tiling.steps(problem), Groups(problem, tiling)
-    area, per_core = tiling.block_m * tiling.block_n, ceil_div(tiling.tiles(problem), target.cores)
+    area, per_core = tiling.block_m * tiling.block_n, ceil_div(tiles, target.cores)
     instruction, kernel = tiling.matrix_instruction(problem, target), problem.contraction.kernel
     # An instruction reads all of a however narrow it is, and one group alone leaves gaps between its own.
     columns = (14.0 + 0.97 * groups.width) * (1.15 if tiling.block_m * tiling.resident == instruction.m else 1)
@@ -151,7 +178,7 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     looping = steps * (max(multiplying, fetching, waiting) + 0.025 * min(multiplying, fetching))
     each = max(looping, storing) + 0.1 * min(looping, storing) if tiling.teams > 1 else looping + storing
     seconds = (per_core - 1) * each + looping + storing + (5.2 + (tiling.split > 1)) * cost.LATENCY
-    memory = cost.memory_seconds(target, kernel.traffic)
+    memory = cost.memory_seconds(target, traffic)
     features = {
         "blocks": tiling.tiles(problem),
         "threads": groups.threads,

@@ -134,8 +134,10 @@ class Block:
     def _stage(self, norm: row.Emitter | None) -> None:
         builder, problem, threads = self.builder, self.problem, self.plan.threads
         if norm:
-            for number in (first + norm.team.group for first in range(0, self.rows, norm.team.groups)):
-                norm.run(bind(norm.kernel.axes, arith.minimum(number, self.rows - 1)), number < self.rows)
+            for first in range(0, self.rows, norm.team.groups):
+                number, may_branch = first + norm.team.group, first > 0 and self.target.kind == "cuda"
+                with builder.when(first < problem.rows_used if may_branch else TRUE):
+                    norm.run(bind(norm.kernel.axes, arith.minimum(number, self.rows - 1)), number < self.rows)
         # A norm leaves only the zeros after its rows.
         start, width = (problem.k.extent, 1) if norm else (0, self.vector)
         runs = (problem.steps * QUAD * self.vector - start) // width
@@ -161,7 +163,10 @@ class Block:
 
     def _multiply(self, sums: Sequence[Buffer], step: Expr, slot: Expr) -> None:
         builder, tiles = self.builder, self.plan.tiles
-        with builder.loop("row", self.rows, Loop.UNROLL) as number:
+        with (
+            builder.loop("row", self.rows, Loop.UNROLL) as number,
+            builder.when(number // 4 * 4 < self.problem.rows_used),
+        ):
             run = self._fetch_row(number, step)
             with (
                 builder.loop("lane", self.vector, Loop.UNROLL) as lane,

@@ -17,6 +17,7 @@ from compiler.ir.unfused import parts_of
 from compiler.schedule.contraction import Contraction, recognise
 from compiler.schedule.gpu import accumulation, row
 from compiler.schedule.gpu.access import step_of
+from compiler.schedule.gpu.walk import span
 from compiler.schedule.rough import with_rough_maths
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -38,6 +39,7 @@ class Problem:
     weights: tuple[Expr, ...]
     results: tuple[Var, ...]
     writes: tuple[Write, ...]
+    rows_used: Expr  # at the run-time sizes
 
     @property
     def is_packed(self) -> bool:
@@ -85,7 +87,7 @@ def analyse(whole: Kernel | Chain, target: Target) -> Problem | None:
     writes = with_rough_maths(kernel, target).changed(lambda value: substitute(value, point)).writes
     if norm and not _makes(norm, a, m, k, writes):
         return None
-    return Problem(norm, m, n, k, a, tuple(weights), results, writes)
+    return Problem(norm, m, n, k, a, tuple(weights), results, writes, span(first_product.m, kernel.limits))
 
 
 def _of_few_rows(kernel: Kernel) -> Contraction | None:
