@@ -62,3 +62,9 @@ def test_wrong_inputs_are_named():
         prepared.run([])
     with pytest.raises(onnx_backend.Refused, match=r"declares x: float32\[2\]"):
         prepared.run([normal(3)])
+
+
+def test_an_output_whose_size_depends_on_the_data_comes_back_at_its_true_size():
+    prepared = onnx_backend.prepare(model("(float[3] x) => (int64[1,?] at) { at = NonZero(x) }"))
+    for x, positions in (([0, 2, 3], [[1, 2]]), ([0, 0, 0], [[]])):
+        assert prepared.run([np.array(x, np.float32)])["at"].tolist() == positions
