@@ -68,6 +68,6 @@ def _progression(x: Tensor, data: np.ndarray, at: Sequence[Expr]) -> Expr:
     part = np.asarray(data[tuple(i.lo if i.lo == i.hi else slice(None) for i in at)], np.int64)
     first = int(part.flat[0])
     steps = [int(part.take(min(1, n - 1), dim).flat[0]) - first for dim, n in enumerate(part.shape)]
-    if (part != first + sum(grid * step for grid, step in zip(np.indices(part.shape, sparse=True), steps))).any():
+    if any((np.diff(part, axis=dim) != step).any() for dim, step in enumerate(steps)):
         raise _Irregular
     return arith.cast(index.linear(zip([i for i in at if i.lo != i.hi], steps), first), x.dtype)
