@@ -134,3 +134,10 @@ def test_a_recurrent_layer_streams(tmp_path):
     built = tuneyard.load(tmp_path / "build")
     parts = [built.run({"x": part})["y"] for part in np.split(x, [2, 6])]
     assert_close([np.concatenate(parts)], expected(proto, x=x, h=np.zeros((1, 1, 4), np.float32))[:1])
+
+
+@pytest.mark.parametrize(("target", "flags"), [("cpu", [{"up": False}, {"up": True}]), ("h100", [None])])
+def test_a_flag_picks_a_branch_unless_the_run_could_join_a_cuda_graph(target, flags):
+    proto = model("""(float[4] x, bool up) => (float[4] y) {
+        y = If<then_branch = a () => (float[4] p) { p = Relu(x) }, else_branch = b () => (float[4] q) { q = Neg(x) }>(up) }""")
+    assert [one.sizing and one.sizing.flags for one in read(proto, target=target).workloads] == flags

@@ -32,6 +32,7 @@ class Constants:
     consulted: set[str] = field(default_factory=set)
     flags: Mapping[str, bool] | None = None  # the values of the inputs that a rung is for; None outside a ladder
     state: Container[str] = ()  # the names of the inputs that the context keeps
+    capturable: bool = False  # a run may join a caller's CUDA graph, where the host cannot read a flag
     _shared: dict[str, Tensor] = field(default_factory=dict)
     _formulas: WeakSet[Tensor] = field(default_factory=WeakSet)
 

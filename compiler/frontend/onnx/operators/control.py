@@ -4,9 +4,10 @@ Where the number of steps varies, the most are written out, and results are take
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
+from compiler.frontend.ladder import NeedsFlag
 from compiler.frontend.onnx.node import Node, TooLarge, Unsupported, converts
 from compiler.frontend.onnx.operators.shape import scalar
 from compiler.ir import arith, sizes
@@ -93,9 +94,17 @@ def stack(parts: Sequence[Tensor], axis: int, name: str) -> Tensor:
 
 @converts("If", limits="unless shapes or an input of one bool decide it, both branches run and must give equal ranks")
 def branch(node: Node, condition: Tensor) -> list[Tensor]:
-    if (taken := node.constants.condition(condition)) is None:
+    try:
+        taken = node.constants.condition(condition)
+    except NeedsFlag:
+        with suppress(Unsupported, ValueError):
+            pairs = _both(node) if node.constants.capturable else []
+            if pairs and all(a.shape == b.shape for a, b in pairs):
+                return _either(scalar(condition), pairs, node.name)
+        raise
+    if taken is None:
         try:
-            pairs = list(zip(node.run(node["then_branch"], []), node.run(node["else_branch"], []), strict=True))
+            pairs = _both(node)
             if any(len(a.shape) != len(b.shape) for a, b in pairs):
                 raise Unsupported("its condition depends on the data, and its branches give different ranks")
         except (Unsupported, ValueError):
@@ -107,6 +116,10 @@ def branch(node: Node, condition: Tensor) -> list[Tensor]:
                 return _either(scalar(condition), pairs, node.name)
         taken = bool(known.item())
     return node.run(node["then_branch" if taken else "else_branch"], [])
+
+
+def _both(node: Node) -> list[tuple[Tensor, Tensor]]:
+    return list(zip(node.run(node["then_branch"], []), node.run(node["else_branch"], []), strict=True))
 
 
 def _either(condition: Expr, pairs: Sequence[tuple[Tensor, Tensor]], name: str) -> list[Tensor]:
