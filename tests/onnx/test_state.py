@@ -139,5 +139,6 @@ def test_a_recurrent_layer_streams(tmp_path):
 @pytest.mark.parametrize(("target", "flags"), [("cpu", [{"up": False}, {"up": True}]), ("h100", [None])])
 def test_a_flag_picks_a_branch_unless_the_run_could_join_a_cuda_graph(target, flags):
     proto = model("""(float[4] x, bool up) => (float[4] y) {
-        y = If<then_branch = a () => (float[4] p) { p = Relu(x) }, else_branch = b () => (float[4] q) { q = Neg(x) }>(up) }""")
+        y = If<then_branch = a () => (float[4] p) { p = Relu(x) },
+               else_branch = b () => (float[4] q) { q = Neg(x) }>(up) }""")
     assert [one.sizing and one.sizing.flags for one in read(proto, target=target).workloads] == flags
