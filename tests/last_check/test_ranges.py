@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from compiler import pipeline
+from compiler.frontend.onnx.files import load
+from compiler.frontend.onnx.peer import Peer, PeerError
 from compiler.last_check import itinerary, thresholds
 from compiler.last_check.cases import Case, Expected
 from compiler.link.shipped.model import Model
 from compiler.measure import answers, rungs
 from compiler.options import parse
+from tests.last_check.test_settling import plant
 from tests.onnx.models import normal
 
 f32 = np.float32
@@ -145,8 +148,6 @@ def test_a_lost_row_is_refused(build, save, monkeypatch):
     [(1e-7, [0, 3, 4, 5], True), (1e-7, [0, 5], False), (1e-7, [5, 4, 3, 1, 0], False), (0.1, [0, 3, 4, 5], False)],
 )
 def test_only_what_rounding_explains_may_differ_at_a_threshold(save, score, rows, passes):
-    from compiler.frontend.onnx.files import load
-
     x = normal(6, 4)
     x[:, 0] = [1, score, -1, 2, 3, 4]
     model = load(save(PICKED, w=np.eye(4, dtype=f32)[0], least=f32(0)))
@@ -157,8 +158,6 @@ def test_only_what_rounding_explains_may_differ_at_a_threshold(save, score, rows
 
 @pytest.mark.parametrize(("swapped", "passes"), [([1, 0, 2], True), ([0, 1, 1], False)])
 def test_rows_whose_scores_nearly_tie_may_change_places_after_a_top_k(save, swapped, passes):
-    from compiler.frontend.onnx.files import load
-
     text = "(float[6,4] x) => (float[3,4] y) { s = MatMul(x, w)  best, at = TopK(s, k)  y = Gather(x, at) }"
     x = normal(6, 4)
     x[:, 0] = [3.0000002, 3, 2, 1, 0, -1]
@@ -174,3 +173,24 @@ def test_samples_keep_what_float16_would_damage_over_a_range(build, save, tmp_pa
     options = replace(parse({"dim": "n=2..9", "precision": "fp16", "target": "avx2"}), samples=(tmp_path / "loud.npz",))
     prepared = pipeline.prepare(save(text, w=normal(32, 32)), options, pipeline.resolve_target(options)[0])
     assert prepared.ok and "r" in prepared.options.keep_fp32
+
+
+def test_a_fault_in_an_operator_is_traced_to_its_node(build, save, monkeypatch):
+    plant(monkeypatch, "Exp")
+    report = build(save(POOLED, one=ONE), dim="b=2\nn=3..20")
+    assert not report.ok and report.comparisons[-1].first_difference.startswith("Exp")
+
+
+@pytest.mark.parametrize("longest", [0, 5])
+def test_sizes_that_onnx_runtime_refuses_are_named_and_numpy_stands_in_for_all(build, save, monkeypatch, longest):
+    def refusing(peer, inputs, run=Peer.run):
+        if inputs["x"].shape[1] > longest:
+            raise PeerError("too long")
+        return run(peer, inputs)
+
+    monkeypatch.setattr(Peer, "run", refusing)
+    report = build(save(CACHED, one=ONE), dim="new=2..7\npast=0..9", state="past_*=present_*")
+    (found,) = report.findings
+    assert report.ok and report.ran and found.severity == "warning" and "too long" in found.message
+    assert report.comparisons[0].reference == ("ONNX Runtime" if longest else "NumPy")
+    assert ("new=7" in found.message) == bool(longest)
