@@ -129,7 +129,7 @@ class _Substitution:
 
     def _unmasked(self, source: Expr, part: Kernel, axes: Sequence[Var]) -> Expr:
         """Within the run-time number of keys."""
-        keys = part.limit(axes[0]) * volume(axes[1:])
+        keys = part.limit(axes[0]) * volume(axes[1:]) if axes else arith.lift(1)
         self.keys.add(keys)
         return source if isinstance(keys, Const) else replace(source, {self.key < keys: TRUE})
 

@@ -26,8 +26,9 @@ def test_random_parts_of_results_match_onnx_runtime():
     assert all(run_graph_draw(seed, "cpu", "parts") for seed in range(6))
 
 
-@pytest.mark.parametrize(("kind", "seeds"), [("cpu", [2, 8, 15]), ("opencl", [6])])
+@pytest.mark.parametrize(("kind", "seeds"), [("cpu", [2, 8, 15, 537]), ("opencl", [6])])
 def test_random_graphs_with_ranges_match_onnx_runtime_at_several_sizes(kind, seeds):
+    """Seed 537 attends to a single key in one rung, so that its softmax has no axis."""
     require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
     assert all(run_graph_draw(seed, kind, "ranges") for seed in seeds)
 
