@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from math import gcd, prod
 from typing import TYPE_CHECKING, Any
 
@@ -38,11 +39,11 @@ class Undecided(Exception):
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
-        """If it follows from one size: the first and last of each stretch of that size over which it does not change."""
+        """If it follows from one size: the first and last of each stretch of that size where it is constant."""
         if len(leaves := sizes_in(self.value)) != 1 or (table := _table(self.value)) is None:
             return []
         starts = [0, *(np.flatnonzero(table[1:] != table[:-1]) + 1).tolist(), len(table)]
-        return [(leaves[0].lo + start, leaves[0].lo + stop - 1) for start, stop in zip(starts, starts[1:])]
+        return [(leaves[0].lo + start, leaves[0].lo + stop - 1) for start, stop in pairwise(starts)]
 
 
 def _arithmetic(op: str, reflected: bool = False) -> Callable[["Size", Any], Any]:

@@ -7,4 +7,14 @@ from compiler.reference.kernels import at_sizes, extents, run_kernel, sample_ker
 from compiler.reference.simulation import keeps_contents, simulate, simulated
 from compiler.reference.tensors import evaluate, sample_tensor
 
-__all__ = ["at_sizes", "evaluate", "extents", "keeps_contents", "run_kernel", "sample_kernel", "sample_tensor", "simulate", "simulated"]
+__all__ = [
+    "at_sizes",
+    "evaluate",
+    "extents",
+    "keeps_contents",
+    "run_kernel",
+    "sample_kernel",
+    "sample_tensor",
+    "simulate",
+    "simulated",
+]
