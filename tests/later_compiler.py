@@ -26,7 +26,7 @@ def rehash(monkeypatch):
 def stop_fusing(monkeypatch):
     """Every computed tensor gets a kernel of its own."""
 
-    def every_tensor(outputs):
+    def every_tensor(outputs, _points):
         return [tensor for tensor in topological(outputs) if tensor.body is not None]
 
     monkeypatch.setattr(graph.assemble, "stored_tensors", every_tensor)

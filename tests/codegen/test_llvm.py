@@ -65,7 +65,7 @@ def every_operation(dtype):
     def values_at(i):
         values = [arith.select(arith.equal(x[i], y[i]), x[0], y[i])]
         composite = {"floordiv", "floormod"} if dtype.is_float else set()
-        for op in sorted(arith.OPERATIONS.keys() - {"select", "cast", "bitcast"} - composite):
+        for op in sorted(arith.OPERATIONS.keys() - {"select", "size", "cast", "bitcast"} - composite):
             operands = [x[i]] if op in UNARY else [x[i], y[i], x[i]] if op == "fma" else [x[i], y[i]]
             try:
                 values.append(arith.apply(op, *operands))

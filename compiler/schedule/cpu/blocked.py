@@ -207,6 +207,8 @@ class _Unit:
         step = arith.select(depth < self.k_blocks - 1, (depth + 1) * tiling.steps, as_index(tiling.block_n * total))
         following = self._panel_place(self.right, depth, tiles[1], step)
         first = following + ((turn - depth) * iterations + iteration) * share
+        if self.rows.varies:  # A lone tile streams its own weights at the full rate, and is only slowed by these.
+            first = arith.select(as_index(self.rows.count) > tiling.rows, first, 0)
         for offset in range(0, share, costs.CACHE_LINE // self.dtype.bytes):
             loops.prefetch(self.b, packed, first + offset)
 

@@ -11,7 +11,7 @@ from compiler.ir import arith
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32, INT32
-from compiler.ir.expr import ZERO, Const, Expr
+from compiler.ir.expr import TRUE, ZERO, Const, Expr
 from compiler.ir.index import as_index, stride
 from compiler.ir.loop import Launch, Loop
 from compiler.ir.rewrite import loads, substitute
@@ -49,8 +49,12 @@ class AttentionTiling:
         return ceil_div(self.attention.sizes[1], self.width)
 
     @property
+    def queries_in_use(self) -> Count:
+        return InUse.of(self.attention.queries, self.attention.limit).with_gaps.count
+
+    @property
     def tiles_in_use(self) -> Count:
-        return pieces(InUse.of(self.attention.queries, self.attention.limit).with_gaps.count, self.width)
+        return pieces(self.queries_in_use, self.width)
 
     @property
     def span(self) -> int:
@@ -140,10 +144,14 @@ class _Unit:
             self._finish(tile)
 
     def _tiles(self) -> Iterator["_Queries"]:
-        tiling = self.tiling
+        """Where the number of queries varies, a last tile that is at most half full is half as wide."""
+        tiling, used = self.tiling, self.tiling.queries_in_use
         with loops.block(self.b, "tile", self.block, tiling.block_q, tiling.tiles_in_use) as which:
             for start, count in loops.tiles(self.b, which, tiling.width, self.count):
-                yield _Queries(tiling, which - self.block * tiling.block_q, start, count)
+                half = 0 if isinstance(used, int) else count // 2 // tiling.lanes * tiling.lanes
+                with self.b.either(used - start > half if half else TRUE) as sides:
+                    for is_full in sides:
+                        yield _Queries(tiling, which - self.block * tiling.block_q, start, count if is_full else half)
 
     def _at(self, value: Expr, query: Expr, **others: Expr) -> Expr:
         """Lanes past the last query repeat it."""

@@ -109,6 +109,11 @@ def shapes(target: Target, m: int, n: int, dtype: DType, count: int) -> list[tup
 
 
 def shared_shape(target: Target, m: int, n: int, dtype: DType) -> tuple[int, int]:
-    """For weights that products of other heights use too: the best for many rows, cut to these."""
-    ((rows, vectors),) = shapes(target, _MANY_ROWS, n, dtype, 1)
+    """For weights that products of other heights use too: the best for many rows, cut to these.
+
+    Of equally good ones it is the tallest, since few rows then pass over the weights least often.
+    """
+    lanes, best = costs.lanes_of(target, [dtype]), shapes(target, _MANY_ROWS, n, dtype, 4)
+    cycles = {shape: sweep_cycles(_MANY_ROWS, n, *shape, lanes) for shape in best}
+    rows, vectors = max(shape for shape in best if cycles[shape] <= 1.001 * cycles[best[0]])
     return min(rows, m), vectors
