@@ -93,7 +93,7 @@ def _resident(pid: int) -> list[int]:
 def tuning_line(name: str, result: Mapping[str, Any]) -> str:
     tasks, seconds = result["report"]["tasks"], result["seconds"]
     trials, failed = (sum(task[count] for task in tasks) for count in ("trials", "failed"))
-    default = sum(task["count"] * (task["default_ms"] or 0) for task in tasks)
+    default = sum(task["calls"][0]["count"] * (task["default_ms"] or 0) for task in tasks)
     best = f"default {default:.4g} ms, best {result['report']['tasks_ms'] or 0:.4g} ms; " if trials else ""
     knobs = f"; {tasks[0]['family']} {json.dumps(tasks[0]['knobs'])}" if len(tasks) == 1 else ""
     return (

@@ -64,7 +64,7 @@ def read(text: str, options: Options) -> Reading:
     reading = replace(readings[0], workloads=tuple(r.workloads[0] for r in readings), findings=tuple(findings))
     if not (options.ranges or options.state):
         return reading
-    planned = ladder.rungs(variants, options.ranges, formulas)
+    planned = ladder.rungs(variants, options.ranges, formulas, options.target)
     return ranges.read(
         reading, planned, options, partial(_read_once, text, tree, options, inputs=[x.name for x in reading.inputs])
     )

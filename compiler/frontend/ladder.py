@@ -11,16 +11,21 @@ from functools import cached_property
 from itertools import permutations, product
 from math import prod
 
-from compiler.findings import Code, Finding, Rejected, finding
+from compiler.findings import Code, Finding, Rejected, UsageError, finding
 from compiler.ir import formula, sizes
 from compiler.ir.dtype import INT32
 from compiler.ir.formula import Formula
 from compiler.ir.rewrite import sizes_in
 from compiler.ir.sizes import Undecided
 from compiler.ir.tensor import Tensor, Workload
+from compiler.targets.profiles import target_kind
 
 MOST_RUNGS = 64
-_MOST_PLANNED, _MOST_PIECES = 8, 16
+_MOST_PIECES = 16
+_MOST_ON_A_CPU, _MOST_ON_A_GPU = (
+    8,
+    12,
+)  # planned rungs. A CPU fits its blocks to the sizes at run time, and a GPU cannot.
 # Where good schedules change: one row, the rows of one matrix instruction, rows that fill a cache, and then a device.
 _STEPS = (1, 16, 128, 2048)
 _ON_SIZES = formula.OPERATIONS | {"min": sizes.minimum, "max": sizes.maximum}
@@ -96,19 +101,30 @@ def sources(names: Iterable[str], formulas: Mapping[str, Formula]) -> list[str]:
 
 
 def rungs(
-    variants: Iterable[Mapping[str, int]], ranges: Mapping[str, Span], formulas: Mapping[str, Formula]
+    variants: Iterable[Mapping[str, int]],
+    ranges: Mapping[str, Span],
+    formulas: Mapping[str, Formula],
+    target: str = "cpu",
 ) -> list[Rung]:
     """For each combination of exact sizes, the smallest rungs first. `ranges` has a batch's dimension first."""
+    most = _MOST_ON_A_CPU if kind_of(target) == "cpu" else _MOST_ON_A_GPU
     # What may be empty is a history, which loops follow without new schedules.
     tops = {name: [top for top in _STEPS if 0 < low <= top and 2 * top < high] for name, (low, high) in ranges.items()}
     for spared in (1, 0):
         for steps in tops.values():
-            while len(steps) > spared and prod(len(each) + 1 for each in tops.values()) > _MOST_PLANNED:
+            while len(steps) > spared and prod(len(each) + 1 for each in tops.values()) > most:
                 steps.pop()
     spans = [
         list(zip([low, *[top + 1 for top in tops[name]]], [*tops[name], high])) for name, (low, high) in ranges.items()
     ]
     return [Rung(fixed, dict(zip(ranges, box)), formulas) for fixed in variants for box in product(*spans)]
+
+
+def kind_of(target: str) -> str:
+    """A wrong target is reported where it is resolved."""
+    with suppress(UsageError):
+        return target_kind(target)
+    return "cpu"
 
 
 def can_split(undecided: Undecided) -> bool:

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from compiler.findings import Code, Rejected, UsageError, errors
+from compiler.findings import Code, Rejected, errors
 from compiler.frontend.bounding import bounded
-from compiler.frontend.ladder import Draft, Rung
+from compiler.frontend.ladder import Draft, Rung, kind_of
 from compiler.frontend.onnx import cut, dimensions, files, fitting, state
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
@@ -19,7 +18,6 @@ from compiler.frontend.reading import Reading, Signature
 from compiler.ir.sizes import Size
 from compiler.ir.tensor import Workload
 from compiler.options import Options
-from compiler.targets.profiles import target_kind
 
 
 def read(path: Path, options: Options) -> Reading:
@@ -62,7 +60,8 @@ def _read(whole: Model, options: Options, constants: Constants) -> Reading:
 
     try:
         kept = state.pairs([x.name for x in interface.inputs], names, options.state)
-        constants = replace(constants, state=kept, capturable=not (kept or interface.ranges) and _is_cuda(options))
+        capturable = not (kept or interface.ranges) and kind_of(options.target) == "cuda"
+        constants = replace(constants, state=kept, capturable=capturable)
         drafts, notes = fitting.climb_renaming(interface, options.formulas, read_rung)
         if errors(notes := notes + state.starts(drafts, kept, interface.inputs, options)):
             raise Rejected(notes)
@@ -72,13 +71,6 @@ def _read(whole: Model, options: Options, constants: Constants) -> Reading:
     notes += fitting.conditions(workloads) + offers
     outputs = tuple(_output(drafts, position, declared) for position, declared in enumerate(summary.outputs))
     return replace(summary, workloads=tuple(workloads), outputs=outputs, findings=tuple(notes))
-
-
-def _is_cuda(options: Options) -> bool:
-    """A wrong target is reported where it is resolved."""
-    with suppress(UsageError):
-        return target_kind(options.target) == "cuda"
-    return False
 
 
 def _summary(model: Model) -> Reading:

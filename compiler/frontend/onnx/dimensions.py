@@ -32,12 +32,13 @@ class Interface:
     findings: tuple[Finding, ...]
     ranges: dict[str, tuple[int, int]]
     formulas: dict[str, Formula]  # each in names that come before it
+    target: str
 
     def variants(self) -> list[Sizes]:
         return [dict(zip(self.sizes, choice)) for choice in itertools.product(*self.sizes.values())]
 
     def rungs(self) -> list[Rung]:
-        return ladder.rungs(self.variants(), self.ranges, self.formulas)
+        return ladder.rungs(self.variants(), self.ranges, self.formulas, self.target)
 
     def guess(self) -> Sizes:
         """Sizes for every dimension, with 1 for those that are still open."""
@@ -101,7 +102,7 @@ def interface(whole: Model, model: Model, options: Options) -> Interface:
     free = ladder.sources(_dimensions(inputs), formulas)
     used = {name: sizes[name] for name in free if name in sizes}
     ranges = {name: options.ranges[name] for name in free if name in options.ranges and name not in sizes}
-    return Interface(tuple(inputs), used, tuple(questions.values()), tuple(findings), ranges, formulas)
+    return Interface(tuple(inputs), used, tuple(questions.values()), tuple(findings), ranges, formulas, options.target)
 
 
 def describe(signature: Signature) -> str:

@@ -37,7 +37,9 @@ def space(chain: Chain, target: Target) -> Iterator[Knobs]:
     shapes = tile.shapes(target, max(columns, 8), count, FLOAT32, 12)
     # At least half of a tile is computed, however few of its queries are in use.
     least = as_index(InUse.of(found.queries, found.limit).count).lo
-    for rows, vectors in [shape for shape in shapes if least == count or shape[1] <= max(2, min(least // lanes // 2, 4))][:5]:
+    for rows, vectors in [
+        shape for shape in shapes if least == count or shape[1] <= max(2, min(least // lanes // 2, 4))
+    ][:5]:
         tiles = ceil_div(count, vectors * lanes)
         for block_q in sorted({tile.even_block(tiles, size) for size in (1, 2, 3, 4, 6, 8, 16)}):
             for block_k in sorted({tile.even_block(ceil_div(keys, rows), size // rows) for size in (64, 136, 256)}):

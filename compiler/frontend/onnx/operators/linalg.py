@@ -4,6 +4,7 @@ from compiler.frontend.onnx.node import Node, converts
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT64
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import all_agree
 from compiler.ir.tensor import Tensor
 from compiler.ops.einsum import einsum
 from compiler.ops.elementwise import broadcast_shapes, elementwise
@@ -23,7 +24,7 @@ def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     terms = [(product, node["alpha"])] + ([(c, node["beta"])] if c is not None and node["beta"] else [])
     if terms == [(product, 1)]:
         return product
-    if broadcast_shapes(*[x.shape for x, _ in terms]) != product.shape:
+    if not all_agree(broadcast_shapes(*[x.shape for x, _ in terms]), product.shape):
         raise ValueError(f"C does not broadcast to the product's shape, {list(product.shape)}")
     is_exact = all(factor == 1 for _, factor in terms)
     wide = a.dtype if is_exact else a.dtype.working if a.dtype.is_float else FLOAT64

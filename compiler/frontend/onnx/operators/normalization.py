@@ -9,7 +9,7 @@ from compiler.ir import arith, tensor
 from compiler.ir.arith import apply
 from compiler.ir.dtype import FLOAT16, FLOAT32, INT32, DType
 from compiler.ir.expr import Expr
-from compiler.ir.sizes import most
+from compiler.ir.sizes import all_agree, most
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import nn
 from compiler.ops.along import along
@@ -54,7 +54,7 @@ def hardmax(node: Node, x: Tensor) -> Tensor:
 def affine(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: DType, name: str) -> Tensor:
     """`x * scale + shift` in the type of `x`, rounded to `dtype`."""
     operands = [x, scale] if shift is None else [x, scale, shift]
-    if broadcast_shapes(*[operand.shape for operand in operands]) != x.shape:
+    if not all_agree(broadcast_shapes(*[operand.shape for operand in operands]), x.shape):
         raise ValueError("the scale or the bias does not broadcast to the input")
 
     def element(*values: Expr) -> Expr:
@@ -67,7 +67,7 @@ def affine(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: DType, name: s
 def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
     """A vector shaped to broadcast along axis 1 of `x`. A tensor of one dimension has one channel."""
     channels = x.shape[1] if len(x.shape) > 1 else 1
-    if vector.shape != (channels,):
+    if not all_agree(vector.shape, (channels,)):
         raise ValueError(f"{vector.name!r} must hold one number for each of the {channels} channels")
     return along_axis(vector, (channels, *x.shape[2:]), 0, vector.name)
 

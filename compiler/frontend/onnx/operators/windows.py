@@ -8,6 +8,7 @@ from compiler.ir import arith, index, tensor
 from compiler.ir.arith import apply
 from compiler.ir.dtype import INT64
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import all_agree
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops import nn
 from compiler.ops.elementwise import cast, elementwise, is_nan
@@ -39,7 +40,7 @@ def sliding(node: Node, x: Tensor, kernel: Sequence[int]) -> list[Window]:
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return x
-    if bias.shape != x.shape[1:2]:
+    if not all_agree(bias.shape, x.shape[1:2]):
         raise ValueError(f"the bias must hold one number for each of the {x.shape[1]} channels")
     return compute(x.shape, lambda *at: x[at] + bias[at[1]], x.name)
 
