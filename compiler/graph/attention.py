@@ -101,7 +101,8 @@ class _Substitution:
             raise Mismatch
         limits = tuple((ours, last.limits[axis]) for axis, ours in point.items() if axis in last.limits)
         writes = tuple(Write(w.buffer, substitute(w.index, own), result) for w, result in zip(last.writes, results))
-        return Flattened(axes, self.key, self.depth, product, score, value, writes, clears_nan, *self.keys, limits)
+        (keys,) = self.keys
+        return Flattened(axes, self.key, self.depth, product, score, value, writes, clears_nan, keys, limits)
 
     def _abstract(self, value: Expr) -> Expr:
         return unrounded(replace(value, {self.sources[_TOP]: _SCORE}))

@@ -36,7 +36,8 @@ def joined(rungs: Sequence[Rung], family: Sequence[int], steps: Sequence[Step]) 
     if not rungs[family[0]].state:
         return [(step,) for step in steps], []
     router = _Router(rungs, family)
-    journeys, missed = [(step,) for step in steps if step.samples], []
+    journeys: list[Journey] = [(step,) for step in steps if step.samples]
+    missed = []
     for step in sorted((step for step in steps if not step.samples), key=router.length):
         behind = [journey for journey in journeys if router.leads_to(journey, step)]
         start = max(behind, key=lambda journey: router.length(router.after(journey, step)), default=())

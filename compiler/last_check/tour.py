@@ -62,7 +62,7 @@ class Tour:
     def ask_reference(self) -> tuple[Expected | None, list[tuple[int, str]]]:
         """What kind of answers it gives, if any. Then for each journey how many runs have one, and why no more do."""
         assert self._reference is not None
-        reach, runs = [], sum(map(len, self._journeys))
+        reach, runs = list[tuple[int, str]](), sum(map(len, self._journeys))
         for journey in self._journeys:
             self._kept.append(kept := list[_Kept]())
             reason, state = "", Arrays()
@@ -177,7 +177,7 @@ def _thinned(question: Question, answer: Answer, most: int) -> _Kept:
     for name, (where, values) in answer.expected.outputs.items():
         if where is None and values.size > most and not question.counted:
             stride = next(n for n in range(-(-values.size // most), values.size + 2) if math.gcd(n, values.size) == 1)
-            where = np.arange((values.size - 1) % stride, values.size, stride, np.min_scalar_type(values.size))
+            where = np.arange((values.size - 1) % stride, values.size, stride, dtype=np.min_scalar_type(values.size))
             outputs[name] = where, values[where]
         else:
             outputs[name] = where, values.copy()  # which lets the reference's own memory go

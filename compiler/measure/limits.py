@@ -35,7 +35,8 @@ def needs(kernel: Computation, values: Values = ()) -> tuple[int, int]:
     flops, touched = 0.0, dict.fromkeys(kernel.inputs + kernel.outputs, 0.0)
     for part in parts:
         extents = reference.extents(part, sizes)
-        inner = max((one.axes for one in (*part.reductions, *part.writes)), key=lambda axes: _volume(axes, {}))
+        nests = [one.axes for one in part.reductions] + [one.axes for one in part.writes]
+        inner = max(nests, key=lambda axes: _volume(axes, {}))
         flops += part.flops * _share((*part.axes, *inner), extents)
         for buffer, index in _accesses(part):
             axes = [axis for axis in index.vars if axis.dtype is INDEX]

@@ -52,7 +52,7 @@ def fraction(value: Any) -> Any:
 
 def truth(value: Size | Expr) -> bool:
     """Raises Undecided unless it is the same at every size."""
-    return sizes.decided(arith.cast(value, BOOL))  # type: ignore[arg-type]
+    return sizes.decided(arith.cast(value, BOOL))
 
 
 def rounded(how: str, value: Size | Expr) -> int:
