@@ -3,7 +3,8 @@
     python benchmarks/ranges.py all MODELS/minilm.onnx --dim batch_size=1..64 --dim sequence_length=1..512 --trials 0
 
 The mix is drawn with a fixed seed, evenly in the logarithm of each range. Builds for one size alone are made at the
-ranges' ends, just past the start of each rung, where it fits worst, and for the first sizes of the mix.
+ranges' ends, at the start of each rung, where it fits worst, and for the first sizes of the mix. With --target cuda,
+ONNX Runtime only checks the answers.
 """
 
 import argparse
@@ -13,15 +14,17 @@ import math
 import statistics
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import harness
 import numpy as np
-from models import sample_inputs
+from models import gpu_timer, sample_inputs
 
 Sizes = Mapping[str, int]
-MOST_ERROR = 1e-4
+MOST_ERROR = {None: 1e-4, "fp16": 2e-2}
 
 
 def label(sizes: Sizes) -> str:
@@ -43,34 +46,46 @@ def awkward(manifest: Mapping[str, Any], ranges: Mapping[str, tuple[int, int]]) 
 
 
 def build(args: argparse.Namespace, name: str, dims: list[str]) -> tuple[Path, dict[str, Any]]:
-    folder = args.work.resolve() / f"ranges-{args.model.stem}" / name
-    return folder, harness.tuned(args.model.resolve(), folder, [word for dim in dims for word in ("--dim", dim)], args)
+    folder = args.work.resolve() / f"ranges-{args.model.stem}-{args.target}-{args.precision or 'plain'}" / name
+    flags = [word for dim in dims for word in ("--dim", dim)] + ["--precision", args.precision] * bool(args.precision)
+    return folder, harness.tuned(args.model.resolve(), folder, flags, args)
 
 
-def measured(args: argparse.Namespace, model: Any, sizes: Sizes, alone: Path | None) -> dict[str, float]:
-    session_inputs = [
+def measured(args: argparse.Namespace, folders: Mapping[str, Path], sizes: Sizes) -> dict[str, float]:
+    """`folders` has "ours", and perhaps "alone"."""
+    models = {name: harness.load(folder) for name, folder in folders.items()}
+    ports = [
         {"name": port["name"], "dtype": port["dtype"], "shape": [sizes.get(n, n) for n in port["extents"]]}
-        for port in model.inputs
+        for port in models["ours"].inputs
     ]
-    inputs = sample_inputs(session_inputs)
-    peer, outputs = harness.onnx_runtime(args.model, inputs, args.threads), model.run(inputs)
+    inputs = sample_inputs(ports)
+    peer, outputs = harness.onnx_runtime(args.model, inputs, args.threads), models["ours"].run(inputs)
     error = max(harness.relative_error(got, want) for got, want in zip(outputs.values(), peer()))
-    if not error <= MOST_ERROR:
+    if not error <= MOST_ERROR[args.precision]:
         raise RuntimeError(f"at {label(sizes)} the artifact differs from ONNX Runtime by {error:.3g}")
-    runs = {"ours": lambda: model.run(inputs, outputs), "peer": peer}
-    if alone:
-        fixed = harness.load(alone)
-        runs["alone"] = lambda: fixed.run(inputs, outputs)
-    timers = {name: harness.host_timer(run, 0.05) for name, run in runs.items()}
+    if args.target == "cuda":
+        timers = {name: gpu_timer(folder, inputs)[0] for name, folder in folders.items()}
+    else:
+        runs = {name: partial(model.run, inputs, outputs) for name, model in models.items()} | {"peer": peer}
+        timers = {name: harness.host_timer(run, 0.05) for name, run in runs.items()}
     return {**harness.interleaved(timers, args.rounds if math.prod(sizes.values()) < 4096 else 3), "error": error}
+
+
+def row(name: str, times: Mapping[str, float]) -> list[str]:
+    ours, peer, alone = (times.get(side) for side in ("ours", "peer", "alone"))
+    beside_peer = [f"{peer:.3g}", f"{peer / ours:.2f}x"] if peer else ["", ""]
+    beside_alone = [f"{alone:.3g}", f"{ours / alone:.2f}x"] if alone else ["", ""]
+    return [name, f"{ours:.3g}", *beside_peer, *beside_alone, f"{times['error']:.1e}"]
 
 
 def main() -> int:
     parser = harness.tuning_arguments(__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--dim", action="append", required=True, metavar="NAME=1..512")
+    parser.add_argument("--precision", choices=["fp16"])
     parser.add_argument("--mix", type=int, default=24, help="sizes in the mix")
     parser.add_argument("--alone", type=int, default=4, help="how many of those are also built alone")
+    parser.add_argument("--jobs", type=int, default=1, help="of those builds at once")
     args = parser.parse_args()
     spans = (dim.rpartition("=") for dim in args.dim)
     ranges = {name: (int(span.split("..")[0]), int(span.split("..")[1])) for name, _, span in spans}
@@ -80,26 +95,24 @@ def main() -> int:
     print(f"Built in {result['seconds']:.0f} s and {result['peak_mb']} MB; its weights are {share:.3f}x the file.")
     drawn = mix(ranges, args.mix)
     alone = {label(sizes): sizes for sizes in [*awkward(manifest, ranges), *drawn[: args.alone]]}
-    built = {name: build(args, name, [f"{k}={v}" for k, v in sizes.items()])[0] for name, sizes in alone.items()}
+    with ThreadPoolExecutor(args.jobs) as pool:
+        builds = pool.map(lambda name: build(args, name, [f"{k}={v}" for k, v in alone[name].items()])[0], alone)
+        built = dict(zip(alone, builds))
     if args.step == "tune":
         return 0
-    model, times = harness.load(folder), {}
-    rows = [["Size", "Tuneyard, ms", "ONNX Runtime, ms", "Speed", "Built alone, ms", "Time over that", "Error"]]
-    for name, sizes in sorted(
-        (alone | {label(sizes): sizes for sizes in drawn}).items(), key=lambda x: [*x[1].values()]
-    ):
-        one = times[name] = measured(args, model, sizes, built.get(name))
-        own = [f"{one['alone']:.3g}", f"{one['ours'] / one['alone']:.2f}x"] if name in built else ["", ""]
-        speed = f"{one['peer'] / one['ours']:.2f}x"
-        rows.append([name, f"{one['ours']:.3g}", f"{one['peer']:.3g}", speed, *own, f"{one['error']:.1e}"])
-    print(harness.markdown(rows))
-    mixed = [times[label(sizes)] for sizes in drawn]
-    speeds, total = [one["peer"] / one["ours"] for one in mixed], lambda side: sum(one[side] for one in mixed)
-    mean, worst = statistics.geometric_mean(speeds), max(times[name]["ours"] / times[name]["alone"] for name in built)
-    print(
-        f"The mix: {total('peer') / total('ours'):.2f}x in all, geometric mean {mean:.2f}x, least {min(speeds):.2f}x. "
-        f"At most {worst:.2f}x the time of a build for one size."
-    )
+    wanted = sorted((alone | {label(sizes): sizes for sizes in drawn}).items(), key=lambda x: [*x[1].values()])
+    times = {
+        name: measured(args, {"ours": folder} | ({"alone": built[name]} if name in built else {}), sizes)
+        for name, sizes in wanted
+    }
+    head = ["Size", "Tuneyard, ms", "ONNX Runtime, ms", "Speed", "Built alone, ms", "Time over that", "Error"]
+    print(harness.markdown([head, *itertools.starmap(row, times.items())]))
+    if args.target == "cpu":
+        ours, peer = (np.array([times[label(sizes)][side] for sizes in drawn]) for side in ("ours", "peer"))
+        mean, least = statistics.geometric_mean(peer / ours), min(peer / ours)
+        print(f"The mix: {peer.sum() / ours.sum():.2f}x in all, geometric mean {mean:.2f}x, least {least:.2f}x.")
+    costs = [times[name]["ours"] / times[name]["alone"] for name in built]
+    print(f"Over a build for one size: geometric mean {statistics.geometric_mean(costs):.2f}x, most {max(costs):.2f}x.")
     return 0
 
 

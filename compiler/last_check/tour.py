@@ -173,7 +173,8 @@ def _next_state(question: Question, answer: Answer) -> Arrays:
 
 def _thinned(question: Question, answer: Answer, most: int) -> _Kept:
     """A large output is compared at a stride that meets every column, counted from its last element."""
-    outputs, most = {}, max(most // (len(answer.shapes) or 1), LEAST_KEPT)
+    outputs: dict[str, tuple[np.ndarray | None, np.ndarray]] = {}
+    most = max(most // (len(answer.shapes) or 1), LEAST_KEPT)
     for name, (where, values) in answer.expected.outputs.items():
         if where is None and values.size > most and not question.counted:
             stride = next(n for n in range(-(-values.size // most), values.size + 2) if math.gcd(n, values.size) == 1)
@@ -184,7 +185,7 @@ def _thinned(question: Question, answer: Answer, most: int) -> _Kept:
     whole = {name: values for name, (where, values) in answer.expected.outputs.items() if where is None}
     finite = frozenset(name for name, values in whole.items() if np.isfinite(values).all())
     given = {name: np.require(answer.inputs[name], None, ["C", "A"]) for name in question.arrays}
-    return _Kept(question, given, replace(answer.expected, outputs=dict(outputs)), answer.shapes, finite)
+    return _Kept(question, given, replace(answer.expected, outputs=outputs), answer.shapes, finite)
 
 
 def _judged(kept: _Kept, outputs: Arrays, rule: answers.Rule, latency_ms: float) -> Outcome:

@@ -10,6 +10,8 @@ from compiler.findings import errors
 from compiler.ir.rewrite import sizes_in
 from compiler.ir.unfused import parts_of
 from compiler.measure import limits
+from compiler.schedule.gpu.contract.matrix import analyse_merged
+from compiler.schedule.gpu.contract.tiling import Tiling
 from compiler.verify import verify
 from tests.families_gpu.kernels import random_inputs, varied
 from tests.onnx import models
@@ -34,6 +36,7 @@ _FILTERS = {"first": (64, 3, 3, 3), "second": (64, 1, 3, 3), "third": (64, 64, 3
 MODELS = {
     "dense": (DENSE.format(72, 88), {"w": (72, 88), "bias": (88,)}, "b=2..3 n=129..256", {}),
     "ragged": (DENSE.format(67, 70), {"w": (67, 70), "bias": (70,)}, "b=2..3 n=129..250", {}),
+    "short": (DENSE.format(256, 72), {"w": (256, 72), "bias": (72,)}, "b=2..5 n=17..50", {}),
     "tall": (DENSE.format(136, 200), {"w": (136, 200), "bias": (200,)}, "b=129..300 n=129..256", {}),
     "few_rows": (DENSE.format(72, 88), {"w": (72, 88), "bias": (88,)}, "b=1 n=2..16", {}),
     "few_ragged": (DENSE.format(67, 70), {"w": (67, 70), "bias": (70,)}, "b=1 n=2..5", {}),
@@ -75,6 +78,15 @@ def schedules_of(kernel, target, count, only=None):
     """Some of each family."""
     families = {one.schedule.family: None for one in schedule.candidates(kernel, target) if math.isfinite(one.estimate)}
     return [record for name in families if only in (None, name) for record in varied(kernel, target, name, count)]
+
+
+def dense_schedules(kernel, target):
+    """Of those that close the gaps between rows, one for each instruction, with and without a split."""
+    found = {}
+    for record in [one.schedule for one in schedule.candidates(kernel, target) if one.schedule.family == "contract"]:
+        if (tiling := Tiling(**record.knobs)).dense_rows(analyse_merged(kernel)):
+            found.setdefault((tiling.instruction, tiling.split > 1), record)
+    return list(found.values())
 
 
 def _trial(kernel, share):

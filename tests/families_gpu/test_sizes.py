@@ -13,10 +13,12 @@ from compiler.ir.loop import Intrinsic, expressions, walk
 from compiler.ir.prove import tabulate
 from compiler.ir.rewrite import buffers_in, replace
 from compiler.link.plan import used_buffers
-from compiler.schedule.gpu.walk import Tiled, Walk, extents
+from compiler.schedule.gpu.contract.matrix import analyse_merged
+from compiler.schedule.gpu.contract.tiling import Tiling
+from compiler.schedule.gpu.walk import Tiled, Walk, at_height, extents
 from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
-from tests.families_gpu.sizes import DENSE, check, kernels_of, schedules_of, workloads_of
+from tests.families_gpu.sizes import DENSE, check, dense_schedules, kernels_of, schedules_of, workloads_of
 
 MALI, H100 = PROFILES["mali"], PROFILES["h100"]
 
@@ -38,6 +40,26 @@ def test_schedules_match_the_reference_among_nans(name, family, opencl):
         (one, found) for one in kernels_of(name, MALI) if (found := schedules_of(one, MALI, 1, family))
     )
     check(kernel, records, MALI, opencl, (0.37, 0))
+
+
+def test_short_sequences_share_tiles(opencl):
+    kernel = kernels_of("short", MALI)[0]
+    records = dense_schedules(kernel, MALI)
+    check(kernel, records, MALI, opencl, (0.37, 0))
+    tiling = Tiling(**records[0].knobs)._replace(block_m=64, block_n=128, split=1)
+    assert at_height(tiling.walk(analyse_merged(kernel)).used, 0) == 1  # for two sequences of 17
+
+
+def test_only_tilings_that_suit_a_whole_rung_are_tuned():
+    workload = workloads_of(DENSE.format(1536, 384), {"w": (1536, 384), "bias": (384,)}, "b=2..16 n=17..128", {})[-1]
+    found = [
+        one
+        for one in schedule.candidates(graph.build(workload, H100).calls[0].kernel, H100)
+        if "split" in one.schedule.knobs
+    ]
+    tall = [one for one in found if one.schedule.knobs.get("block_m", 0) > 64 and one.schedule.knobs["split"] == 1]
+    assert tall and all(np.isinf(one.estimate) for one in tall)
+    assert found[0].schedule.family == "contract" and np.isfinite(found[0].estimate)
 
 
 @pytest.mark.parametrize(("shape", "tile"), [((5, 12), 4), ((5, 14), 4), ((3, 4, 6), 8), ((7, 2), 6), ((2, 9, 5), 7)])

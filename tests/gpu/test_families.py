@@ -79,6 +79,13 @@ def test_schedules_follow_run_time_sizes(name, half, device):
         sizes.check(kernel, sizes.schedules_of(kernel, device.target, 3), device.target, device)
 
 
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("name", ["short", "ragged", "image"])
+def test_rows_in_use_share_tiles(name, half, device):
+    for kernel in sizes.kernels_of(name, device.target, half):
+        sizes.check(kernel, sizes.dense_schedules(kernel, device.target), device.target, device)
+
+
 @pytest.mark.parametrize("family", DRAWS)
 def test_random_windows_match_the_reference(family, device):
     for seed in range(8):

@@ -12,9 +12,9 @@ from compiler.ir.index import as_index, volume
 from compiler.ir.loop import Program
 from compiler.schedule.attention import Attention, describe
 from compiler.schedule.cpu import costs, queries, tile
-from compiler.schedule.cpu.in_use import InUse
 from compiler.schedule.cpu.queries import AttentionTiling
 from compiler.schedule.family import Estimate, Family, Knobs
+from compiler.schedule.in_use import InUse
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 

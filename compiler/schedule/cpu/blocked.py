@@ -15,9 +15,9 @@ from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.cpu import map as mapping
-from compiler.schedule.cpu.in_use import Count, InUse, count_of, most, pieces
 from compiler.schedule.cpu.product import PACK_GROUP, ProductTiling
 from compiler.schedule.cpu.tile import Tile
+from compiler.schedule.in_use import Count, InUse, count_of, most, pieces
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 

@@ -13,8 +13,8 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.cpu import costs, windows
-from compiler.schedule.cpu.in_use import Count, InUse
 from compiler.schedule.cpu.transforms import TAPS
+from compiler.schedule.in_use import Count, InUse
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 

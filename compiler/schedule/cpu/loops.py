@@ -15,7 +15,7 @@ from compiler.ir.index import as_index, linear, parts, stride
 from compiler.ir.loop import Loop, Region
 from compiler.ir.rewrite import loads, nodes, substitute
 from compiler.schedule.cpu.costs import CACHE_LINE
-from compiler.schedule.cpu.in_use import Count, count_of, digits, most
+from compiler.schedule.in_use import Count, count_of, digits, most
 from compiler.schedule.stages import ceil_div
 
 Point = dict[Var, Expr]

@@ -17,9 +17,9 @@ from compiler.ir.index import as_index, bind, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.schedule.cpu import costs, loops
-from compiler.schedule.cpu.in_use import Count, InUse, count_of, pieces
 from compiler.schedule.cpu.product import shared_product
 from compiler.schedule.family import Estimate, Family, Knobs
+from compiler.schedule.in_use import Count, InUse, count_of, pieces
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 

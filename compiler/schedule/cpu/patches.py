@@ -14,8 +14,8 @@ from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.cpu import costs, loops, transforms
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.convolution import WinogradTiling
-from compiler.schedule.cpu.in_use import pieces
 from compiler.schedule.cpu.tile import Tile, unroll_factor
+from compiler.schedule.in_use import pieces
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 

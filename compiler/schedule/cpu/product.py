@@ -10,9 +10,9 @@ from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.schedule.contraction import Contraction, recognise
 from compiler.schedule.cpu import costs, narrow, windows
-from compiler.schedule.cpu.in_use import InUse
 from compiler.schedule.cpu.tile import unroll_factor
 from compiler.schedule.family import Knobs
+from compiler.schedule.in_use import InUse
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 

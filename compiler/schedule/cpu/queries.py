@@ -17,9 +17,9 @@ from compiler.ir.loop import Launch, Loop
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.attention import DOT, WEIGHTED, Attention
 from compiler.schedule.cpu import loops
-from compiler.schedule.cpu.in_use import Count, InUse, pieces
 from compiler.schedule.cpu.product import PACK_GROUP
 from compiler.schedule.cpu.tile import Tile, unroll_factor
+from compiler.schedule.in_use import Count, InUse, pieces
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 

@@ -13,8 +13,8 @@ from compiler.ir.index import as_index, flatten, stride, volume
 from compiler.ir.kernel import Kernel, Reduction, Write
 from compiler.ir.loop import Launch, Program
 from compiler.schedule.cpu import costs, loops
-from compiler.schedule.cpu.in_use import InUse, pieces
 from compiler.schedule.family import Estimate, Family, Knobs
+from compiler.schedule.in_use import InUse, pieces
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 

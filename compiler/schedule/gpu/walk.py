@@ -124,9 +124,9 @@ class Walk:
 
     def share(self, height: float, skips_gaps: bool = True) -> float:
         """About what part of the tiles is taken, with each size this far up its range, in proportion."""
-        share = _at_height(self.used, height) / max(self.count, 1)
+        share = at_height(self.used, height) / max(self.count, 1)
         for nest in self.nests if skips_gaps else ():
-            share *= prod(min((_at_height(gap.used, height) + nest.size - 1) / gap.count, 1) for gap in nest.gaps)
+            share *= prod(min((at_height(gap.used, height) + nest.size - 1) / gap.count, 1) for gap in nest.gaps)
         return share
 
     def turns(self, block: Expr, blocks: int) -> Expr:
@@ -134,9 +134,11 @@ class Walk:
         return (self.used + blocks - 1 - block) // blocks
 
 
-def _at_height(value: Expr, height: float) -> int:
+def at_height(value: Expr, height: float) -> int:
+    """With each size this far up its range, in proportion. Of a wide range, only the upper part counts."""
     sizes: dict[Expr, Expr] = {
-        size: as_index(round(max(size.lo, 1) ** (1 - height) * size.hi**height)) for size in sizes_in(value)
+        size: as_index(round(max(size.lo, size.hi / 16, 1) ** (1 - height) * size.hi**height))
+        for size in sizes_in(value)
     }
     return replace(value, sizes).hi
 

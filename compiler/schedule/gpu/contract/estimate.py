@@ -3,7 +3,8 @@
 from dataclasses import replace
 from functools import lru_cache
 from math import ceil
-from statistics import geometric_mean
+
+import numpy as np
 
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT16, INDEX
@@ -15,32 +16,57 @@ from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract.boxes import LINE
 from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
+from compiler.schedule.gpu.contract.space import tilings
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling, feeds, footprint
 from compiler.schedule.gpu.reduce import finishing_seconds
 from compiler.schedule.rough import with_rough_maths
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
+_HEIGHTS = (0.0, 0.33, 0.67, 1.0)  # how far up their ranges the run-time sizes are, where tilings are compared
+_MOST_LOSS = 1.3  # over the most even tiling's
+
 
 def estimate(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
+    """Under run-time sizes, the best time at the capacity, times what this tiling loses to the best at each size.
+
+    Tuning times one size, so a tiling that would lose much at others is kept from it.
+    """
+    whole = _at_height(problem, target, tiling, 1.0)
+    if whole is cost.IMPOSSIBLE or not problem.contraction.kernel.limits:
+        return whole
+    best, losses = _losses(problem, target)
+    if losses[tiling] > _MOST_LOSS * min(losses.values()):
+        return cost.IMPOSSIBLE
+    return replace(whole, seconds=best * losses[tiling])
+
+
+@lru_cache(maxsize=32)
+def _losses(problem: Problem, target: Target) -> tuple[float, dict[Tiling, float]]:
+    """The mean is of cubes, so that a tiling's worst size counts most."""
+    space = list(tilings(problem, target))
+    times = np.array([[_at_height(problem, target, one, height).seconds for height in _HEIGHTS] for one in space])
+    best = times.min(axis=0)
+    return float(best[-1]), dict(zip(space, np.cbrt(((times / best) ** 3).mean(axis=1)).tolist()))
+
+
+def _at_height(problem: Problem, target: Target, tiling: Tiling, height: float) -> Estimate:
     model, kernel = _wgmma if tiling.instruction == "wgmma" else _pipelined, problem.contraction.kernel
-    main = model(problem, target, tiling, tiling.tiles(problem), kernel.traffic)
+    tiles, traffic, used = tiling.tiles(problem), float(kernel.traffic), 1.0
+    if height < 1:
+        some, used = _shares(problem, _only_blocks(tiling), height)
+        weights = min(sum(buffer.bytes for buffer in kernel.inputs if buffer.constant), traffic)
+        tiles, traffic = max(ceil(some * tiles - 1e-6), 1), weights + used * (traffic - weights)
+    main = model(problem, target, tiling, tiles, traffic)
     if main is cost.IMPOSSIBLE or tiling.tiles(problem) > target.max_grid[0]:
         return cost.IMPOSSIBLE
     batch, m, n, k = problem.sizes
-    if kernel.limits:
-        # Large tiles, which are best at the capacity, leave most cores idle at the least sizes.
-        smaller = [
-            model(problem, target, tiling, ceil(tiles * tiling.tiles(problem)), points * kernel.traffic).seconds * scale
-            for tiles, points, scale in _smaller_sizes(problem, target, _only_blocks(tiling))
-        ]
-        main = replace(main, seconds=geometric_mean([main.seconds, *smaller]))
-    extra = finishing_seconds(target, tiling.split, batch * m * n * problem.contraction.dtype.bytes)
+    extra = finishing_seconds(target, tiling.split, round(used * batch * m * n * problem.contraction.dtype.bytes))
     if tiling.repacked:
         copied = [matrix for name, matrix in zip("ab", (problem.a, problem.b)) if name in tiling.repacked]
-        elements = sum(element_count(matrix) for matrix in copied)
-        work = sum(element_count(matrix) * (8.0 + matrix.prologue + 4.8 * len(matrix.periods)) for matrix in copied)
-        moving = cost.memory_seconds(target, 2 * elements * copied[0].stored.dtype.bytes)
+        counts = [element_count(matrix) * (1 if matrix.main.buffer.constant else used) for matrix in copied]
+        work = sum(count * (8.0 + one.prologue + 4.8 * len(one.periods)) for count, one in zip(counts, copied))
+        moving = cost.memory_seconds(target, 2 * sum(counts) * copied[0].stored.dtype.bytes)
         extra += 2.2 * cost.LAUNCH + moving + work / cost.instruction_rate(target) / target.cores
     padded = tiling.tiles(problem) * tiling.block_m * tiling.block_n * tiling.block_k * tiling.steps(problem)
     features = {**main.features, "extra_us": 1e6 * extra, "padding": padded / (batch * m * n * k)}
@@ -48,23 +74,16 @@ def estimate(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
 
 
 def _only_blocks(tiling: Tiling) -> Tiling:
-    return Tiling(tiling.instruction, tiling.block_m, tiling.block_n, 1, 1, 1, 1, 1, 1, "", "")
+    """Without the knobs that leave its walk as it is."""
+    return tiling._replace(block_k=1, tile_m=1, tile_n=1, slices=1, split=1, stages=1, transposed="", resident=0)
 
 
-@lru_cache(maxsize=1024)
-def _smaller_sizes(problem: Problem, target: Target, tiling: Tiling) -> list[tuple[float, float, float]]:
-    """At some run-time sizes: the shares of the tiles and of the points in use, and how much faster a good run is.
-
-    That factor keeps the estimate comparable with other families', which are of the capacity.
-    """
-    kernel, tiles = problem.contraction.kernel, tiling.walk(problem)
+@lru_cache(maxsize=4096)
+def _shares(problem: Problem, tiling: Tiling, height: float) -> tuple[float, float]:
+    """Of the tiles and of the points, those in use."""
     points = tiling._replace(block_m=1, block_n=1).walk(problem)
-    cores = problem.matrix_instruction("mma", target)
-    arithmetic = kernel.flops / (target.gflops * 1e9 * (cores.speedup_on(target) if cores else 1))
-    whole, least = 1.5 * max(arithmetic, cost.memory_seconds(target, kernel.traffic)), 6 * cost.LAUNCH
     # Persistent blocks cannot step over the unused tiles that lie between those in use.
-    shares = [(tiles.share(height, tiling.instruction != "wgmma"), points.share(height)) for height in (0.15, 0.55)]
-    return [(max(some, 1e-9), used, (least + whole) / (least + whole * used)) for some, used in shares]
+    return tiling.walk(problem).share(height, tiling.instruction != "wgmma"), points.share(height)
 
 
 def _fetch_cost(matrix: Matrix, feed: Feed, threads: int) -> tuple[float, float, float]:

@@ -144,7 +144,8 @@ class _Roles:
         rows, dtype = tiles.rows, tiles.ring.dtype
         feed = Feed(rows, depth, dtype, False, True, True, 16 // dtype.bytes, True, depth, rows * depth, swizzled=True)
         ring, first = Ring(tiles.ring, feed, 0), self._first_row(tile, side)
-        return Loader(self.builder, self.matrices[side], ring, self.thread % WARP_GROUP, tile.batch, first)
+        thread, dense = self.thread % WARP_GROUP, None if side else tile.dense
+        return Loader(self.builder, self.matrices[side], ring, thread, tile.batch, first, dense)
 
     def _copy(self, tile: Tile, step: Expr, turn: Expr, sides: Sequence[int], announce: bool) -> None:
         if announce and self.copied:

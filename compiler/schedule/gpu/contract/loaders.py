@@ -12,6 +12,7 @@ from compiler.ir.loop import Loop, Region
 from compiler.schedule.gpu.contract.matrix import Matrix
 from compiler.schedule.gpu.contract.output import Tile
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling
+from compiler.schedule.in_use import InUse
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
@@ -36,10 +37,17 @@ class Loader:
     """`start` sets a tile on its way, and `finish` completes the thread's part once other work has hidden the wait."""
 
     def __init__(
-        self, builder: Builder, matrix: Matrix, ring: Ring, thread: Expr, batch: Expr, first_row: Expr
+        self,
+        builder: Builder,
+        matrix: Matrix,
+        ring: Ring,
+        thread: Expr,
+        batch: Expr,
+        first_row: Expr,
+        dense: InUse | None = None,
     ) -> None:
         self.builder, self.matrix, self.ring, self.feed = builder, matrix, ring, ring.feed
-        self.thread, self.batch, self.first_row = thread, batch, first_row
+        self.thread, self.batch, self.first_row, self.dense = thread, batch, first_row, dense
         self.chunks = self.feed.rows * self.feed.depth // self.feed.width
         self.items = ceil_div(self.chunks, thread.hi + 1)
         self.held = builder.allocate("fetched", matrix.stored.dtype, self.items * self.feed.width)
@@ -65,6 +73,7 @@ class Loader:
         row, k = self._place(item)
         row, k = (row, k + lane) if self.feed.along_k else (row + lane, k)
         row, k = self.first_row + row, step * self.feed.depth + k
+        row = self.dense.place(row) if self.dense else row
         value, mask = (self.matrix.at(part, self.batch, row, k) for part in (self.matrix.stored, self.matrix.mask))
         inside = (row < volume(self.matrix.rows)) & (
             k < volume(self.matrix.k) if reach > volume(self.matrix.k) else TRUE

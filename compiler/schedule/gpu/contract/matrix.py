@@ -18,6 +18,8 @@ from compiler.ir.tensor_cores import MatrixInstruction, find_instruction
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import FAR, at_flat, step_of, vector_width
+from compiler.schedule.gpu.walk import at_height, extents
+from compiler.schedule.in_use import InUse
 from compiler.schedule.stages import packing
 from compiler.targets import Target
 
@@ -111,6 +113,24 @@ class Problem:
     @property
     def products(self) -> int:
         return 1 if self.twin is None else 2
+
+    @cached_property
+    def rows_in_use(self) -> InUse | None:
+        """Where unused rows lie between them, as in a batch of short sequences, and each row is fetched by itself."""
+        found = self.contraction
+        used = {axis: one.used for axis, one in zip(found.m, extents(found.m, found.kernel.limits))}
+        rows = InUse.of(found.m, used.__getitem__)
+        return rows if rows.varies and rows.has_gaps and self.a.along_k and not self.a.constant else None
+
+    @cached_property
+    def small_sizes(self) -> tuple[int, int, int]:
+        """Of batch, m and n, low in the ranges of the run-time sizes."""
+        found = self.contraction
+        batch, m, n = (
+            prod(max(at_height(one.used, 0.15), 1) for one in extents(axes, found.kernel.limits))
+            for axes in (found.batch, found.m, found.n)
+        )
+        return batch, m, n
 
     def matrix_instruction(self, kind: str, target: Target) -> MatrixInstruction | None:
         """The one of this kind that takes the operands as they are stored, or else widened to the sums' type."""

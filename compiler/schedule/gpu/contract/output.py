@@ -17,6 +17,7 @@ from compiler.schedule.gpu.access import always_safe, at_flat
 from compiler.schedule.gpu.accumulation import Split
 from compiler.schedule.gpu.contract.matrix import Problem
 from compiler.schedule.gpu.contract.tiling import Tiling, fetches_early
+from compiler.schedule.in_use import InUse
 from compiler.schedule.stages import ceil_div
 
 
@@ -29,18 +30,20 @@ class Tile:
     own: tuple[Expr, Expr]  # the first row and column that no earlier tile covers
     first_step: Expr
     writes: tuple[Write, ...]
+    dense: InUse | None = None  # rows are numbered among these
 
     def inside(self, row: Expr, column: Expr) -> Expr:
+        sizes = self.dense.count if self.dense else self.problem.sizes[1], self.problem.sizes[2]
         conditions = [
             first + at < size if first is own else first + at >= own
-            for at, first, own, size in zip((row, column), (self.row, self.column), self.own, self.problem.sizes[1:])
+            for at, first, own, size in zip((row, column), (self.row, self.column), self.own, sizes)
         ]
         return arith.all_of(*conditions)
 
     def at(self, value: Expr, row: Expr, column: Expr) -> Expr:
         """`value` at an element of the whole product."""
-        found = self.problem.contraction
-        return at_flat(value, (found.batch, found.m, found.n), (self.batch, row, column))
+        found, place = self.problem.contraction, self.dense.place(row) if self.dense else row
+        return at_flat(value, (found.batch, found.m, found.n), (self.batch, place, column))
 
 
 def locate(problem: Problem, tiling: Tiling, number: Expr, split: Split | None, shifted: str = "") -> Tile:
@@ -56,7 +59,7 @@ def locate(problem: Problem, tiling: Tiling, number: Expr, split: Split | None, 
         _at_most(first, size - side, gcd(size, side)) if name in shifted and size > side else first
         for name, first, size, side in zip("ab", own, (m, n), (tiling.block_m, tiling.block_n))
     )
-    return Tile(problem, batch, row, column, own, part * tiling.steps_used(problem), writes)
+    return Tile(problem, batch, row, column, own, part * tiling.steps_used(problem), writes, tiling.dense_rows(problem))
 
 
 def _at_most(position: Expr, limit: int, unit: int) -> Expr:

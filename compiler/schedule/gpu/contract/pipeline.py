@@ -30,11 +30,11 @@ def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matri
     rings = Ring(pool, a_feed, 0), Ring(pool, b_feed, tiling.stages * a_feed.size)
     tiles = tiling.walk(problem)
     with walk.blocks(builder, target, tiles, tiling.threads, shares=True) as (block, thread):
-        shifted = "a" * (not a_feed.packed) + "b" * (not b_feed.packed)
+        shifted = "a" * (not a_feed.packed and not tiling.dense_rows(problem)) + "b" * (not b_feed.packed)
         tile = locate(problem, tiling, block, split, shifted)
         loaders = [
-            Loader(builder, matrix, ring, thread, tile.batch, first)
-            for matrix, ring, first in zip((a, b), rings, (tile.row, tile.column))
+            Loader(builder, matrix, ring, thread, tile.batch, first, dense)
+            for matrix, ring, first, dense in zip((a, b), rings, (tile.row, tile.column), (tile.dense, None))
         ]
         core: Fma | Mma
         if tiling.instruction == "fma":

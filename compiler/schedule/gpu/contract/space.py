@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from math import prod
 
 from compiler.ir import intrinsics
 from compiler.ir.tensor_cores import MatrixInstruction
@@ -24,6 +25,7 @@ _GROUPINGS = (
     *((rows, rows, 3) for rows in (64, 128)),
 )
 _MOST_REPACKED = 1 << 28  # elements
+_MOST_PARTIAL = 1 << 24  # sums of a split at the capacity, which small sizes ask for and do not fill
 
 
 def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
@@ -38,11 +40,11 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
 
 
 def _blocks(problem: Problem, target: Target, sides: Sequence[int], area: int) -> list[tuple[int, int, int]]:
-    """Block shapes with how many each needs, leaving out those far too large, too small or too thin."""
-    batch, m, n, _ = problem.sizes
+    """Block shapes with how many each needs at small sizes, but for those far too large, too small or too thin."""
+    _, m, n, _ = problem.sizes
     down, across = ([side for side in sides if side < 2 * size] or [sides[0]] for size in (m, n))
     shapes = [
-        (rows, columns, batch * ceil_div(m, rows) * ceil_div(n, columns))
+        (rows, columns, _few_blocks(problem, rows, columns))
         for rows, columns in product(down, across)
         if rows * columns <= area and rows >= min(columns // 4, down[-1]) and columns >= min(rows // 4, across[-1])
     ]
@@ -50,10 +52,16 @@ def _blocks(problem: Problem, target: Target, sides: Sequence[int], area: int) -
     return [shape for shape in shapes if shape[2] <= max(8 * target.cores, 8 * fewest)]
 
 
+def _few_blocks(problem: Problem, rows: int, columns: int) -> int:
+    batch, m, n = problem.small_sizes
+    return batch * ceil_div(m, rows) * ceil_div(n, columns)
+
+
 def _splits(problem: Problem, target: Target, blocks: int, depth: int, waves: Sequence[int] = (1, 2)) -> list[int]:
     """No split, and those that just fill the cores. Every part gets some of k."""
     steps = ceil_div(problem.sizes[3], depth)
-    wanted = [min(target.cores * wave // blocks, steps // 2, 64) for wave in waves]
+    room = _MOST_PARTIAL // prod(problem.sizes[:3]) if problem.contraction.kernel.limits else 64
+    wanted = [min(target.cores * wave // blocks, steps // 2, 64, room) for wave in waves]
     return sorted({1, *[ceil_div(steps, ceil_div(steps, parts)) for parts in wanted if parts > 1]})
 
 
@@ -161,18 +169,20 @@ def _wgmma(problem: Problem, target: Target, instruction: MatrixInstruction) -> 
     for (rows, height, teams), width in product(_GROUPINGS, (16, 32, 64, 96, 128, 160, 192, 224, 256)):
         columns = width // problem.products
         blocks = batch * ceil_div(m, rows) * ceil_div(n, columns)
-        if rows >= max(2 * m, 128) or columns >= max(2 * n, 32) or (width < 64 and blocks > 4 * target.cores):
+        few = _few_blocks(problem, rows, columns)
+        if rows >= max(2 * m, 128) or columns >= max(2 * n, 32) or (width < 64 and few > 4 * target.cores):
             continue
         if columns % depth and not lies_along_k(problem.b, True):
             continue
         is_plain = (height, teams) == (64, 1)
         if not is_plain and (width < 64 or blocks <= target.cores * (teams - 1) or blocks < target.cores // 2):
             continue
-        splits = _splits(problem, target, blocks, depth, (1,)) if is_plain and problem.twin is None else [1]
+        splits = _splits(problem, target, few, depth, (1,)) if is_plain and problem.twin is None else [1]
         for (repacked, gathered), split, resident in product(_routes(problem, rows, columns, depth), splits, (1, 2)):
             if (resident > 1 and (blocks <= target.cores or teams > 1)) or (gathered and not is_plain):
                 continue
             by_engine = sink is not None and split == 1 and columns % sink.tensor_map.box[0] == 0
+            by_engine &= not ("a" in gathered and problem.rows_in_use and addressed(problem.a, rows, depth))
             for tensor_store in (False, True)[: 1 + by_engine]:
                 shape = (rows, columns, depth, height, columns, 1, split)
                 yield from _staged(
@@ -197,12 +207,16 @@ def _staged(problem: Problem, target: Target, tiling: Tiling) -> Iterator[Tiling
 
 
 def _routes(problem: Problem, rows: int, columns: int, depth: int) -> list[tuple[str, str]]:
-    """Which operands to repack and which to gather, of those that are not whole arrays to the copy engine."""
+    """Which operands to repack and which to gather, of those that are not whole arrays to the copy engine.
+
+    Gathering also closes the gaps between rows in use.
+    """
     routes = [("", "")]
     for name, matrix, side in (("a", problem.a, rows), ("b", problem.b, columns)):
         direct = addressed(matrix, side, depth)
-        if not matrix.constant and (direct is None or direct.tensor_map.walks or direct.tensor_map.offset):
-            ways = [(name, "")] * (element_count(matrix) <= _MOST_REPACKED)
+        is_awkward = direct is None or direct.tensor_map.walks or direct.tensor_map.offset
+        if not matrix.constant and (is_awkward or (name == "a" and problem.rows_in_use)):
+            ways = [(name, "")] * (bool(is_awkward) and element_count(matrix) <= _MOST_REPACKED)
             ways += [("", name)] * (matrix.plain and matrix.along_k and matrix.vector * matrix.stored.dtype.bytes == 16)
             ways += [("", "")] * (direct is not None)
             routes = [(route[0] + way[0], route[1] + way[1]) for route in routes for way in ways]

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from compiler.ir import arith, intrinsics
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
+from compiler.ir.index import as_index
 from compiler.ir.tensor_cores import WARP, MatrixInstruction
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.gpu.walk import Extent, Tiled, Walk, extents, span
+from compiler.schedule.in_use import InUse
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
@@ -59,10 +61,17 @@ class Tiling(NamedTuple):
         least = 1 if self.instruction == "wgmma" else min(max(self.stages - 1, 1), self.steps(problem))
         return arith.maximum((span(found.k, found.kernel.limits) + size - 1) // size, least)
 
+    def dense_rows(self, problem: Problem) -> InUse | None:
+        """The rows that fill the tiles with no gaps. The copy engine takes only rows that are neighbours."""
+        by_threads = self.instruction != "wgmma" or ("a" in self.gathered and not self.tensor_store)
+        return problem.rows_in_use if by_threads and "a" not in self.repacked else None
+
     def walk(self, problem: Problem) -> Walk:
         found, limits = problem.contraction, problem.contraction.kernel.limits
         groups = (found.batch, 1), (found.m, self.block_m), (found.n, self.block_n)
         nests = [Tiled(extents(axes, limits), size) for axes, size in groups]
+        if rows := self.dense_rows(problem):
+            nests[1] = Tiled([Extent(problem.sizes[1], as_index(rows.count))], self.block_m)
         return Walk(limits, Tiled([Extent.whole(self.split)]), *nests)
 
     def tiles(self, problem: Problem) -> int:
