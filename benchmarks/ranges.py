@@ -14,7 +14,6 @@ import math
 import statistics
 import sys
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from models import gpu_timer, sample_inputs
 
 Sizes = Mapping[str, int]
 MOST_ERROR = {None: 1e-4, "fp16": 2e-2}
+HEAD = ["Size", "Tuneyard, ms", "ONNX Runtime, ms", "Speed", "Built alone, ms", "Time over that", "Error"]
 
 
 def label(sizes: Sizes) -> str:
@@ -85,7 +85,6 @@ def main() -> int:
     parser.add_argument("--precision", choices=["fp16"])
     parser.add_argument("--mix", type=int, default=24, help="sizes in the mix")
     parser.add_argument("--alone", type=int, default=4, help="how many of those are also built alone")
-    parser.add_argument("--jobs", type=int, default=1, help="of those builds at once")
     args = parser.parse_args()
     spans = (dim.rpartition("=") for dim in args.dim)
     ranges = {name: (int(span.split("..")[0]), int(span.split("..")[1])) for name, _, span in spans}
@@ -95,18 +94,14 @@ def main() -> int:
     print(f"Built in {result['seconds']:.0f} s and {result['peak_mb']} MB; its weights are {share:.3f}x the file.")
     drawn = mix(ranges, args.mix)
     alone = {label(sizes): sizes for sizes in [*awkward(manifest, ranges), *drawn[: args.alone]]}
-    with ThreadPoolExecutor(args.jobs) as pool:
-        builds = pool.map(lambda name: build(args, name, [f"{k}={v}" for k, v in alone[name].items()])[0], alone)
-        built = dict(zip(alone, builds))
+    built = {name: build(args, name, [f"{k}={v}" for k, v in sizes.items()])[0] for name, sizes in alone.items()}
     if args.step == "tune":
         return 0
-    wanted = sorted((alone | {label(sizes): sizes for sizes in drawn}).items(), key=lambda x: [*x[1].values()])
-    times = {
-        name: measured(args, {"ours": folder} | ({"alone": built[name]} if name in built else {}), sizes)
-        for name, sizes in wanted
-    }
-    head = ["Size", "Tuneyard, ms", "ONNX Runtime, ms", "Speed", "Built alone, ms", "Time over that", "Error"]
-    print(harness.markdown([head, *itertools.starmap(row, times.items())]))
+    wanted, times = alone | {label(sizes): sizes for sizes in drawn}, {}
+    print(harness.markdown([HEAD]))
+    for name, sizes in sorted(wanted.items(), key=lambda item: [*item[1].values()]):
+        times[name] = measured(args, {"ours": folder} | ({"alone": built[name]} if name in built else {}), sizes)
+        print(f"| {' | '.join(row(name, times[name]))} |", flush=True)
     if args.target == "cpu":
         ours, peer = (np.array([times[label(sizes)][side] for sizes in drawn]) for side in ("ours", "peer"))
         mean, least = statistics.geometric_mean(peer / ours), min(peer / ours)

@@ -60,6 +60,10 @@ class Kernel:
     # its identity and nothing needs what is written. So a family may skip that work, and is right if it does not.
     limits: Mapping[Var, Expr] = field(default_factory=dict)
 
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        """A kernel that an earlier release cached lacks later fields, and the class holds only plain defaults."""
+        vars(self).update({"limits": {}, **state})
+
     @property
     def origin(self) -> Origin:
         return self.origins[0] if self.origins else NOWHERE
