@@ -184,6 +184,7 @@ class Drawing:
         read = {value for _, operands, _ in self.nodes for value in operands}
         inner = read.difference(self.exposed)
         self.outputs = [value for value in self.results if value not in inner or self.rng.random() < also_read]
+        self.outputs = self.outputs or self.results[-1:]  # which only shape arithmetic reads
         self.inputs = [value for value in self.inputs if value in read]
         self.constants = [value for value in self.constants if value in read]
 
