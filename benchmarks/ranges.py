@@ -62,7 +62,7 @@ def measured(args: argparse.Namespace, folders: Mapping[str, Path], sizes: Sizes
     peer, outputs = harness.onnx_runtime(args.model, inputs, args.threads), models["ours"].run(inputs)
     error = max(harness.relative_error(got, want) for got, want in zip(outputs.values(), peer()))
     if not error <= MOST_ERROR[args.precision]:
-        raise RuntimeError(f"at {label(sizes)} the artifact differs from ONNX Runtime by {error:.3g}")
+        raise RuntimeError(f"at {label(sizes)} the artifact differs from ONNX Runtime by {error:.4g}")
     if args.target == "cuda":
         timers = {name: gpu_timer(folder, inputs)[0] for name, folder in folders.items()}
     else:
@@ -73,9 +73,9 @@ def measured(args: argparse.Namespace, folders: Mapping[str, Path], sizes: Sizes
 
 def row(name: str, times: Mapping[str, float]) -> list[str]:
     ours, peer, alone = (times.get(side) for side in ("ours", "peer", "alone"))
-    beside_peer = [f"{peer:.3g}", f"{peer / ours:.2f}x"] if peer else ["", ""]
-    beside_alone = [f"{alone:.3g}", f"{ours / alone:.2f}x"] if alone else ["", ""]
-    return [name, f"{ours:.3g}", *beside_peer, *beside_alone, f"{times['error']:.1e}"]
+    beside_peer = [f"{peer:.4g}", f"{peer / ours:.2f}x"] if peer else ["", ""]
+    beside_alone = [f"{alone:.4g}", f"{ours / alone:.2f}x"] if alone else ["", ""]
+    return [name, f"{ours:.4g}", *beside_peer, *beside_alone, f"{times['error']:.1e}"]
 
 
 def main() -> int:
