@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from compiler import runtime
 from compiler.targets.profiles import PROFILES
 from tests.families_gpu import chains, decoding, sizes
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
@@ -14,14 +13,6 @@ from tests.families_gpu.windows import DRAWS, check_drawn
 pytestmark = pytest.mark.gpu
 ALL = CASES | CUDA_CASES | decoding.CASES
 HALVES = [name for name, (family, _) in ALL.items() if name.startswith("half") and family != "stacked"]
-
-
-@pytest.fixture(scope="module")
-def device():
-    found = runtime.probe(["cuda"]).devices
-    if not found:
-        pytest.skip("no CUDA device")
-    return found[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -2,20 +2,11 @@
 
 import pytest
 
-from compiler import runtime
 from tests.families_gpu.kernels import check, kernel_of, varied
 from tests.onnx.selections import CASES, check_case
 from tests.schedule.choices import CHOICES
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def device():
-    found = runtime.probe(["cuda"]).devices
-    if not found:
-        pytest.skip("no CUDA device")
-    return found[0]
 
 
 @pytest.mark.parametrize("name", CHOICES)
