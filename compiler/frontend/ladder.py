@@ -22,10 +22,8 @@ from compiler.targets.profiles import target_kind
 
 MOST_RUNGS = 64
 _MOST_PIECES = 16
-_MOST_ON_A_CPU, _MOST_ON_A_GPU = (
-    8,
-    12,
-)  # planned rungs. A CPU fits its blocks to the sizes at run time, and a GPU cannot.
+# Planned rungs. A CPU fits its blocks to the sizes at run time, and a GPU cannot.
+_MOST_ON_A_CPU, _MOST_ON_A_GPU = 8, 12
 # Where good schedules change: one row, the rows of one matrix instruction, rows that fill a cache, and then a device.
 _STEPS = (1, 16, 128, 2048)
 _ON_SIZES = formula.OPERATIONS | {"min": sizes.minimum, "max": sizes.maximum}
