@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
-DEPLOYMENT := tests/deployment tests/release
+DEPLOYMENT := tests/browser tests/deployment tests/release
 
 .PHONY: run test test-deployment bytecode lint golden
 
