@@ -240,8 +240,12 @@ def each(names: Sequence[str], step: Callable[[str], Any]) -> tuple[list[Any], i
     return results, len(names) - len(results)
 
 
+def markdown_row(row: Sequence[str]) -> str:
+    return f"| {' | '.join(row)} |"
+
+
 def markdown(rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+    return "\n".join(map(markdown_row, [rows[0], ["---"] * len(rows[0]), *rows[1:]]))
 
 
 def summary(results: Sequence[Mapping[str, Any]]) -> str:

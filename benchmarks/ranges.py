@@ -101,7 +101,7 @@ def main() -> int:
     print(harness.markdown([HEAD]))
     for name, sizes in sorted(wanted.items(), key=lambda item: [*item[1].values()]):
         times[name] = measured(args, {"ours": folder} | ({"alone": built[name]} if name in built else {}), sizes)
-        print(f"| {' | '.join(row(name, times[name]))} |", flush=True)
+        print(harness.markdown_row(row(name, times[name])), flush=True)
     if args.target == "cpu":
         ours, peer = (np.array([times[label(sizes)][side] for sizes in drawn]) for side in ("ours", "peer"))
         mean, least = statistics.geometric_mean(peer / ours), min(peer / ours)

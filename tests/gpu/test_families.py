@@ -73,8 +73,10 @@ def test_schedules_follow_run_time_sizes(name, half, device):
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("name", ["short", "ragged", "image"])
 def test_rows_in_use_share_tiles(name, half, device):
-    for kernel in sizes.kernels_of(name, device.target, half):
-        sizes.check(kernel, sizes.dense_schedules(kernel, device.target), device.target, device)
+    found = [(one, sizes.dense_schedules(one, device.target)) for one in sizes.kernels_of(name, device.target, half)]
+    assert any(records for _, records in found)
+    for kernel, records in found:
+        sizes.check(kernel, records, device.target, device)
 
 
 @pytest.mark.parametrize("family", DRAWS)

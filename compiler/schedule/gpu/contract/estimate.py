@@ -35,19 +35,19 @@ def estimate(problem: Problem, target: Target, tiling: Tiling) -> Estimate:
     whole = _at_height(problem, target, tiling, 1.0)
     if whole is cost.IMPOSSIBLE or not problem.contraction.kernel.limits:
         return whole
-    best, losses = _losses(problem, target)
-    if losses[tiling] > _MOST_LOSS * min(losses.values()):
-        return cost.IMPOSSIBLE
-    return replace(whole, seconds=best * losses[tiling])
+    seconds = _even_tilings(problem, target).get(tiling)
+    return cost.IMPOSSIBLE if seconds is None else replace(whole, seconds=seconds)
 
 
 @lru_cache(maxsize=32)
-def _losses(problem: Problem, target: Target) -> tuple[float, dict[Tiling, float]]:
-    """The mean is of cubes, so that a tiling's worst size counts most."""
+def _even_tilings(problem: Problem, target: Target) -> dict[Tiling, float]:
+    """The seconds of those that lose little. The mean is of cubes, so that a tiling's worst size counts most."""
     space = list(tilings(problem, target))
     times = np.array([[_at_height(problem, target, one, height).seconds for height in _HEIGHTS] for one in space])
     best = times.min(axis=0)
-    return float(best[-1]), dict(zip(space, np.cbrt(((times / best) ** 3).mean(axis=1)).tolist()))
+    losses = np.cbrt(((times / best) ** 3).mean(axis=1))
+    most = _MOST_LOSS * losses.min()
+    return {one: float(best[-1] * loss) for one, loss in zip(space, losses) if loss <= most}
 
 
 def _at_height(problem: Problem, target: Target, tiling: Tiling, height: float) -> Estimate:
