@@ -35,4 +35,4 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return self.size * self.dtype.bytes
+        return -(-self.size * self.dtype.bits // 8)

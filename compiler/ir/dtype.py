@@ -4,6 +4,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+import ml_dtypes
 import numpy as np
 
 
@@ -23,18 +24,24 @@ class _Traits(NamedTuple):
 
 
 class DType(StrEnum):
-    """A scalar type, equal to its name. INDEX is an exact integer whose width the code generator picks."""
+    """A scalar type, equal to its name. INDEX is an exact integer whose width the code generator picks.
+
+    A type of four bits takes a byte in NumPy. In a buffer, which must be constant, two share a byte, the first lowest.
+    """
 
     BOOL = "bool", _Traits(TypeKind.BOOL, 8, np.bool_)
+    INT4 = "int4", _Traits(TypeKind.SIGNED, 4, ml_dtypes.int4, working="int8")
     INT8 = "int8", _Traits(TypeKind.SIGNED, 8, np.int8)
     INT16 = "int16", _Traits(TypeKind.SIGNED, 16, np.int16)
     INT32 = "int32", _Traits(TypeKind.SIGNED, 32, np.int32)
     INT64 = "int64", _Traits(TypeKind.SIGNED, 64, np.int64)
+    UINT4 = "uint4", _Traits(TypeKind.UNSIGNED, 4, ml_dtypes.uint4, working="uint8")
     UINT8 = "uint8", _Traits(TypeKind.UNSIGNED, 8, np.uint8)
     UINT16 = "uint16", _Traits(TypeKind.UNSIGNED, 16, np.uint16)
     UINT32 = "uint32", _Traits(TypeKind.UNSIGNED, 32, np.uint32)
     UINT64 = "uint64", _Traits(TypeKind.UNSIGNED, 64, np.uint64)
     FLOAT16 = "float16", _Traits(TypeKind.FLOAT, 16, np.float16, fraction_bits=10, working="float32")
+    BFLOAT16 = "bfloat16", _Traits(TypeKind.FLOAT, 16, ml_dtypes.bfloat16, fraction_bits=7, working="float32")
     FLOAT32 = "float32", _Traits(TypeKind.FLOAT, 32, np.float32, fraction_bits=23)
     FLOAT64 = "float64", _Traits(TypeKind.FLOAT, 64, np.float64, fraction_bits=52)
     INDEX = "index", _Traits(TypeKind.SIGNED, 64, np.int64)
@@ -53,6 +60,7 @@ class DType(StrEnum):
         self.is_float: bool = traits.kind is TypeKind.FLOAT
         self.is_narrow_float: bool = self.is_float and traits.working is not None  # stored, but never computed in
         self.is_integer: bool = traits.kind in (TypeKind.SIGNED, TypeKind.UNSIGNED)
+        self.is_nibble: bool = traits.bits == 4
         self.is_signed: bool = traits.kind in (TypeKind.SIGNED, TypeKind.FLOAT)
         self.fraction_bits: int = traits.fraction_bits
         self.exponent_bits: int = traits.bits - 1 - traits.fraction_bits if self.is_float else 0
@@ -78,4 +86,5 @@ class DType(StrEnum):
 
 
 BOOL, INDEX, INT32, INT64 = DType.BOOL, DType.INDEX, DType.INT32, DType.INT64
-FLOAT16, FLOAT32, FLOAT64 = DType.FLOAT16, DType.FLOAT32, DType.FLOAT64
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
+INT8, UINT8 = DType.INT8, DType.UINT8

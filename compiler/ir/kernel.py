@@ -44,7 +44,7 @@ class Kernel:
     - axes run from outermost to innermost in the first output's memory, and no extent is below 2 (so there may be none)
     - axes are split where an index divides them by a constant, and merged where nothing tells them apart
     - reductions and writes over the same extents use the same variables, so equal subexpressions are identical
-    - float16 is only loaded, stored, selected and cast; all arithmetic is in float32 or wider
+    - narrow floats are only loaded, stored, selected and cast, and 4-bit integers only loaded, selected and cast
     - names are `i0` (axes), `r0` (inner axes), `t0` (results), `in0` and `out0`
     """
 
@@ -59,6 +59,7 @@ class Kernel:
     # The true extents of some axes, inner ones included, in loads of run-time sizes. Past one, a reduction's source is
     # its identity and nothing needs what is written. So a family may skip that work, and is right if it does not.
     limits: Mapping[Var, Expr] = field(default_factory=dict)
+    fallback: str = ""  # why a product of quantised tensors is taken in floats, as a clause that follows "because"
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
         """A kernel that an earlier release cached lacks later fields, and the class holds only plain defaults."""
@@ -137,7 +138,7 @@ class Kernel:
     @cached_property
     def traffic(self) -> int:
         """The fewest bytes that it can move: each element it touches, once."""
-        read = sum(count * buffer.dtype.bytes for buffer, count in self.touched.items())
+        read = sum(count * buffer.dtype.bits // 8 for buffer, count in self.touched.items())
         return read + sum(buffer.bytes for buffer in self.outputs)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from compiler import reference
 from compiler.ir.buffer import Buffer
+from compiler.ir.dtype import DType
 from compiler.ir.loop import Program
 from compiler.link.plan import WEIGHTS, Place, Weights, used_buffers
 
@@ -20,8 +21,17 @@ def flat(array: np.ndarray, buffer: Buffer) -> np.ndarray:
     return np.ascontiguousarray(array, buffer.dtype.numpy).reshape(-1)
 
 
+def in_memory(array: np.ndarray) -> np.ndarray:
+    """The bytes of a flat array."""
+    data = array.view(np.uint8)
+    if not DType(array.dtype.name).is_nibble:
+        return data
+    pairs = np.pad(data & 15, (0, data.size % 2))
+    return pairs[0::2] | pairs[1::2] << 4
+
+
 def packed(program: Program, constants: Mapping[Buffer, np.ndarray], wanted: Iterable[Buffer]) -> list[np.ndarray]:
-    """The contents of some of a program's constant buffers. Runs only the packings that lead to them."""
+    """The bytes of some of a program's constant buffers. Runs only the packings that lead to them."""
     makers = {buffer: packing for packing in program.packings for buffer in packing.outputs}
     known: dict[Buffer, np.ndarray] = {}
 
@@ -33,7 +43,7 @@ def packed(program: Program, constants: Mapping[Buffer, np.ndarray], wanted: Ite
             known.update(zip(packing.outputs, reference.run_kernel(packing, [value(b) for b in packing.inputs])))
         return known[buffer]
 
-    return [value(buffer) for buffer in wanted]
+    return [in_memory(value(buffer)) for buffer in wanted]
 
 
 def recipes(program: Program, sources: Mapping[Buffer, Hashable]) -> dict[Buffer, Hashable]:

@@ -9,7 +9,7 @@ from typing import Literal
 from compiler.records import Record
 
 Kind = Literal["cpu", "cuda", "opencl"]
-Precision = Literal["fp32", "tf32", "fp16"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from compiler.codegen.llvm.function import Function, Value
-from compiler.ir.dtype import FLOAT16
+from compiler.ir.dtype import BFLOAT16, FLOAT16
 from compiler.targets import Target
 
 
@@ -47,4 +47,17 @@ def _to_half(f: Function, target: Target, value: Value) -> Value:
     return f.resize(f.binary("or", result, sign), "i16", signed=False)
 
 
-CONVERSIONS = {FLOAT16: Conversions(_from_half, _to_half)}
+def _from_bfloat(f: Function, target: Target, bits: Value) -> Value:
+    return f.convert("bitcast", f.binary("shl", f.resize(bits, "i32", signed=False), 16), "float")
+
+
+def _to_bfloat(f: Function, target: Target, value: Value) -> Value:
+    if "avx512bf16" in target.features and value.lanes % 16 == 0:  # It takes subnormal numbers as zero.
+        return f.convert("bitcast", f.convert("fptrunc", value, "bfloat"), "i16")
+    bits = f.convert("bitcast", value, "i32")
+    odd = f.binary("and", f.binary("lshr", bits, 16), 1)
+    rounded = f.binary("lshr", f.binary("add", f.binary("add", bits, 0x7FFF), odd), 16)
+    return f.resize(f.select(f.binary("fcmp uno", value, value), 0x7FC0, rounded), "i16", signed=False)
+
+
+CONVERSIONS = {FLOAT16: Conversions(_from_half, _to_half), BFLOAT16: Conversions(_from_bfloat, _to_bfloat)}
