@@ -33,6 +33,11 @@ class Operand:
     def constant(self) -> bool:
         return is_constant(self.value)
 
+    @property
+    def decoded(self) -> bool:
+        """Whether it is a constant that is made from narrower ones, so that packing `stored` would enlarge it."""
+        return self.constant and is_enlarged(self.stored)
+
 
 @dataclass(frozen=True)
 class Contraction:
@@ -65,6 +70,12 @@ class Contraction:
     def at(self, **flat: Expr | int) -> dict[Var, Expr]:
         """The axes' values at flat positions of some groups: `at(batch=i, m=row, k=step)`."""
         return {var: value for group, where in flat.items() for var, value in bind(getattr(self, group), where).items()}
+
+
+def is_enlarged(value: Expr) -> bool:
+    """Whether the largest buffer that it reads has narrower elements than it has itself."""
+    largest = max(loads(value), key=lambda load: load.buffer.size, default=None)
+    return largest is not None and largest.dtype.bits < value.dtype.bits
 
 
 @lru_cache(maxsize=256)
