@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from compiler.findings import Fix, UsageError, flag
 from compiler.ir import formula
@@ -25,6 +25,7 @@ MAX_RANGE = 2**31 - 1  # kernels read a size as an int32
 MAX_RANK = 16
 MAX_VARIANTS = 16  # combinations of --dim sizes in one artifact
 MAX_SAMPLES = 16  # files
+PRECISIONS: tuple[str, ...] = get_args(Precision)
 FAMILIES = (
     "map",
     "reduce",
@@ -355,7 +356,7 @@ SPECS = (
     Spec("outputs", "A,B", "cut a model so that it ends at these tensors", _names, ",".join, repeats=True),
     Spec("schedule", "auto|own", "auto: Tuneyard's schedules; own: only the file's", _one_of("auto", "own")),
     Spec("threads", "N", "CPU threads it will run with", lambda t: _whole(t, 1, MAX_THREADS)),
-    Spec("precision", "fp32|tf32|fp16", "by default, types stay as written", _one_of("fp32", "tf32", "fp16")),
+    Spec("precision", "|".join(PRECISIONS), "by default, types stay as written", _one_of(*PRECISIONS)),
     Spec(
         "keep_fp32",
         "PATTERN",

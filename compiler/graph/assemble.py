@@ -23,7 +23,7 @@ from compiler.graph.varying import Varying, with_limits_of
 from compiler.graph.widen import narrow
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
-from compiler.ir.dtype import FLOAT16, FLOAT32, DType
+from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import Expr, Op, Read, Reduce, Var
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.ports import Form
@@ -124,7 +124,7 @@ class _CallBuilder:
         self.reads = _reads(*sources, *self.values)
         self.rounded: list[Tensor] = []
         self.spared: list[Tensor] = []  # would have been stored narrow, or had their operands rounded
-        self.rounds_operands = self._rounds_operands()
+        self.operand_type = self._operand_type()
         self.innermost: Var | None = None
         self.buffers: dict[Buffer, Buffer] = {}  # the graph's: the kernel's
         self.labels: dict[str, tuple[str, Origin]] = {}
@@ -156,15 +156,17 @@ class _CallBuilder:
         inputs = {ours: theirs for ours, theirs in self.buffers.items() if theirs in used}
         return Call(replace(kernel, inputs=tuple(inputs.values())), tuple(inputs), tuple(p.buffer for p in places))
 
-    def _rounds_operands(self) -> bool:
+    def _operand_type(self) -> DType | None:
+        """What the operands of its contraction are rounded to, if they are."""
         contraction = next((member for member in self.inliner.members if is_contraction(member)), None)
         if self.narrowing is None or contraction is None or not self.operands:
-            return False
+            return None
         if not self.narrowing.may_round(contraction):
             self.spared.append(contraction)
-            return False
-        self.rounded += [operand for operand in operands_of(contraction) if operand.dtype is FLOAT32]
-        return True
+            return None
+        dtype = self.narrowing.dtype
+        self.rounded += [t for t in operands_of(contraction) if t.dtype.working is FLOAT32 and t.dtype is not dtype]
+        return dtype
 
     def _place(self, root: Tensor) -> Place:
         if root in self.storage.places:  # an output of the workload
@@ -181,10 +183,10 @@ class _CallBuilder:
         return self.storage.add(root, order, self.narrowing.dtype if narrowed else None)
 
     def _source(self, source: Expr) -> Expr:
-        value = self._with_loads(source)
+        value, dtype = self._with_loads(source), self.operand_type
         match value:
-            case Op("mul", (a, b)) if self.rounds_operands and value.dtype is FLOAT32:
-                return arith.cast(narrow(a), FLOAT32) * arith.cast(narrow(b), FLOAT32)
+            case Op("mul", (a, b)) if dtype and value.dtype is FLOAT32:
+                return arith.cast(narrow(a, dtype), FLOAT32) * arith.cast(narrow(b, dtype), FLOAT32)
         return value
 
     def _with_loads(self, value: Expr) -> Expr:
@@ -197,12 +199,11 @@ class _CallBuilder:
         elif is_lone_nan(tensor):
             return arith.const(math.nan, tensor.dtype)
         else:
-            narrowed = (
-                self.rounds_operands and tensor.dtype is FLOAT32 and any(tensor is r.tensor for r in self.operands)
-            )
+            is_operand = tensor.dtype is FLOAT32 and any(tensor is r.tensor for r in self.operands)
+            narrowed = self.operand_type if is_operand else None
             order = depth_last(read, self.axes, self.operands) if self.storage.in_place else None
             order = order or weight_order(read, self.innermost, self.operands or self.reads)
-            place = self.storage.weight(tensor, order, FLOAT16 if narrowed else tensor.dtype)
+            place = self.storage.weight(tensor, order, narrowed or tensor.dtype)
         buffer = self.buffers.setdefault(place.buffer, replace(place.buffer, name=f"in{len(self.buffers)}"))
         self.labels.setdefault(buffer.name, (tensor.name, read.origin))
         return arith.cast(buffer[place.offset(read.args)], tensor.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from compiler.findings import Code, Finding, finding
 from compiler.graph.traits import is_contraction, is_view
 from compiler.ir.choice import is_choice
-from compiler.ir.dtype import FLOAT16, DType
+from compiler.ir.dtype import BFLOAT16, FLOAT16, DType
 from compiler.ir.expr import Const, Expr, Op, Read, Reduce
 from compiler.ir.index import volume
 from compiler.ir.rewrite import nodes
@@ -23,7 +23,7 @@ from compiler.targets import Precision
 _PERIODIC = frozenset({"sin", "cos", "tan", "rem"})
 _STEPS = frozenset({"floor", "ceil", "round", "trunc"})
 _GROWING = frozenset({"exp", "expm1", "sinh", "cosh", "pow"})
-NARROW_TYPES: dict[Precision | None, DType] = {"fp16": FLOAT16}
+NARROW_TYPES: dict[Precision | None, DType] = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _FEW_TERMS = 16  # a contraction this short, such as positions times frequencies, gains nothing from tensor cores
 
 ANGLE, INTEGER, SQUARE, MASK, ORDER = (

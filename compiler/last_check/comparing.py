@@ -175,7 +175,7 @@ def _explain(
 
 def rule_for(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answers.Rule:
     kernels = {call.kernel.hash: call.kernel for call in graph.calls}.values()
-    narrow = prepared.target.precision in ("tf32", "fp16") or any(
+    narrow = prepared.target.precision in ("tf32", "fp16", "bf16") or any(
         buffer.dtype.is_narrow_float for kernel in kernels for buffer in kernel.inputs + kernel.outputs
     )
     usual = QUANTISED_TOLERANCE if expected.quantised else answers.NARROW_TOLERANCE if narrow else TOLERANCE

@@ -90,7 +90,7 @@ def kernel_tolerance(kernel: Computation, target: Target, dtype: np.dtype) -> To
     sums = [volume(reduction.axes) for part in parts_of(kernel) for reduction in part.reductions]
     terms = max(sums, default=1)
     relative = 1e-10 if types == {8} else max(1e-4, 4e-7 * math.sqrt(terms))
-    if FLOAT16.bytes in types or target.precision in ("tf32", "fp16"):
+    if FLOAT16.bytes in types or target.precision in ("tf32", "fp16", "bf16"):
         relative = max(relative, 2e-2 if isinstance(kernel, Chain) else 4e-3)  # fused links round less often
     # Among a few sums, even the largest can be small by cancellation.
     few = sums and max(buffer.size for buffer in kernel.outputs) < 8

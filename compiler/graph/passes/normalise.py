@@ -1,7 +1,7 @@
 """Rewrites tensors into the form that fusion expects.
 
-Afterwards a body is either one reduction or has none, every read is safe, float16 arithmetic is gone, and equal tensors
-are one. Each output is computed, and distinct from the others.
+Afterwards a body is either one reduction or has none, every read is safe, arithmetic on narrow types is gone, and equal
+tensors are one. Each output is computed, and distinct from the others.
 """
 
 from dataclasses import replace
@@ -10,7 +10,6 @@ from compiler.findings import NOWHERE
 from compiler.graph.bounds import guard, without_empty_reductions
 from compiler.graph.passes.editing import apart, redirected
 from compiler.graph.widen import narrow, widen
-from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Read, Reduce, Var
 from compiler.ir.rewrite import substitute, transform
 from compiler.ir.tensor import Tensor, Workload, topological
@@ -33,7 +32,7 @@ def normalise(workload: Workload) -> Workload:
 
 def _rewrite(tensor: Tensor, body: Expr, new: dict[Tensor, Tensor]) -> Tensor:
     body = widen(redirected(guard(without_empty_reductions(body)), new))
-    body = narrow(body) if tensor.dtype is FLOAT16 else body
+    body = narrow(body, tensor.dtype) if tensor.dtype.is_narrow_float else body
     lifted: dict[Expr, Expr] = {}
 
     def lift(node: Expr) -> Expr:
