@@ -36,6 +36,7 @@ class Binary:
     source_lines: Mapping[int, int] = field(default_factory=dict)  # for each line of `assembly` that has one
     log: str = ""
     waits: bool = False  # its kernels wait for their predecessors themselves, so they may be launched early
+    tiles: bool = False  # it uses AMX, which a process must ask for
 
 
 def assemble(source: Source, target: Target, listing: bool = False) -> Binary:
@@ -70,10 +71,11 @@ def _machine(triple: str, arch: str, features: tuple[str, ...]) -> Any:
 def _object(text: str, target: Target, listing: bool) -> Binary:
     machine = _machine(target.triple, target.arch, target.features)
     code = _emitted(text, target, machine, machine.emit_object)
+    tiles = "ldtilecfg" in text
     if not listing:
-        return Binary(code)
+        return Binary(code, tiles=tiles)
     assembly, lines = split_locations(_emitted(with_locations(text), target, machine, machine.emit_assembly))
-    return Binary(code, assembly=assembly, source_lines=lines)
+    return Binary(code, assembly=assembly, source_lines=lines, tiles=tiles)
 
 
 def _emitted(text: str, target: Target, machine: Any, emit: Callable[[Any], Any]) -> Any:

@@ -17,6 +17,7 @@ from compiler.link.ladder_tables import add_ladder, rung_text
 from compiler.link.tables import Tables, words
 from compiler.targets import Target
 from compiler.targets.cpus import FEATURES
+from compiler.targets.target import AMX
 
 ARENA, WEIGHTS, FIRST_PORT = range(3)
 _KINDS = ("cpu", "cuda", "opencl")
@@ -138,6 +139,8 @@ class _Encoder(Tables):
         launches = [launch for _, launch in self.launches]
         codes = [module.binary.code for module in plan.modules] if target.is_gpu else []
         rungs = plan.ladder.rungs if plan.ladder else [None] * len(plan.variants)
+        tiles = any(module.binary.tiles for module in plan.modules)
+        features = [name for name in target.features if tiles or name not in AMX]
         header = [
             *(_KINDS.index(target.kind), self.text(target.name), target.sm, target.threads),
             *(len(first.inputs), len(first.outputs), plan.arena_bytes),
@@ -147,7 +150,7 @@ class _Encoder(Tables):
             *(plan.weights.bytes, plan.weights.crc32, *struct.unpack("<4Q", bytes.fromhex(plan.weights.digest))),
             *self.table(self.pieces[ARENA]),
             *self.table(self.pieces[WEIGHTS]),
-            *self.table(map(self.feature, () if target.is_gpu else target.features)),
+            *self.table(map(self.feature, () if target.is_gpu else features)),
             *self.table((self.add(code, 64), len(code)) for code in codes),
             *self.table(self.function(module, launch) for module, launch in self.launches),
             *self.table(map(self.variant, plan.variants, rungs)),

@@ -1,5 +1,6 @@
 """Describes the CPU that this process may use: features, caches, and cores and memory within its limits."""
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from compiler.link.assembler import llvm_binding
 from compiler.link.toolchain import native_triple
 from compiler.targets import Target
 from compiler.targets.cpus import ARM, cpu_target
+from compiler.targets.target import AMX
 
 # Linux's names for the Arm features that we use. LLVM's own probe leaves most of them out.
 _ARM_FLAGS = {"asimd": "neon", "asimdhp": "fullfp16", "asimddp": "dotprod", "i8mm": "i8mm"}
@@ -24,6 +26,8 @@ def probe_cpu(root: Path = Path("/"), triple: str | None = None) -> Target:
         features = [name for flag, name in _ARM_FLAGS.items() if cores and all(flag in core for core in cores)]
     else:
         features = [name for name, present in llvm.get_host_cpu_features().items() if present]
+        if AMX & {*features} and not _may_use_tiles():
+            features = [name for name in features if name not in AMX]
         arch = "x86-64" if arch == "generic" else arch
     model = re.search(r"^model name\s*:\s*(\S.*)", about, re.MULTILINE)
     name = " ".join(model[1].split()) if model and model[1] != "unknown" else f"{triple.split('-')[0]} {arch}"
@@ -35,6 +39,12 @@ def probe_cpu(root: Path = Path("/"), triple: str | None = None) -> Target:
     memory.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     caches = _caches(processors / f"cpu{allowed[0]}/cache")
     return cpu_target(name, triple, arch, features, max(1, min([physical, *quotas])), caches, min(memory))
+
+
+def _may_use_tiles() -> bool:
+    """Linux lends AMX's registers only to a process that asks, from 5.16 on, and a sandbox may refuse."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
 
 def _read(path: Path) -> str:

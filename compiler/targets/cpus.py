@@ -43,6 +43,10 @@ FEATURES = {
         "avx512vl": Feature("avx512f", 7, 31, "ebx"),
         "avx512vbmi": Feature("avx512bw", 7, 1, "ecx"),
         "avx512vnni": Feature("avx512f", 7, 11, "ecx"),
+        "avx512bf16": Feature("avx512bw", 7, 5, "eax", subleaf=1),
+        "amx-tile": Feature("", 7, 24, "edx"),
+        "amx-int8": Feature("amx-tile", 7, 25, "edx"),
+        "amx-bf16": Feature("amx-tile", 7, 22, "edx"),
     },
     ARM: {
         "neon": Feature("", 1, 1),
@@ -54,8 +58,8 @@ FEATURES = {
 # A CPU's name makes LLVM assume these too. They stay off, so that the list above is all that an artifact must check.
 UNUSED = {
     X86: """sse4a fma4 xop tbm adx gfni pclmul vpclmulqdq avxifma avxneconvert avxvnniint8 avxvnniint16 avx512ifma
-    avx512vbmi2 avx512bitalg avx512vpopcntdq avx512bf16 avx512fp16 avx512vp2intersect avx10.1 avx10.2 egpr ndd ppx
-    push2pop2 ccmp nf cf zu""",
+    avx512vbmi2 avx512bitalg avx512vpopcntdq avx512fp16 avx512vp2intersect avx10.1 avx10.2 egpr ndd ppx
+    push2pop2 ccmp nf cf zu amx-fp16 amx-complex""",
     ARM: "sve sve2 sme bf16 fp16fml rdm complxnum fptoint jsconv sha3 mops cssc flagm altnzcv",
 }
 
@@ -71,9 +75,14 @@ _NAMES = {
         "x86-64-v3 core-avx2 haswell broadwell skylake znver1 znver2 znver3": _V3,
         "alderlake raptorlake meteorlake arrowlake lunarlake sierraforest": f"{_V3} avxvnni",
         "x86-64-v4 skylake-avx512 skx": _V4,
-        "cascadelake cooperlake": f"{_V4} avx512vnni",
-        "icelake-client icelake-server tigerlake rocketlake znver4": f"{_V4} avx512vnni avx512vbmi",
-        "sapphirerapids emeraldrapids graniterapids znver5": f"{_V4} avx512vnni avx512vbmi avxvnni",
+        "cascadelake": f"{_V4} avx512vnni",
+        "cooperlake": f"{_V4} avx512vnni avx512bf16",
+        "icelake-client icelake-server tigerlake rocketlake": f"{_V4} avx512vnni avx512vbmi",
+        "znver4": f"{_V4} avx512vnni avx512vbmi avx512bf16",
+        "znver5": f"{_V4} avx512vnni avx512vbmi avx512bf16 avxvnni",
+        "sapphirerapids emeraldrapids graniterapids": (
+            f"{_V4} avx512vnni avx512vbmi avx512bf16 avxvnni amx-int8 amx-bf16"
+        ),
     },
     ARM: {
         "generic cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 thunderx2t99": "neon",

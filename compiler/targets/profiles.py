@@ -92,6 +92,9 @@ PROFILES: dict[str, Target] = {
     ),
     "avx2": _named_cpu("x86-64 with AVX2", X86, "x86-64-v3"),
     "avx512": _named_cpu("x86-64 with AVX-512", X86, "x86-64-v4"),
+    "amx": replace(
+        _named_cpu("x86-64 with AMX", X86, "sapphirerapids"), l1_bytes=48 * KIB, l2_bytes=2 * MIB, l3_bytes=30 * MIB
+    ),
     "neon": _named_cpu("AArch64 with NEON", ARM, "generic"),
 }
 _ALIASES = {
@@ -226,7 +229,7 @@ def _cpu(flags: dict[str, str], notes: list[Finding]) -> Target | None:
     if arch not in CPUS[triple]:
         raise UsageError(
             f"{arch[:80]!r} is not a known {triple.split('-')[0]} CPU.{_nearest(arch, CPUS[triple])}"
-            " Use the profile avx2, avx512 or neon, or list the features with -mattr=+avx2,+fma."
+            " Use the profile avx2, avx512, amx or neon, or list the features with -mattr=+avx2,+fma."
         )
     features = implied(triple, CPUS[triple][arch])
     for word in changes:

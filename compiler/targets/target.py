@@ -10,6 +10,9 @@ from compiler.records import Record
 
 Kind = Literal["cpu", "cuda", "opencl"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
+# Schedules and runs are stored under keys that were made without these, and a CPU's name all but settles them.
+_UNKEYED = AMX | {"avx512bf16"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,6 @@ class Target(Record):
     @cached_property
     def key(self) -> str:
         """Equal for interchangeable devices under equal conditions. Times are compared only within one key."""
-        identity = [self.name, self.triple, sorted(self.features), self.threads, self.precision or "fp32"]
+        identity = [self.name, self.triple, sorted({*self.features} - _UNKEYED), self.threads, self.precision or "fp32"]
         digest = hashlib.sha256(json.dumps([*identity, self.cores if self.is_gpu else 0]).encode()).hexdigest()
         return f"{self.kind}-{self.arch}-{digest[:8]}"

@@ -64,4 +64,10 @@ def test_a_wrong_target_is_refused_with_the_cause(text, message):
 
 def test_which_profiles_run_on_which():
     pairs = {(a, b) for a in PROFILES for b in PROFILES if a != b and runs_on(PROFILES[a], PROFILES[b])}
-    assert pairs == {("avx2", "avx512")}
+    assert pairs == {("avx2", "avx512"), ("avx2", "amx"), ("avx512", "amx")}
+
+
+def test_a_cpu_keeps_the_key_that_schedules_were_stored_under_before_amx_was_known():
+    target, _ = parse_target("llvm -mcpu=sapphirerapids")
+    assert {"amx-tile", "amx-int8", "amx-bf16", "avx512bf16"} <= {*target.features}
+    assert target.key == "cpu-sapphirerapids-3c2793d6"

@@ -10,6 +10,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 static int has_feature(const ty_feature *feature, const char *name) {
   unsigned r[4], enabled, unused;
@@ -17,10 +20,21 @@ static int has_feature(const ty_feature *feature, const char *name) {
   if (!(r[feature->reg] >> feature->bit & 1)) return 0;
   /* The operating system must also save the wider registers. */
   unsigned registers = !strcmp(name, "avx512f") ? 0xe6 : !strcmp(name, "avx") ? 0x6 : 0;
+  if (!strcmp(name, "amx-tile")) registers = 0x60000;
   if (!registers) return 1;
   if (!__get_cpuid(1, r, r + 1, r + 2, r + 3) || !(r[2] & bit_OSXSAVE)) return 0;
   __asm__ volatile("xgetbv" : "=a"(enabled), "=d"(unused) : "c"(0));
   return (enabled & registers) == registers;
+}
+
+/* Linux lends AMX's registers only to a process that asks. The answer holds for all its threads, and after a fork. */
+static int ask_for(const char *name) {
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  if (strcmp(name, "amx-tile") || !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA)) return TY_DONE;
+  const char *fix = errno == ENOSPC ? "give sigaltstack at least AT_MINSIGSTKSZ bytes in every thread"
+                                    : "use Linux 5.16 or later, and allow arch_prctl in the sandbox";
+  return ty_fail(TY_UNSUPPORTED, "Linux refuses this process the use of AMX (%s): %s, or build the library again"
+                 " without AMX, such as for the target avx512", strerror(errno), fix);
 }
 #else
 #include <sys/auxv.h>
@@ -28,6 +42,11 @@ static int has_feature(const ty_feature *feature, const char *name) {
 static int has_feature(const ty_feature *feature, const char *name) {
   (void)name;
   return getauxval(feature->leaf == 1 ? AT_HWCAP : AT_HWCAP2) >> feature->bit & 1;
+}
+
+static int ask_for(const char *name) {
+  (void)name;
+  return TY_DONE;
 }
 #endif
 
@@ -45,6 +64,7 @@ static int check_features(const ty_plan *plan) {
     const char *name = TY_TEXT(plan, feature->name);
     size_t used = strlen(missing);
     if (!has_feature(feature, name)) snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", name);
+    else TY_TRY(ask_for(name));
   }
   if (!*missing) return TY_DONE;
   return ty_fail(TY_UNSUPPORTED, "this CPU lacks %s: the library was built for %s; build it again for this CPU",
