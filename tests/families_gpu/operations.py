@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 
 from compiler import reference, runtime, schedule
@@ -11,7 +12,7 @@ from compiler.ir.dtype import BOOL, INDEX, INT64, DType
 from compiler.ir.expr import Var
 from compiler.ir.kernel import Kernel, Write
 
-DTYPES = [dtype for dtype in DType if dtype is not INDEX]
+DTYPES = [dtype for dtype in DType if dtype is not INDEX and not dtype.is_nibble]
 _UNARY = {*arith.MATHS, "neg", "abs", "not"}
 
 
@@ -64,7 +65,8 @@ def check_operations(dtype, device):
     for (out, names), got, wanted in zip(groups.items(), outputs, reference.run_kernel(kernel, inputs)):
         for name, row, expected in zip(names, got.reshape(len(names), -1), wanted.reshape(len(names), -1)):
             if out.dtype.is_float:
-                precision = np.finfo(out.dtype.numpy)
-                np.testing.assert_allclose(row, expected, 6 * precision.eps, precision.tiny, err_msg=name)
+                precision = ml_dtypes.finfo(out.dtype.numpy)
+                row, expected = row.astype(np.float64), expected.astype(np.float64)
+                np.testing.assert_allclose(row, expected, 6 * float(precision.eps), float(precision.tiny), err_msg=name)
             else:
                 np.testing.assert_array_equal(row, expected, err_msg=name)

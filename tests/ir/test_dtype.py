@@ -2,6 +2,7 @@
 
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -17,10 +18,10 @@ from compiler.ir.expr import Var
 def test_a_row_describes_its_storage(dtype):
     assert dtype.bytes == dtype.numpy.itemsize
     if dtype.is_float:
-        info = np.finfo(dtype.numpy)
+        info = ml_dtypes.finfo(dtype.numpy)
         assert (dtype.exponent_bits, dtype.fraction_bits, dtype.largest) == (info.nexp, info.nmant, float(info.max))
     elif dtype.is_integer:
-        assert dtype.limits == (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+        assert dtype.limits == (ml_dtypes.iinfo(dtype.numpy).min, ml_dtypes.iinfo(dtype.numpy).max)
 
 
 @pytest.mark.parametrize("dtype", DType)

@@ -1,10 +1,11 @@
 """Prints the loop IR as CUDA C or OpenCL C 1.2. The text includes no header."""
 
+from compiler.codegen.gpu import words
 from compiler.codegen.gpu.dialect import Dialect
 from compiler.codegen.gpu.intrinsics import TENSOR_MAP, tensor_map_name, write_intrinsic
 from compiler.codegen.gpu.operations import SUM
 from compiler.codegen.gpu.vectors import WIDEST, split_vector
-from compiler.codegen.gpu.writer import Writer
+from compiler.codegen.gpu.writer import Writer, is_paired
 from compiler.codegen.source import Source
 from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer, Scope
@@ -97,6 +98,7 @@ class _LaunchPrinter:
         if buffer.scope is Scope.LOCAL:
             self.writer.line(f"{self.dialect.aligned(array, WIDEST) if buffer.size > 1 else array};")
         elif self.dialect.cuda:
+            assert buffer.bytes >= buffer.size, "each element has a byte of its own"
             offset = self.launch.shared_offsets[buffer]
             self.writer.line(f"{element} *const {name} = ({element} *)(shared_memory + {offset});")
         else:
@@ -121,6 +123,7 @@ class _LaunchPrinter:
                     text = writer.value(value)
                     writer.line(f"const {writer.declare(var)} = {text};")
                 case Store(buffer, index, value):
+                    assert not is_paired(buffer), "a 4-bit buffer is constant"
                     place = writer.value(index)
                     writer.line(f"{writer.name(buffer)}[{place}] = {writer.value(value)};")
                 case Barrier():
@@ -128,7 +131,7 @@ class _LaunchPrinter:
                 case Intrinsic(signature):
                     if not signature.runs_on(self.target):
                         raise ValueError(f"{self.target.name} has no intrinsic {signature.name!r}")
-                    write_intrinsic(writer, statement)
+                    words.PRINTERS.get(signature, write_intrinsic)(writer, statement)
 
     def _hold_sizes(self, statement: Statement) -> None:
         """What follows from run-time sizes is computed ahead of a loop or a branch, but never ahead of the wait.

@@ -69,6 +69,8 @@ class Dialect:
 
     def bitcast(self, text: str, source: DType, dtype: DType) -> str:
         before, after = self.type(source), self.type(dtype)
+        if dtype.is_nibble:
+            return self.nibble(text, dtype)
         if source not in FLOATS and dtype not in FLOATS:
             return f"(({after}){text})"
         if not self.cuda:
@@ -80,7 +82,8 @@ class Dialect:
         """From a narrow float to its working type."""
         narrow, wide, result = NARROW_FLOATS[source], FLOATS[source.working], self.type(source.working)
         convert = f'asm("cvt.{wide.ptx}.{narrow.ptx} %0, %1;" : "={wide.constraint}"(value) : "h"(bits));'
-        statements = [f"{result} value; {convert}", "return value;"] if self.cuda else [narrow.opencl_widen]
+        is_native = self.cuda and self.sm >= narrow.widens
+        statements = [f"{result} value; {convert}", "return value;"] if is_native else [self._on_bits(narrow.widen)]
         name = self.define(f"from_{narrow.name}", result, f"{self.type(source)} bits", *statements)
         return f"{name}({text})"
 
@@ -88,9 +91,19 @@ class Dialect:
         """From float32 or float64 to a narrow float, rounding once."""
         narrow, wide, result = NARROW_FLOATS[dtype], FLOATS[source], self.type(dtype)
         convert = f'asm("cvt.rn.{narrow.ptx}.{wide.ptx} %0, %1;" : "=h"(bits) : "{wide.constraint}"(value));'
-        statements = [f"{result} bits;", convert if self.cuda else narrow.opencl_narrow, "return bits;"]
+        is_native = self.cuda and self.sm >= narrow.narrows
+        statements = [f"{result} bits;", convert if is_native else self._on_bits(narrow.narrow), "return bits;"]
         name = self.define(f"{wide.ptx}_to_{narrow.name}", result, f"{self.type(source)} value", *statements)
         return f"{name}({text})"
+
+    def _on_bits(self, template: str) -> str:
+        names = ("__uint_as_float", "__float_as_uint") if self.cuda else ("as_float", "as_uint")
+        return template.format(from_bits=names[0], to_bits=names[1])
+
+    def nibble(self, text: str, dtype: DType) -> str:
+        """The low four bits of an integer. Outside global buffers such a value has a byte to itself."""
+        result = "((bits & 15) ^ 8) - 8" if dtype.is_signed else "bits & 15"
+        return f"{self.define(f'to_{dtype}', self.type(dtype), 'int bits', f'return {result};')}({text})"
 
     def float_function(self, op: str, dtype: DType) -> str:
         return _FLOAT_FUNCTIONS.get(op, op) + (FLOATS[dtype].suffix if self.cuda else "")

@@ -3,14 +3,13 @@
 import math
 
 from compiler.codegen.gpu.dialect import Dialect
+from compiler.codegen.gpu.spellings import NARROW_FLOATS
 from compiler.ir import arith
-from compiler.ir.dtype import FLOAT16, FLOAT32, DType
+from compiler.ir.dtype import FLOAT32, DType
 
 # log10(2) as a part short enough that its product with an exponent is exact, and the rest.
 _LOG10_2 = (1233 / 4096, 4.605038981195214e-06)
 _ROUGH = {"rough_exp2": ("ex2", "exp2(x)"), "rough_reciprocal": ("rcp", "1 / x")}  # in PTX, and in OpenCL C
-# Each with the least compute capability that has it.
-_HALF = {op: (f"{op}.rn", 0) for op in ("add", "sub", "mul")} | {op: (f"{op}.NaN", 80) for op in ("min", "max")}
 
 
 def function(dialect: Dialect, op: str, dtype: DType) -> str:
@@ -28,13 +27,14 @@ def function(dialect: Dialect, op: str, dtype: DType) -> str:
     return dialect.float_function(op, dtype)
 
 
-def half_function(dialect: Dialect, op: str) -> str | None:
-    """The name to call for an operation that the target has on float16. The assembler pairs such calls."""
-    ptx, least = _HALF.get(op, ("", 0))
-    if not (ptx and dialect.cuda and dialect.sm >= least):
+def narrow_function(dialect: Dialect, op: str, dtype: DType) -> str | None:
+    """The name to call for an operation that the target has on a narrow float. The assembler pairs such calls."""
+    narrow = NARROW_FLOATS[dtype]
+    modifier, least = ("NaN", 80) if op in ("min", "max") else ("rn", narrow.computes)
+    if not (op in ("add", "sub", "mul", "min", "max") and dialect.cuda and dialect.sm >= least):
         return None
-    name, inline = dialect.type(FLOAT16), f'asm("{ptx}.f16 %0, %0, %1;" : "+h"(a) : "h"(b)); return a;'
-    return dialect.define(f"{op}_{FLOAT16}", name, f"{name} a, {name} b", inline)
+    name, inline = dialect.type(dtype), f'asm("{op}.{modifier}.{narrow.ptx} %0, %0, %1;" : "+h"(a) : "h"(b)); return a;'
+    return dialect.define(f"{op}_{dtype}", name, f"{name} a, {name} b", inline)
 
 
 def _extreme(dialect: Dialect, op: str, dtype: DType) -> list[str]:

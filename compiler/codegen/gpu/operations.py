@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from compiler.codegen.gpu import maths
 from compiler.codegen.gpu.dialect import Dialect
+from compiler.codegen.gpu.spellings import NARROW_FLOATS
 from compiler.ir.arith import COMPARISONS
-from compiler.ir.dtype import BOOL, FLOAT16, INDEX, INT32, INT64, DType
+from compiler.ir.dtype import BOOL, INDEX, INT32, INT64, DType
 from compiler.ir.expr import Expr, Linear, Op
 
 LOOSE, SUM, PRODUCT, TIGHT = range(4)
@@ -58,11 +59,11 @@ def operation(dialect: Dialect, node: Op, args: Sequence[Text]) -> Text:
             return Text(dialect.bitcast(args[0].within(), source, node.dtype))
     if source is INDEX:
         return _on_indices(dialect, node, args)
-    if source is FLOAT16 and (function := maths.half_function(dialect, node.op)):
+    if source.is_narrow_float and (function := maths.narrow_function(dialect, node.op, source)):
         return _call(function, args)
-    if source.is_narrow_float:
+    if source.working is not source:
         wide = [_convert(dialect, arg, source, source.working) for arg in args]
-        result = _on_floats(dialect, node.op, source.working, wide)
+        result = (_on_floats if source.is_float else _on_integers)(dialect, node.op, source.working, wide)
         return result if node.dtype is BOOL else _convert(dialect, result, source.working, source)
     if source is BOOL:
         return _on_conditions(node.op, args)
@@ -91,10 +92,12 @@ def _convert(dialect: Dialect, value: Text, source: DType, dtype: DType) -> Text
     if source.is_narrow_float:
         return _convert(dialect, Text(dialect.widen(value.code, source)), source.working, dtype)
     if dtype.is_narrow_float:
-        exact = source if source.is_float else dtype.working
+        exact = source if source.is_float and NARROW_FLOATS[dtype].rounds_doubles else dtype.working
         return Text(dialect.narrow(_convert(dialect, value, source, exact).code, exact, dtype))
     if dtype is BOOL:
         return Text(f"{value.within(SUM)} != 0", LOOSE)
+    if dtype.is_nibble:
+        return Text(dialect.nibble(_convert(dialect, value, source, INT32).code, dtype))
     if source.is_float and dtype.is_integer and dtype not in (INT32, INT64, DType.UINT64):
         # A GPU saturates where a CPU wraps; through a wider integer, both wrap.
         value = _convert(dialect, value, source, INT64 if dtype.bytes == 4 else INT32)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from compiler.ir.dtype import DType
+from compiler.ir.tensor_cores import NEWEST
 
 
 class Spelling(NamedTuple):
@@ -26,21 +27,29 @@ class NarrowFloat(NamedTuple):
 
     name: str  # in the names of its conversions
     ptx: str
-    opencl_widen: str  # returns the value of `bits`
-    opencl_narrow: str  # sets `bits` to the nearest to `value`
+    widen: str  # in OpenCL C, or with `{from_bits}` in both languages: returns the value of `bits`
+    narrow: str  # likewise with `{to_bits}`: sets `bits` to the nearest to `value`
+    # The least compute capabilities at which an instruction widens it, rounds to it, and adds or multiplies it.
+    widens: int = 0
+    narrows: int = 0
+    computes: int = 0
+    rounds_doubles: bool = True  # at once; otherwise by way of its working type, as NumPy does
 
 
 TYPES = {
     DType.BOOL: Spelling("unsigned char", "uchar"),
+    DType.INT4: Spelling("signed char", "char"),
     DType.INT8: Spelling("signed char", "char"),
     DType.INT16: Spelling("short", "short"),
     DType.INT32: Spelling("int", "int"),
     DType.INT64: Spelling("long long", "long"),
+    DType.UINT4: Spelling("unsigned char", "uchar"),
     DType.UINT8: Spelling("unsigned char", "uchar"),
     DType.UINT16: Spelling("unsigned short", "ushort"),
     DType.UINT32: Spelling("unsigned int", "uint"),
     DType.UINT64: Spelling("unsigned long long", "ulong"),
     DType.FLOAT16: Spelling("unsigned short", "ushort"),
+    DType.BFLOAT16: Spelling("unsigned short", "ushort"),
     DType.FLOAT32: Spelling("float", "float"),
     DType.FLOAT64: Spelling("double", "double"),
     DType.INDEX: Spelling("long long", "long"),
@@ -52,5 +61,15 @@ FLOATS = {
 NARROW_FLOATS = {
     DType.FLOAT16: NarrowFloat(
         "half", "f16", "return vload_half(0, (const half *)&bits);", "vstore_half_rte(value, 0, (half *)&bits);"
+    ),
+    DType.BFLOAT16: NarrowFloat(
+        "bfloat",
+        "bf16",
+        "return {from_bits}((unsigned int)bits << 16);",
+        "bits = value != value ? 0x7fc0 : ({to_bits}(value) + 0x7fff + ({to_bits}(value) >> 16 & 1)) >> 16;",
+        widens=NEWEST,  # nothing is quicker than the shift
+        narrows=80,
+        computes=90,
+        rounds_doubles=False,
     ),
 }

@@ -3,14 +3,17 @@
 from dataclasses import replace
 from math import gcd
 
-from compiler.ir import arith, intrinsics, rewrite
+from compiler.codegen.gpu.writer import is_paired
+from compiler.ir import arith, intrinsics, rewrite, words
 from compiler.ir.buffer import Buffer, Scope
+from compiler.ir.dtype import DType
 from compiler.ir.expr import ZERO, Expr, Load, Var
 from compiler.ir.index import alignment, as_index, stride
 from compiler.ir.loop import Body, For, If, Intrinsic, Let, Loop, Region, Statement, Store, expressions, walk
 
 WIDEST = 16  # bytes in one access
 _MOST_LANES = 64
+_NIBBLES = 8  # in a word
 
 
 def split_vector(loop: For, serial: int, numbers: dict[object, int]) -> tuple[tuple[Buffer, ...], Body]:
@@ -27,7 +30,7 @@ def split_vector(loop: For, serial: int, numbers: dict[object, int]) -> tuple[tu
             return (), (If(condition, *sides),)
         case (For(stop=None, kind=Loop.SERIAL | Loop.UNROLL) as inner,):
             return (), (replace(inner, body=(replace(loop, body=inner.body),)),)
-        case (Store(buffer, index, Load(source, start)),) if source != buffer:
+        case (Store(buffer, index, Load(source, start)),) if source != buffer and not is_paired(source):
             if (width := min(_width(buffer, index, lane), _width(source, start, lane))) > 1:
                 return (), _copies(buffer, index, source, start, lane, width)
     return _through_registers(loop, serial, numbers)
@@ -46,7 +49,7 @@ def _width(buffer: Buffer, index: Expr, lane: Var) -> int:
     if stride(index, lane) != 1:
         return 1
     boundary = min(WIDEST, buffer.align) if buffer.scope is Scope.SHARED else WIDEST
-    most = max(boundary // buffer.dtype.bytes, 1)
+    most = 2 * boundary if is_paired(buffer) else max(boundary // buffer.dtype.bytes, 1)
     return gcd(lane.extent, alignment(rewrite.substitute(index, {lane: ZERO}), most))
 
 
@@ -56,6 +59,15 @@ def _copies(buffer: Buffer, index: Expr, source: Buffer, start: Expr, lane: Var,
 
     firsts = range(0, lane.extent, width)
     return tuple(Intrinsic(intrinsics.COPY, (region(buffer, index, n), region(source, start, n))) for n in firsts)
+
+
+def _word_copies(held: Buffer, source: Buffer, start: Expr, width: int) -> Body:
+    """Fills `held` with 4-bit elements, `width` at a time."""
+    count = width // _NIBBLES
+    return tuple(
+        Intrinsic(words.LOAD_WORDS, (Region(held, as_index(n), count), Region(source, start + n * _NIBBLES, width)))
+        for n in range(0, held.size, count)
+    )
 
 
 def _through_registers(loop: For, serial: int, numbers: dict[object, int]) -> tuple[tuple[Buffer, ...], Body]:
@@ -68,10 +80,11 @@ def _through_registers(loop: For, serial: int, numbers: dict[object, int]) -> tu
 
     def stage(buffer: Buffer, index: Expr) -> tuple[Buffer, int] | None:
         width = 1 if buffer.scope is Scope.LOCAL else _width(buffer, index, lane)
-        if width == 1 or buffer.size < lane.extent or not _uniform(rewrite.substitute(index, {lane: ZERO}), loop):
+        is_wide = width >= (_NIBBLES if is_paired(buffer) else 2)
+        if not is_wide or buffer.size < lane.extent or not _uniform(rewrite.substitute(index, {lane: ZERO}), loop):
             return None
-        name = f"{buffer.name}_lanes{serial}_{len(registers)}"
-        registers.append(Buffer(name, buffer.dtype, lane.extent, Scope.LOCAL))
+        dtype, size = (DType.UINT32, lane.extent // _NIBBLES) if is_paired(buffer) else (buffer.dtype, lane.extent)
+        registers.append(Buffer(f"{buffer.name}_lanes{serial}_{len(registers)}", dtype, size, Scope.LOCAL))
         return registers[-1], width
 
     guards: dict[Load, list[Expr]] = {}
@@ -89,8 +102,13 @@ def _through_registers(loop: For, serial: int, numbers: dict[object, int]) -> tu
             # Where the guard fails, the buffer's start is read instead: with no branch, all the loads set out together.
             width = staged[1]
             start = arith.select(guard, rewrite.substitute(load.index, {lane: ZERO}) // width, 0) * width
-            before += _copies(staged[0], lane, load.buffer, start + lane, lane, width)
-            fetched[load] = staged[0][lane]
+            if is_paired(load.buffer):
+                before += _word_copies(staged[0], load.buffer, start, width)
+                shift = arith.cast(lane % _NIBBLES * 4, DType.UINT32)
+                fetched[load] = arith.cast(arith.apply("shr", staged[0][lane // _NIBBLES], shift), load.dtype)
+            else:
+                before += _copies(staged[0], lane, load.buffer, start + lane, lane, width)
+                fetched[load] = staged[0][lane]
 
     body: list[Statement] = []
     after: list[Statement] = []

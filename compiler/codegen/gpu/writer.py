@@ -7,12 +7,17 @@ from contextlib import contextmanager
 from compiler.codegen.gpu import operations
 from compiler.codegen.gpu.dialect import Dialect, Names
 from compiler.codegen.gpu.operations import LOOSE, Text, machine_type
-from compiler.ir.buffer import Buffer
+from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.dtype import BOOL, INDEX
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Var
 from compiler.ir.rewrite import nodes
 
 _LONGEST = 90  # characters; longer text gets a name, which also keeps nesting within the compilers' limits
+
+
+def is_paired(buffer: Buffer) -> bool:
+    """Whether two elements share a byte."""
+    return buffer.dtype.is_nibble and buffer.scope is Scope.GLOBAL
 
 
 class Writer:
@@ -55,7 +60,8 @@ class Writer:
         return self.names.of(subject, subject.name)
 
     def address(self, buffer: Buffer, offset: Expr) -> str:
-        return f"&{self.name(buffer)}[{self.value(offset)}]"
+        """Of a byte: where two elements share one, the offset must be even."""
+        return f"&{self.name(buffer)}[{self.value(offset // 2 if is_paired(buffer) else offset)}]"
 
     def hold(self, value: Expr) -> None:
         """Computes it now, once for the rest of the block."""
@@ -123,6 +129,9 @@ class _Evaluation:
                 return Text(writer.dialect.constant(node))
             case Var():
                 return Text(writer.name(node))
+            case Load(buffer, index) if is_paired(buffer):
+                at = known[index].within()
+                return Text(writer.dialect.nibble(f"{writer.name(buffer)}[{at} >> 1] >> ({at} & 1) * 4", buffer.dtype))
             case Load(buffer, index):
                 element = f"{writer.name(buffer)}[{known[index].code}]"
                 return Text(f"{element} != 0", LOOSE) if buffer.dtype is BOOL else Text(element)
