@@ -56,7 +56,7 @@ EXAMPLES = [
     (BATCHED, {"shape": "image=1x3"}, "unbound-dimension", {"shape": "image=1x3x6x6"}),
     (BATCHED, {"outputs": "c,flt"}, "invalid", {"outputs": "c,flat"}),
     (model("(float[] x) => (float[] y) { y = Neg(x) }"), {}, "unbound-dimension", {"shape": "x=1x3x224x224"}),
-    (model("(bfloat16[2] x) => (float[2] y) { a = Cast<to=1>(x) y = Neg(a) }"), {}, "unsupported", {"inputs": "a"}),
+    (model("(float8e5m2[2] x) => (float[2] y) { a = Cast<to=1>(x) y = Neg(a) }"), {}, "unsupported", {"inputs": "a"}),
 ]
 
 

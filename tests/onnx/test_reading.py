@@ -117,7 +117,7 @@ def test_nodes_out_of_order_are_sorted_and_dead_ones_dropped():
         ("y = MatMul(x, x)", 18, "invalid", "float32[2, 3]"),
         ("y = Neg<axis=1>(x)", 18, "invalid", "axis"),
         ("s = Cast<to=7>(x) y = Reshape(x, s)", 18, "unsupported", "`shape` depends on the model's data"),
-        ("y = Cast<to=16>(x)", 18, "unsupported", "bfloat16"),
+        ("y = Cast<to=17>(x)", 19, "unsupported", "float8e4m3fn"),
         ("y = com.microsoft.Inverse(x)", 18, "unsupported", "com.microsoft"),
         ("y = Add(x, x)", 6, "unsupported", "too old"),
         ("y = Add(x, x)", 99, "unsupported", "too new"),

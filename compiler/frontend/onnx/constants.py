@@ -1,6 +1,6 @@
 """Values that are known while a model is imported: weights, shapes, and whatever follows from them."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
@@ -34,6 +34,7 @@ class Constants:
     state: Container[str] = ()  # the names of the inputs that the context keeps
     capturable: bool = False  # a run may join a caller's CUDA graph, where the host cannot read a flag
     _shared: dict[str, Tensor] = field(default_factory=dict)
+    _derived: dict[tuple[Tensor, Hashable], Tensor] = field(default_factory=dict)
     _formulas: WeakSet[Tensor] = field(default_factory=WeakSet)
 
     def share(self, array: np.ndarray, name: str) -> Tensor:
@@ -43,9 +44,15 @@ class Constants:
             earlier = self._shared[name] = constant(array, name)
         return earlier
 
+    def derived(self, source: Tensor, key: Hashable, change: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        """Another form of a constant, made once for each `key`."""
+        if (source, key) not in self._derived:
+            self._derived[source, key] = constant(change(np.asarray(source.data)), source.name)
+        return self._derived[source, key]
+
     def fold(self, tensor: Tensor) -> Tensor:
         """A small tensor that depends only on constants, as a constant; or only on sizes too, as formulas in them."""
-        if tensor.body is None or _varies(tensor) or tensor.size > FOLDED_ELEMENTS:
+        if tensor.body is None or _varies(tensor) or tensor.size > FOLDED_ELEMENTS or _expands(tensor):
             return tensor
         if (value := self.value(tensor)) is not None:
             return constant(value, tensor.name)
@@ -118,6 +125,15 @@ class Constants:
 
 def _inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [t for t in tensors if t.body is None and t.data is None]
+
+
+def _expands(tensor: Tensor) -> bool:
+    """Whether it is a narrow weight in a wider type. However small, bytes decide what their product computes in."""
+    if not tensor.dtype.is_float or tensor.size == 1:
+        return False
+    narrower = [t.dtype for t in tensor.producers if t.size == tensor.size and t.dtype.bits < tensor.dtype.bits]
+    is_large = tensor.size > SHAPE_LIKE_ELEMENTS
+    return any((dtype.is_integer and dtype.bytes == 1) or (dtype.is_narrow_float and is_large) for dtype in narrower)
 
 
 def _varies(tensor: Tensor) -> bool:

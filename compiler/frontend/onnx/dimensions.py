@@ -20,6 +20,7 @@ from compiler.ir.tensor import Tensor, placeholder
 from compiler.options import MAX_EXTENT, MAX_RANK, Options
 
 Sizes = Mapping[str, int]
+PORT_TYPES = frozenset(dtype.value for dtype in DType if not dtype.is_nibble)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Interface:
 
     def placeholders(self, sizes: Sizes) -> list[Tensor]:
         """The inputs that have a type of ours and a shape, given these sizes."""
-        fixed = [resolved(x, sizes) for x in self.inputs if x.dtype in DType.__members__.values()]
+        fixed = [resolved(x, sizes) for x in self.inputs if x.dtype in PORT_TYPES]
         shapes = [
             (x, [extent for extent in x.shape if isinstance(extent, int | Size)]) for x in fixed if x.shape is not None
         ]
@@ -164,8 +165,9 @@ def _take_sizes(signature: Signature, given: tuple[int, ...], sizes: dict[str, t
 
 
 def _unusable(signature: Signature, model: Model) -> Finding | None:
-    if signature.dtype not in DType.__members__.values():
-        hint = "Export it as a tensor of float16, float32, float64, bool or integers, or start the model after it."
+    if signature.dtype not in PORT_TYPES:
+        kinds = "float16, bfloat16, float32, float64, bool or integers of 8 bits or more"
+        hint = f"Export it as a tensor of {kinds}, or start the model after it."
         past = [name for node in model.graph.node if signature.name in uses(node) for name in node.output if name]
         fix = Fix("Start the model after it", {"inputs": ",".join(past)}, Action.ASK) if past else None
         message = f"The input {signature.name!r} is of the type {signature.dtype}."

@@ -72,6 +72,15 @@ def check(node: NodeProto, schema: OpSchema, opsets: Mapping[str, int]) -> None:
             raise ValueError(str(error).strip().splitlines()[0].rstrip(".")) from None
 
 
+def check_nibbles(schema: OpSchema, inputs: Sequence[Tensor | None]) -> None:
+    """Raises ValueError for a 4-bit input that the schema does not allow, since no kernel computes in such a type."""
+    for position, x in enumerate(inputs):
+        if x is not None and x.dtype.is_nibble:
+            formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+            if f"tensor({x.dtype})" not in formal.types:
+                raise ValueError(f"its input `{formal.name}` cannot be of the type {x.dtype}")
+
+
 def expansion(node: NodeProto, schema: OpSchema, opset: int, inputs: Sequence[Tensor | None]) -> FunctionProto:
     """ONNX's definition of a node in terms of other operators, with the schema's defaults."""
     native: Any = schema  # its stubs lack these members

@@ -14,7 +14,7 @@ from compiler.frontend.ladder import FIXED_ADVICE, Rung, can_split, needs_fixed
 from compiler.frontend.onnx import functions
 from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.contrib import contributed
-from compiler.frontend.onnx.model import EXPORT_AGAIN, Model, domain, opsets, subgraphs, to_array, uses
+from compiler.frontend.onnx.model import EXPORT_AGAIN, Model, domain, opsets, subgraphs, to_array, type_advice, uses
 from compiler.frontend.onnx.node import Node, TooLarge, Unsupported
 from compiler.frontend.onnx.operators import OPERATORS
 from compiler.ir import sizes
@@ -66,7 +66,7 @@ def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants, r
                 with located(origin):
                     importer.convert(node, replace(scope, name=next(filter(None, node.output))))
         except Unsupported as reason:
-            findings.append(finding(Code.UNSUPPORTED, f"{subject} is not supported: {reason}.", "", origin))
+            findings.append(finding(Code.UNSUPPORTED, f"{subject} is not supported: {reason}.", reason.advice, origin))
         except Undecided as undecided:
             if rung and can_split(undecided):
                 raise
@@ -89,9 +89,13 @@ def import_graph(model: Model, inputs: Iterable[Tensor], constants: Constants, r
     for value in model.graph.output:
         try:
             if value.name in scope.values:
-                scope.values[value.name] = importer.tensor(value.name, scope)
+                scope.values[value.name] = result = importer.tensor(value.name, scope)
+                if result.dtype.is_nibble:
+                    advice = "Cast it to 8 bits in the model, or end the model after it is dequantised."
+                    raise Unsupported(f"it has the type {result.dtype}", advice)
         except Unsupported as reason:
-            findings.append(finding(Code.UNSUPPORTED, f"The output {value.name!r} is not supported: {reason}.", ""))
+            message = f"The output {value.name!r} is not supported: {reason}."
+            findings.append(finding(Code.UNSUPPORTED, message, reason.advice))
     return Imported({name: x for name, x in scope.values.items() if isinstance(x, Tensor)}, findings)
 
 
@@ -116,7 +120,7 @@ class _Importer:
             try:
                 self.look_up(part, versions, depth + 1)
             except Unsupported as reason:
-                raise Unsupported(f"it holds {part.op_type}, and {reason}") from None
+                raise Unsupported(f"it holds {part.op_type}, and {reason}", reason.advice) from None
         self.supported.add(key)
 
     def tensor(self, name: str, scope: Scope) -> Tensor:
@@ -125,7 +129,8 @@ class _Importer:
         if isinstance(value := scope.values[name], Tensor):
             return value
         if value.dtype.name not in DType.__members__.values():
-            raise Unsupported(f"{name!r} has the type {'string' if value.dtype.kind == 'O' else value.dtype.name}")
+            kind = "string" if value.dtype.kind == "O" else value.dtype.name
+            raise Unsupported(f"{name!r} has the type {kind}", type_advice(kind))
         return self.constants.share(value, name)
 
     def convert(self, node: NodeProto, scope: Scope) -> None:
@@ -155,6 +160,7 @@ class _Importer:
         schema = functions.schema_of(node, scope.opsets)
         if not (own := contributed(node, schema)):
             functions.check(node, schema, scope.opsets)
+            functions.check_nibbles(schema, inputs)
             if domain(node.domain) or node.op_type not in OPERATORS:
                 function = functions.expansion(node, schema, scope.opsets[domain(node.domain)], inputs)
                 return self._call(function, node, inputs, scope)

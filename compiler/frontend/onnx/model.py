@@ -12,6 +12,7 @@ from compiler.findings import NOWHERE, Code, Origin, Rejected, finding
 from compiler.ir.dtype import DType
 
 EXPORT_AGAIN = "Export the model again, and run onnx.checker.check_model on it."
+QUANTISE_AGAIN = "Quantise the original model to int8 or int4 instead, or export it in float16 or bfloat16."
 TENSORFLOW = "tuneyard-tensorflow"  # the producer of a model that we converted
 INLINE_BYTES = 4096  # shape inference reads the values of small weights, so a skeleton keeps them
 
@@ -45,7 +46,7 @@ class Model:
             else:
                 tensor = proto.graph.initializer.add(name=name, dims=array.shape, data_location=TensorProto.EXTERNAL)
                 tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-                tensor.external_data.add(key="location", value="weights")
+                tensor.external_data.add(key="location", value=f"weight{len(proto.graph.initializer)}")
         return proto
 
 
@@ -62,6 +63,11 @@ def dtype_of(element_type: int) -> DType | None:
     """Our type for one of ONNX's, if we have it."""
     name = {"float": "float32", "double": "float64"}.get(name := type_name(element_type), name)
     return DType(name) if name in DType.__members__.values() else None
+
+
+def type_advice(name: str) -> str:
+    """What to do about a type that we lack, if it is one that models are quantised to."""
+    return QUANTISE_AGAIN if name.startswith(("float8", "float6", "float4", "int2", "uint2")) else ""
 
 
 def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -178,14 +184,15 @@ def _array(tensor: TensorProto, external: ExternalData) -> np.ndarray:
     dtype = dtype_of(tensor.data_type)
     try:
         start = int(place.get("offset", 0))
-        length = math.prod(tensor.dims) * dtype.bytes if dtype else int(place.get("length", len(content) - start))
+        given = int(place.get("length", len(content) - start)) if dtype is None else 0
+        length = -(-math.prod(tensor.dims) * dtype.bits // 8) if dtype else given
     except ValueError:
         start = length = -1
     if min(start, length, *tensor.dims) < 0 or start + length > len(content):
         message = f"The weight {tensor.name!r} lies outside {location!r}, which has {len(content):,} bytes."
         raise Rejected(finding(Code.INVALID, message, "The file is cut short or is another model's; copy it again."))
     data = content[start : start + length]
-    if dtype is None:
+    if dtype is None or dtype.is_nibble:
         return to_array(
             TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
         )

@@ -9,7 +9,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 from onnx.defs import OpSchema
 
 from compiler.frontend.onnx.constants import Constants
-from compiler.frontend.onnx.model import dtype_of, to_array, type_name
+from compiler.frontend.onnx.model import dtype_of, to_array, type_advice, type_name
 from compiler.ir.dtype import DType
 from compiler.ir.sizes import whole
 from compiler.ir.tensor import Tensor
@@ -17,6 +17,10 @@ from compiler.ir.tensor import Tensor
 
 class Unsupported(Exception):
     """The node is valid, but cannot be compiled. The text continues "... is not supported: "."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.advice = advice
 
 
 class TooLarge(Exception):
@@ -88,13 +92,14 @@ class Node:
         """An attribute that names a type."""
         dtype = dtype_of(self[name]) if self[name] else default
         if dtype is None:
-            raise Unsupported(f"it works with the type {type_name(self[name] or 0)}")
+            raise Unsupported(f"it works with the type {(kind := type_name(self[name] or 0))}", type_advice(kind))
         return dtype
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values, dtype and dtype.numpy)
         if array.dtype.name not in DType.__members__.values():
-            raise Unsupported(f"it works with the type {'string' if array.dtype.kind in 'OSU' else array.dtype.name}")
+            kind = "string" if array.dtype.kind in "OSU" else array.dtype.name
+            raise Unsupported(f"it works with the type {kind}", type_advice(kind))
         return self.constants.share(array, self.name)
 
 

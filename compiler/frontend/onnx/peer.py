@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from compiler.frontend.onnx import cut, files, lookalikes
 from compiler.frontend.onnx.model import Model
 from compiler.frontend.onnx.roles import Cache, Usage
-from compiler.frontend.onnx.stepping import IR_VERSION
+from compiler.frontend.onnx.stepping import IR_VERSION, is_native
 from compiler.options import Options
 
 SLOW_SECONDS = 2.0  # Beside a run this long, what a first run pays for warming up does not count.
@@ -124,11 +124,21 @@ def _session(model: Model, threads: int | None) -> Any:
         value.ClearField("type")  # exporters declare shapes that hold only for their example
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads or 0, 4
-    names = [tensor.name for tensor in proto.graph.initializer if tensor.data_location == TensorProto.EXTERNAL]
+    external = [tensor for tensor in proto.graph.initializer if tensor.data_location == TensorProto.EXTERNAL]
+    names = [tensor.name for tensor in external if is_native(model.weights[tensor.name].dtype)]
+    # It takes no array of a type that NumPy lacks, so such a weight is given as the content of a file.
+    contents = {
+        tensor.external_data[0].value: numpy_helper.from_array(model.weights[tensor.name]).raw_data
+        for tensor in external
+        if not is_native(model.weights[tensor.name].dtype)
+    }
     weights = [onnxruntime.OrtValue.ortvalue_from_numpy(model.weights[name]) for name in names]
     try:
         if names:
             settings.add_external_initializers(names, weights)
+        if contents:
+            buffers = list(contents.values())
+            settings.add_external_initializers_from_files_in_memory(list(contents), buffers, list(map(len, buffers)))
         return onnxruntime.InferenceSession(proto.SerializeToString(), settings, ["CPUExecutionProvider"])
     except Exception as error:
         raise PeerError(str(error)) from None

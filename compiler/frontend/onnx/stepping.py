@@ -58,6 +58,11 @@ def by_reference(model: Model, node: NodeProto, given: Values) -> Values:
     return _named(node, [one if isinstance(one, list) else np.asarray(one) for one in results])
 
 
+def is_native(dtype: np.dtype) -> bool:
+    """Whether it is one of NumPy's own types, which alone ONNX Runtime takes and gives as arrays."""
+    return dtype.type.__module__ == "numpy"
+
+
 def _named(node: NodeProto, results: list[Any]) -> Values:
     return dict(zip(filter(None, node.output), results, strict=True))
 
@@ -78,7 +83,7 @@ def _alone(model: Model, node: NodeProto, given: Values) -> tuple[ModelProto, Va
         if isinstance(value, list):
             element = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype(np.float32))
             graph.input.append(helper.make_tensor_sequence_value_info(names[name], element, None))
-        elif value.dtype.type.__module__ == "numpy":
+        elif is_native(value.dtype):
             element = helper.np_dtype_to_tensor_dtype(value.dtype)
             graph.input.append(helper.make_tensor_value_info(names[name], element, value.shape))
         else:  # a type that NumPy lacks cannot be fed

@@ -3,6 +3,7 @@
 from compiler.frontend.onnx.node import OPERATORS
 from compiler.frontend.onnx.operators import (  # noqa: F401
     contrib_attention,
+    contrib_blocks,
     contrib_fused,
     contrib_norms,
     control,

@@ -1,78 +1,61 @@
-"""Linear quantisation to 8 and 16 bits, and products of integers."""
+"""Linear quantisation, and products of integers.
 
-from compiler.frontend.onnx.node import Node, Unsupported, converts
-from compiler.frontend.onnx.operators.windows import sliding, with_bias
+A quantised operator is its float operator between `dequantize` and `quantize`. The graph passes make integer products
+of those.
+"""
+
+from compiler.frontend.onnx.node import Node, converts
+from compiler.frontend.onnx.operators.windows import conv, sliding
 from compiler.ir import arith
-from compiler.ir.arith import apply
-from compiler.ir.dtype import FLOAT32, INT32, DType
-from compiler.ir.expr import Expr
-from compiler.ir.tensor import Tensor, compute
+from compiler.ir.dtype import FLOAT32, INT32, UINT8
+from compiler.ir.tensor import Tensor
 from compiler.ops import nn
-from compiler.ops.along import along
-from compiler.ops.elementwise import cast, elementwise, full
+from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.linalg import matmul
+from compiler.ops.quantization import centred, dequantize, quantize, saturated
 from compiler.ops.reduce import reduce
-from compiler.ops.shape import along_axis, normal_axis, reshape
 
-WIDTHS = "to and from integers of 8 bits or more"
-
-
-def _spread(parameter: Tensor, x: Tensor, axis: int | None, block: int | None = None) -> Tensor:
-    """A scale or zero point for the whole of `x`, for each index of an axis, or for each block, made to broadcast."""
-    if parameter.size == 1:
-        return reshape(parameter, (), parameter.name)
-    axis = normal_axis(1 if axis is None else axis, len(x.shape))
-    if block:
-        if parameter.shape != along(x.shape, axis, -(-x.shape[axis] // block)):
-            raise ValueError(f"{parameter.name!r} does not hold one number for each block of {block}")
-        return compute(x.shape, lambda *at: parameter[along(at, axis, at[axis] // block)], parameter.name)
-    if len(parameter.shape) > 1:
-        return parameter
-    return along_axis(parameter, x.shape, axis, parameter.name)
+WIDTHS = "to and from integers of 4 bits or more"
+ROWS, COLUMNS = -2, -1  # the axes along which a product's first and second operands may have their scales
 
 
-def _saturated(value: Expr, zero: Expr) -> Expr:
-    """`value`, rounded and moved by a zero point, in that point's type. NaN gives the lowest, as in ONNX Runtime."""
-    shifted = apply("round", value) + arith.cast(zero, value.dtype)
-    low, high = zero.dtype.limits
-    # A NaN is cast to 0, which is already the lowest of an unsigned type.
-    raised = arith.select(shifted > low, shifted, low) if low else arith.maximum(shifted, low)
-    return arith.cast(arith.minimum(raised, high), zero.dtype)
-
-
-def _centred(x: Tensor, zero: Tensor | None, axis: int | None, block: int | None = None) -> Tensor:
-    """`x` less its zero point, in a type that holds the difference."""
+def _integers(x: Tensor) -> Tensor:
     if not x.dtype.is_integer:
-        raise Unsupported(f"it works with the type {x.dtype}")
-    if zero is None or (zero.data is not None and not zero.data.any()):
-        return x
-    return _difference(x, _spread(zero, x, axis, block))
+        raise ValueError(f"{x.name!r} must hold integers, not {x.dtype}")
+    return x
 
 
-def _difference(x: Tensor, zero: Tensor) -> Tensor:
-    wide = DType.INT16 if x.dtype.bytes == 1 else INT32
-    return elementwise(lambda v, z: arith.cast(v, wide) - arith.cast(z, wide), x, zero, name=f"{x.name}_centred")
+def real(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1) -> Tensor:
+    """What an operand of a quantised operator stands for, in float32."""
+    return dequantize(_integers(x), scale, zero, axis, dtype=FLOAT32, name=f"{x.name}_real")
+
+
+def real_bias(node: Node, bias: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
+    """A bias counts in steps of the product of both operands' scales."""
+    scales = (cast(scale, FLOAT32, scale.name) for scale in (x_scale, w_scale))
+    step = elementwise(arith.mul, *scales, name=f"{node.name}_step")
+    return elementwise(lambda b, s: arith.cast(b, FLOAT32) * s, _integers(bias), step, name=f"{bias.name}_real")
+
+
+def requantized(node: Node, x: Tensor, scale: Tensor, zero: Tensor, axis: int = 1) -> Tensor:
+    """The result of a quantised operator."""
+    return quantize(x, scale, _integers(zero), axis, precision=FLOAT32, name=node.name)
+
+
+def _layout(node: Node) -> tuple[int, int | None]:
+    return 1 if node["axis"] is None else node["axis"], node["block_size"]
 
 
 @converts("QuantizeLinear", limits=WIDTHS)
-def quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    zero = zero or full((), 0, node.dtype("output_dtype", DType.UINT8), node.name)
-    if not zero.dtype.is_integer:
-        raise Unsupported(f"it works with the type {zero.dtype}")
-    precision = node.dtype("precision", scale.dtype if scale.dtype.is_float else FLOAT32)
-    scale, zero = (_spread(parameter, x, node["axis"], node["block_size"]) for parameter in (scale, zero))
-    ratio = elementwise(lambda v, s: arith.cast(v, precision) / arith.cast(s, precision), x, scale, name=node.name)
-    return elementwise(_saturated, cast(ratio, precision.working, node.name), zero, name=node.name)
+def quantize_linear(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    zero = zero or node.constant(0, node.dtype("output_dtype", UINT8))
+    precision = node.dtype("precision") if node["precision"] else None
+    return quantize(x, scale, _integers(zero), *_layout(node), precision, node.name)
 
 
 @converts("DequantizeLinear", limits=WIDTHS)
-def dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    dtype, layout = node.dtype("output_dtype", scale.dtype), (node["axis"], node["block_size"])
-
-    def element(value: Expr, factor: Expr) -> Expr:
-        return arith.cast(arith.cast(value, dtype.working) * arith.cast(factor, dtype.working), dtype)
-
-    return elementwise(element, _centred(x, zero, *layout), _spread(scale, x, *layout), name=node.name)
+def dequantize_linear(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    return dequantize(_integers(x), scale, zero, *_layout(node), node.dtype("output_dtype", scale.dtype), node.name)
 
 
 @converts("DynamicQuantizeLinear")
@@ -81,47 +64,45 @@ def dynamic_quantize(node: Node, x: Tensor) -> list[Tensor]:
     low = elementwise(lambda v: arith.minimum(v, 0), reduce("min", x, name=f"{name}_min"), name=f"{name}_low")
     high = elementwise(lambda v: arith.maximum(v, 0), reduce("max", x, name=f"{name}_max"), name=f"{name}_high")
     scale = elementwise(lambda a, b: arith.select(arith.equal(a, b), 1, (b - a) / 255), low, high, name=f"{name}_scale")
-    zero = elementwise(lambda a, s: _saturated(-a / s, arith.const(0, DType.UINT8)), low, scale, name=f"{name}_zero")
-    return [elementwise(lambda v, s, z: _saturated(v / s, z), x, scale, zero, name=name), scale, zero]
+    zero = elementwise(lambda a, s: saturated(-a / s, arith.const(0, UINT8)), low, scale, name=f"{name}_zero")
+    return [quantize(x, scale, zero, name=name), scale, zero]
 
 
 @converts("MatMulInteger")
 def matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    if a.dtype in (DType.INT8, DType.UINT8):
-        # Written out even when it is 0: the graph passes know a quantised product by this subtraction.
-        a = _difference(a, _spread(a_zero or full((), 0, a.dtype, node.name), a, -2))
-    else:
-        a = _centred(a, a_zero, -2)
-    return matmul(a, _centred(b, b_zero, -1), dtype=INT32, name=node.name)
+    operands = centred(_integers(a), a_zero, ROWS), centred(_integers(b), b_zero, COLUMNS)
+    return matmul(*operands, dtype=INT32, name=node.name)
 
 
 @converts("ConvInteger")
 def conv_integer(
     node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
-    windows = sliding(node, x, w.shape[2:])
-    return nn.conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), windows, node["group"], dtype=INT32, name=node.name)
+    operands = centred(_integers(x), x_zero, 1), centred(_integers(w), w_zero, 0)
+    return nn.conv(*operands, sliding(node, x, w.shape[2:]), node["group"], dtype=INT32, name=node.name)
 
 
-def _requantized(total: Tensor, scales: list[Tensor], zero: Tensor) -> Tensor:
-    """Sums of products of two quantised operands, in the third scale."""
-    wide = [cast(scale, FLOAT32, scale.name) for scale in scales]
-    factor = elementwise(lambda a, b, result: a * b / result, *wide, name=f"{total.name}_scale")
-    return elementwise(lambda t, f, z: _saturated(arith.cast(t, FLOAT32) * f, z), total, factor, zero, name=total.name)
-
-
-@converts("QLinearMatMul", limits=WIDTHS)
+@converts("QLinearMatMul", limits="on integers")
 def quantized_matmul(node: Node, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    total = matmul_integer(node, a, b, a_zero, b_zero)
-    scales = [_spread(a_scale, total, -2), _spread(b_scale, total, -1), _spread(scale, total, -2)]
-    return _requantized(total, scales, _spread(zero, total, -2))
+    product = matmul(real(a, a_scale, a_zero, ROWS), real(b, b_scale, b_zero, COLUMNS), name=node.name)
+    return requantized(node, product, scale, zero, ROWS)
 
 
 @converts("QLinearConv")
-def quantized_conv(node: Node, *inputs: Tensor) -> Tensor:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero = inputs[:8]
-    total = with_bias(conv_integer(node, x, w, x_zero, w_zero), node.input("b"))
-    return _requantized(total, [_spread(s, total, 1) for s in (x_scale, w_scale, scale)], _spread(zero, total, 1))
+def quantized_conv(
+    node: Node,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    shift = bias and real_bias(node, bias, x_scale, w_scale)
+    return requantized(node, conv(node, real(x, x_scale, x_zero), real(w, w_scale, w_zero, 0), shift), scale, zero)
