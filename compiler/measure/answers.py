@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compiler.ir.arrays import is_float, kind
 from compiler.ir.chain import Chain
 from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Op
@@ -44,7 +45,7 @@ class Rule:
         elif self.in_norm and np.isfinite(distance).all():
             finite = np.abs(expected[np.isfinite(expected)].astype(np.float64))
             error = float(np.linalg.norm(distance) * (finite.max() or 1) / (np.linalg.norm(finite) or 1))
-        elif expected.dtype.kind != "f":
+        elif not is_float(expected):
             error = max(int(np.count_nonzero(distance)) - spared, 0) / distance.size
         else:
             error = float(np.partition(distance, -1 - spared)[-1 - spared] if spared else distance.max())
@@ -56,7 +57,7 @@ def random_array(dtype: np.dtype, size: int, rng: np.random.Generator, positive:
     """Flat. `positive` keeps floats between 0.25 and 1, where logarithms, roots and inverse sines are defined."""
     count = min(size, BLOCK)
     values: np.ndarray
-    if dtype.kind == "f":
+    if kind(dtype) == "f":
         values = rng.uniform(0.25, 1, count) if positive else rng.standard_normal(count)
     elif dtype.kind == "b":
         values = rng.integers(0, 2, count)
@@ -84,7 +85,7 @@ def has_steps(kernel: Computation) -> bool:
 def kernel_tolerance(kernel: Computation, target: Target, dtype: np.dtype) -> Tolerance:
     """For one of a kernel's outputs: rounding may differ, as the order of a sum does."""
     every, outliers = _nodes(kernel), OUTLIERS * has_steps(kernel)
-    if dtype.kind != "f":
+    if kind(dtype) != "f":
         return Tolerance(0.0, outliers)
     types = {node.dtype.bytes for node in every if node.dtype.is_float} | {dtype.itemsize}
     sums = [volume(reduction.axes) for part in parts_of(kernel) for reduction in part.reductions]

@@ -8,6 +8,7 @@ import numpy as np
 
 from compiler import reference, runtime
 from compiler.child import enter
+from compiler.ir.arrays import is_float
 from compiler.ir.buffer import Buffer
 from compiler.ir.index import volume
 from compiler.ir.unfused import Computation, parts_of
@@ -109,7 +110,7 @@ def _at_each(
     """An input at each of the sizes, with NaN in what is not needed there. A large one is the same at all of them."""
     if buffer.sizes:
         return [sizes[buffer] for sizes in chosen]
-    if not chosen[0] or buffer.constant or array.dtype.kind != "f":
+    if not chosen[0] or buffer.constant or not is_float(array):
         return [array] * len(chosen)
     shared = buffer.bytes > REWRITTEN_BYTES
     arrays = []
@@ -131,7 +132,7 @@ def _in_use(occasion: _Occasion, workspaces: Sequence[Buffer]) -> dict[Buffer, i
 def _unwritten(output: np.ndarray, positions: np.ndarray | None = None) -> str | None:
     """Samples can miss a hole, so a float output is searched whole for the poison: a NaN that no arithmetic makes."""
     output = output if positions is None else output[positions]
-    if output.dtype.kind != "f" or not output.size:
+    if not is_float(output) or not output.size:
         return None
     bits = output.view(f"u{output.itemsize}")
     if bits.max() != np.iinfo(bits.dtype).max:

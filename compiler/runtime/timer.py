@@ -12,7 +12,7 @@ from compiler.ir.loop import Program
 from compiler.ir.unfused import Computation
 from compiler.link.assembler import Binary, assemble
 from compiler.link.plan import Module, used_buffers
-from compiler.link.weights import flat, packed, recipes
+from compiler.link.weights import flat, in_memory, packed, recipes
 from compiler.runtime.backend import Backend, Runner
 from compiler.runtime.cpu import CpuBackend, CpuRunner
 from compiler.runtime.devices import Device, find_device
@@ -142,7 +142,7 @@ class KernelTimer:
     def _place(self, buffer: Buffer, array: np.ndarray | None) -> Any:
         memory = self._backend.allocate(_size(buffer))
         if array is not None and array.size:
-            self._backend.write(memory, array.view(np.uint8))
+            self._backend.write(memory, in_memory(array))
         return memory
 
     def _packings(self, program: Program) -> dict[Buffer, Any]:
@@ -167,7 +167,7 @@ class KernelTimer:
 
 
 def _size(buffer: Buffer) -> int:
-    return max(buffer.size, 1) * buffer.dtype.bytes  # drivers refuse to allocate nothing
+    return max(buffer.bytes, buffer.dtype.bytes)  # drivers refuse to allocate nothing
 
 
 def run_program(
