@@ -37,7 +37,17 @@ def imported(proto, **inputs):
 
 
 def expected(proto, **inputs):
+    return _run(proto, onnxruntime.SessionOptions(), inputs)
+
+
+def as_written(proto, **inputs):
+    """ONNX Runtime's optimiser rounds the activations of a weight-only product to bytes."""
     settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return _run(proto, settings, inputs)
+
+
+def _run(proto, settings, inputs):
     settings.intra_op_num_threads, settings.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(proto.SerializeToString(), settings).run(None, inputs)
 

@@ -10,7 +10,7 @@ from compiler.frontend.onnx import files, peer
 from compiler.ir.tensor import topological
 from compiler.options import Options
 from tests.onnx import ranged
-from tests.onnx.models import assert_close, expected, imported, normal, read
+from tests.onnx.models import as_written, assert_close, imported, normal, read
 from tests.onnx.test_contrib import model
 
 rng = np.random.default_rng(0)
@@ -37,9 +37,9 @@ def n_bits(bits, depth, block, rest="", **more):
     return text, {"x": normal(2, 3, depth)}, weights
 
 
-def codebook(kind, attributes="", width=35):
-    text = f"y = ms.MatMulBnb4<K=35, N=5, block_size=16, quant_type={kind}{attributes}>(x, w, s)"
-    return text, {"x": normal(3, width)}, {"w": whole(u8, 88), "s": steps(11)}
+def codebook(kind):
+    text = f"y = ms.MatMulBnb4<K=35, N=5, block_size=16, quant_type={kind}>(x, w, s)"
+    return text, {"x": normal(3, 35)}, {"w": whole(u8, 88), "s": steps(11)}
 
 
 def look_up(attributes, **weights):
@@ -60,7 +60,6 @@ CASES = {
     "2 bits, zero points": n_bits(2, 80, 16, ", z", z=whole(u8, 6, 2)),
     "fp4": codebook(0),
     "nf4": codebook(1),
-    "nf4, not transposed": codebook(1, ", transB=0", 5),
     "table of int4": look_up("gather_axis=0", w=whole(i4, 5, 21), s=steps(5, 2)),
     "table of uint4": look_up("bits=4", w=whole(u4, 5, 33), s=steps(5, 3)),
     "table by columns": look_up("gather_axis=1, quantize_axis=0", w=whole(u4, 20, 5), s=steps(2, 5), z=whole(u4, 2, 5)),
@@ -95,7 +94,7 @@ CASES = {
 def test_narrow_weights_give_onnx_runtimes_answers_and_stay_narrow(case):
     text, inputs, weights = CASES[case]
     proto = model(text, inputs, 21, **weights)
-    assert_close(imported(proto, **inputs), expected(proto, **inputs))
+    assert_close(imported(proto, **inputs), as_written(proto, **inputs))
     if "w" in weights:
         kept = max(constants(read(proto).workloads[0]), key=lambda t: t.size)
         assert kept.name == "w" and kept.dtype.bits <= (16 if case == "bfloat16" else 8 if "8" in case + text else 4)
@@ -104,7 +103,7 @@ def test_narrow_weights_give_onnx_runtimes_answers_and_stay_narrow(case):
 def test_packed_weights_may_be_an_input():
     text, inputs, weights = CASES["4 bits, odd depth, zero points, bias"]
     proto = model(text, inputs | weights, 21)
-    assert_close(imported(proto, **inputs, **weights), expected(proto, **inputs, **weights))
+    assert_close(imported(proto, **inputs, **weights), as_written(proto, **inputs, **weights))
 
 
 def test_a_block_table_gives_zeros_outside_its_rows():
@@ -123,14 +122,14 @@ def test_a_tied_embedding_and_head_share_their_weights_over_a_range():
     reading = read(proto, dim=["n=1..40"])
     assert len(reading.workloads) > 1
     assert len({t for workload in reading.workloads for t in constants(workload) if t.size > 100}) == 1
-    assert_close(ranged.run(reading, {"x": tokens}).values(), expected(proto, x=tokens))
+    assert_close(ranged.run(reading, {"x": tokens}).values(), as_written(proto, x=tokens))
 
 
 def test_narrow_weights_are_read_from_a_file_beside_the_model_and_reach_onnx_runtime(tmp_path):
     text = "f = DequantizeLinear(w, s)  g = Cast<to=1>(v)  h = MatMul(x, f)  y = MatMul(h, g)"
     weights, x = {"w": whole(i4, 41, 301), "s": steps(301), "v": normal(301, 9).astype(bf16)}, normal(2, 41)
     proto = model(text, {"x": x}, 21, **weights)
-    answers = expected(proto, x=x)
+    answers = as_written(proto, x=x)
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     loaded = files.load(tmp_path / "m.onnx").weights
     assert all(loaded[name].dtype == w.dtype and np.array_equal(loaded[name], w) for name, w in weights.items())

@@ -30,7 +30,7 @@ CODEBOOKS = (
 def _weight(x: Tensor) -> Tensor | None:
     """The constant that has the elements of `x` in their order. A tied embedding is a reshape of the head's weights."""
     while isinstance(x.body, Read) and (source := x.body.tensor).size == x.size:
-        if x.body.indices != tuple(index.unflatten(index.flatten(x.axes, x.shape), source.shape)):
+        if x.body.args != tuple(index.unflatten(index.flatten(x.axes, x.shape), source.shape)):
             return None
         x = source
     return None if x.data is None else x
