@@ -1,37 +1,50 @@
 """Export decoders with their key-value caches, under the usual names and with open sizes.
 
-    python -m benchmarks.decoders FOLDER smollm2 smollm2-2layer-fp16 whisper-encoder whisper-decoder
+    python -m benchmarks.decoders FOLDER smollm2 smollm2-2layer-fp16 llama-1b-fp16 whisper-encoder whisper-decoder
 
 Each becomes FOLDER/NAME.onnx; files that exist are kept. The weights of HuggingFaceTB/SmolLM2-135M-Instruct and
 openai/whisper-tiny are downloaded. With -random in its name, as in smollm2-random-fp16, SmolLM2 has seeded weights and
-needs no network. Needs torch and transformers. This script imports nothing from Tuneyard.
+needs no network. So has llama-1b, of Llama-3.2-1B's sizes. Weights past 2 GB go to NAME.onnx.data. Needs torch and
+transformers. This script imports nothing from Tuneyard.
 """
 
 import argparse
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 BATCH, NEW, PAST = "batch_size", "sequence_length", "past_sequence_length"
 TOTAL = f"{PAST} + {NEW}"
 Ports = dict[str, tuple[Any, dict[int, str]]]  # by name: an example, and the names of its open axes
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+# With smaller weights the layers add so little that the last token is repeated for ever.
+CONFIGS = {
+    "smollm2": {**dict(zip(SIZES, (30, 576, 1536, 9, 3))), "vocab_size": 49152, "initializer_range": 0.04},
+    "llama-1b": {**dict(zip(SIZES, (16, 2048, 8192, 32, 8))), "vocab_size": 128256, "initializer_range": 0.02},
+}
 
 
 @dataclass(frozen=True)
 class Name:
+    base: str
     random: bool
     layers: int | None
     half: bool
 
     @staticmethod
     def of(name: str) -> "Name":
-        if not (parts := re.fullmatch(r"smollm2(-random)?(?:-([1-9]\d*)layer)?(-fp16)?", name)):
+        if not (parts := re.fullmatch(r"(smollm2|llama-1b)(-random)?(?:-([1-9]\d*)layer)?(-fp16)?", name)):
             raise ValueError(f"no such model: {name}")
-        return Name(bool(parts[1]), int(parts[2]) if parts[2] else None, bool(parts[3]))
+        return Name(
+            parts[1], bool(parts[2]) or parts[1] != "smollm2", int(parts[3]) if parts[3] else None, bool(parts[4])
+        )
 
 
 def _transformers() -> Any:
@@ -42,17 +55,15 @@ def _transformers() -> Any:
     return transformers
 
 
-def smollm2(name: Name, attention: str = "eager") -> Any:
+def llama(name: Name, attention: str = "eager") -> Any:
     import torch
 
     hf = _transformers()
-    settings = {"num_hidden_layers": name.layers or 30, "attn_implementation": attention}
+    config = CONFIGS[name.base]
+    settings = {"num_hidden_layers": name.layers or config["num_hidden_layers"], "attn_implementation": attention}
     if name.random:
         torch.manual_seed(0)
-        sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-        # With smaller weights the layers add so little that the last token is repeated for ever.
-        config = hf.LlamaConfig(vocab_size=49152, tie_word_embeddings=True, initializer_range=0.04, **sizes, **settings)
-        model = hf.LlamaForCausalLM(config)
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(tie_word_embeddings=True, **config | settings))
     else:
         model = hf.LlamaForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, **settings)
     for parameter in model.parameters():  # and not the buffers: rotary frequencies stay in float32
@@ -96,10 +107,10 @@ def _additive(seen: Any, dtype: Any) -> Any:
     return torch.where(seen, torch.zeros((), dtype=dtype), torch.full((), torch.finfo(dtype).min, dtype=dtype))
 
 
-def _smollm2(name: Name, attention: str) -> tuple[Any, Callable[..., Any], Ports, Ports]:
+def _llama(name: Name, attention: str) -> tuple[Any, Callable[..., Any], Ports, Ports]:
     import torch
 
-    model = smollm2(name, attention)
+    model = llama(name, attention)
 
     def forward(ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
         seen = _causal(ids.shape[1], past[0].shape[2]) & mask[:, None, None, :].bool()
@@ -109,7 +120,7 @@ def _smollm2(name: Name, attention: str) -> tuple[Any, Callable[..., Any], Ports
 
     ids, axes = torch.ones(2, 3, dtype=torch.int64), {0: BATCH, 1: NEW}
     mask = torch.ones(2, 8, dtype=torch.int64), {0: BATCH, 1: TOTAL}
-    past, present = _cache_ports(model.config.num_hidden_layers, 3, model.dtype)
+    past, present = _cache_ports(model.config.num_hidden_layers, model.config.num_key_value_heads, model.dtype)
     inputs = {"input_ids": (ids, axes), "attention_mask": mask, "position_ids": (ids.clone(), axes), **past}
     return model, forward, inputs, {"logits": (None, axes), **present}
 
@@ -158,13 +169,13 @@ def _whisper(part: str) -> tuple[Any, Callable[..., Any], Ports, Ports]:
 
 
 def make(name: str, folder: Path, attention: str = "eager") -> Path:
-    path, partial = folder / f"{name}.onnx", folder / f"{name}.partial"
+    path = folder / f"{name}.onnx"
     if path.exists():
         return path
     import torch
 
     is_whisper = name in ("whisper-encoder", "whisper-decoder")
-    model, function, inputs, outputs = _whisper(name[8:]) if is_whisper else _smollm2(Name.of(name), attention)
+    model, function, inputs, outputs = _whisper(name[8:]) if is_whisper else _llama(Name.of(name), attention)
 
     class Wrapped(torch.nn.Module):
         def __init__(self) -> None:
@@ -175,7 +186,8 @@ def make(name: str, folder: Path, attention: str = "eager") -> Path:
             return function(*tensors)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with torch.no_grad():
+    with torch.no_grad(), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        partial = Path(scratch) / path.name
         torch.onnx.export(
             Wrapped().eval(),
             tuple(example for example, _ in inputs.values()),
@@ -186,6 +198,15 @@ def make(name: str, folder: Path, attention: str = "eager") -> Path:
             opset_version=18,
             dynamo=False,
         )
+        if len(list(Path(scratch).iterdir())) == 1:
+            return partial.rename(path)
+        return save(onnx.load(partial), path, external=True)  # Past 2 GB the exporter writes a file for each weight.
+
+
+def save(model: onnx.ModelProto, path: Path, external: bool) -> Path:
+    partial, data = path.with_suffix(".partial"), path.with_suffix(".onnx.data")
+    data.unlink(missing_ok=True)  # onnx would append to it
+    onnx.save(model, partial, save_as_external_data=external, location=data.name)
     return partial.rename(path)
 
 
@@ -193,7 +214,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="+", metavar="NAME")
-    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager", help="SmolLM2's")
+    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager", help="not Whisper's")
     args = parser.parse_intermixed_args()
     for name in args.names:
         try:

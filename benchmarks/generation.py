@@ -138,7 +138,7 @@ def ours_on_device(folder: Path) -> Contender:
 def compiled_torch(name: decoders.Name) -> Contender:
     """The prompt runs eagerly. Each further token is one CUDA graph, with its mask, argmax and next position."""
     torch = harness.strict_torch()
-    model, room = decoders.smollm2(name, "sdpa").cuda(), -(-(max(PROMPTS) + TOKENS) // 64) * 64
+    model, room = decoders.llama(name, "sdpa").cuda(), -(-(max(PROMPTS) + TOKENS) // 64) * 64
     config, places = model.config, torch.arange(room, device="cuda")
     shape = (1, config.num_key_value_heads, room, config.hidden_size // config.num_attention_heads)
     cache = [torch.zeros(shape, dtype=model.dtype, device="cuda") for _ in range(2 * config.num_hidden_layers)]

@@ -15,6 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ROOT = Path(__file__).resolve().parent.parent
 Timer = Callable[[], float]  # one sample, in milliseconds
 
@@ -105,6 +107,18 @@ def tuning_line(name: str, result: Mapping[str, Any]) -> str:
 def load(folder: Path, **options: Any) -> Any:
     """The artifact, through its own model.py."""
     return runpy.run_path(str(folder / "artifact/model.py"))["load"](folder / "artifact", **options)
+
+
+def sample_inputs(ports: list[dict[str, Any]], seed: int = 0) -> dict[str, np.ndarray]:
+    """Noise for floats, token ids for ids, ones for masks and zeros for any other integers."""
+    rng = np.random.default_rng(seed)
+
+    def values(name: str, shape: list[int], dtype: str) -> np.ndarray:
+        if "mask" in name or "float" not in dtype:
+            return rng.integers(1000, size=shape) if name == "input_ids" else np.full(shape, "mask" in name)
+        return rng.standard_normal(shape)
+
+    return {port["name"]: values(**port).astype(port["dtype"]) for port in ports}
 
 
 def host_timer(run: Callable[[], object], seconds: float = 0.15) -> Timer:

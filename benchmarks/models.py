@@ -55,18 +55,6 @@ def tune(path: Path, args: argparse.Namespace, cores: Sequence[int]) -> None:
     print(f"{harness.tuning_line(path.stem, result)}; {weights}", flush=True)
 
 
-def sample_inputs(ports: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Noise for floats, token ids for ids, ones for masks and zeros for any other integers."""
-    rng = np.random.default_rng(0)
-
-    def values(name: str, shape: list[int], dtype: str) -> np.ndarray:
-        if "mask" in name or "float" not in dtype:
-            return rng.integers(1000, size=shape) if name == "input_ids" else np.full(shape, "mask" in name)
-        return rng.standard_normal(shape)
-
-    return {port["name"]: values(**port).astype(port["dtype"]) for port in ports}
-
-
 def reference(path: Path, args: argparse.Namespace, threads: int) -> tuple[Arrays, Arrays]:
     """Inputs and ONNX Runtime's outputs, from a single run: in float16 one can take a minute."""
     import onnxruntime
@@ -78,7 +66,7 @@ def reference(path: Path, args: argparse.Namespace, threads: int) -> tuple[Array
     sizes = {name: int(size) for name, size in (one.split("=") for one in args.dim)}
     types = {"float": "float32", "double": "float64"}
     ports = [(port.name, port.shape, port.type[len("tensor(") : -1]) for port in session.get_inputs()]
-    inputs = sample_inputs(
+    inputs = harness.sample_inputs(
         [
             {"name": name, "shape": [sizes.get(n, n) for n in shape], "dtype": types.get(t, t)}
             for name, shape, t in ports

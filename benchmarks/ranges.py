@@ -20,7 +20,7 @@ from typing import Any
 
 import harness
 import numpy as np
-from models import gpu_timer, sample_inputs
+from models import gpu_timer
 
 Sizes = Mapping[str, int]
 MOST_ERROR = {None: 1e-4, "fp16": 2e-2}
@@ -58,7 +58,7 @@ def measured(args: argparse.Namespace, folders: Mapping[str, Path], sizes: Sizes
         {"name": port["name"], "dtype": port["dtype"], "shape": [sizes.get(n, n) for n in port["extents"]]}
         for port in models["ours"].inputs
     ]
-    inputs = sample_inputs(ports)
+    inputs = harness.sample_inputs(ports)
     peer, outputs = harness.onnx_runtime(args.model, inputs, args.threads), models["ours"].run(inputs)
     error = max(harness.relative_error(got, want) for got, want in zip(outputs.values(), peer()))
     if not error <= MOST_ERROR[args.precision]:

@@ -42,7 +42,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     for side in SIDES:
         folder = results_folder(name, args) / side
         model = harness.load(folder, threads=args.threads)
-        inputs = models.sample_inputs(model.inputs)
+        inputs = harness.sample_inputs(model.inputs)
         answers.append(list(model.run(inputs).values()))
         on_gpu = args.target == "cuda"
         timers[side] = models.gpu_timer(folder, inputs)[0] if on_gpu else harness.host_timer(model.bind(inputs), 0.05)
