@@ -1,7 +1,7 @@
 """Builds the graph: one canonical kernel for each stored tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -14,7 +14,8 @@ from compiler.graph.fuse import stored_tensors
 from compiler.graph.inline import Inliner
 from compiler.graph.model import Call, Graph, Port, Stored
 from compiler.graph.narrowing import NARROW_TYPES, Narrowing, operands_of
-from compiler.graph.passes import PASSES
+from compiler.graph.passes import passes
+from compiler.graph.passes.integer_products import fallbacks
 from compiler.graph.siblings import join_siblings
 from compiler.graph.storage import Place, Storage, depth_last, is_lone_nan, weight_order
 from compiler.graph.traits import is_contraction
@@ -51,8 +52,9 @@ def rounded_tensors(
 
 def _assemble(workload: Workload, target: Target, keep: Sequence[str]) -> tuple[Graph, Workload, set[Tensor]]:
     findings = tuple(check_reads(workload))
+    reasons = {} if errors(findings) else fallbacks(workload)
     if not errors(findings):
-        for rewrite in PASSES:
+        for rewrite in passes(target):
             workload = with_limits_of(workload, rewrite(workload))
     outputs, sizing = workload.outputs, workload.sizing
     storage = Storage(shared=bool(sizing and (sizing.ranges or sizing.flags)), in_place=target.is_gpu)
@@ -66,7 +68,7 @@ def _assemble(workload: Workload, target: Target, keep: Sequence[str]) -> tuple[
     calls, rounded, spared = [], set[Tensor](), list[Tensor]()
     for roots in _by_kernel(stored):
         builder = _CallBuilder(roots, is_stored, storage, narrowing, varying)
-        calls.append(builder.call())
+        calls.append(builder.call(reasons))
         varying.ready.update(roots)
         rounded.update(builder.rounded)
         spared += builder.spared
@@ -129,7 +131,7 @@ class _CallBuilder:
         self.buffers: dict[Buffer, Buffer] = {}  # the graph's: the kernel's
         self.labels: dict[str, tuple[str, Origin]] = {}
 
-    def call(self) -> Call:
+    def call(self, fallbacks: Mapping[Origin, str]) -> Call:
         places = [self._place(root) for root in self.roots]
         axes = [self.axes[dim] for dim in places[0].order if self.axes[dim].extent > 1]
         self.innermost = axes[-1] if axes else None
@@ -151,7 +153,7 @@ class _CallBuilder:
         sources = {**dict(zip(self.axes, self.own_axes)), **self.inliner.sources}
         limits = {axis: self._with_loads(limit) for axis, limit in self.varying.limits(sources).items()}
         kernel = Kernel(name, (), outputs, outer, tuple(reductions), tuple(writes), origins, self.labels, limits)
-        kernel = canonical(kernel)
+        kernel = canonical(replace(kernel, fallback=str(fallbacks.get(main.origin, "")) if self.operands else ""))
         used = buffers_in(*kernel.expressions, *kernel.limits.values())
         inputs = {ours: theirs for ours, theirs in self.buffers.items() if theirs in used}
         return Call(replace(kernel, inputs=tuple(inputs.values())), tuple(inputs), tuple(p.buffer for p in places))
@@ -199,7 +201,8 @@ class _CallBuilder:
         elif is_lone_nan(tensor):
             return arith.const(math.nan, tensor.dtype)
         else:
-            is_operand = tensor.dtype is FLOAT32 and any(tensor is r.tensor for r in self.operands)
+            is_scale = any(r.tensor.data is not None and r.tensor.dtype.is_integer for r in self.operands)
+            is_operand = tensor.dtype is FLOAT32 and not is_scale and any(tensor is r.tensor for r in self.operands)
             narrowed = self.operand_type if is_operand else None
             order = depth_last(read, self.axes, self.operands) if self.storage.in_place else None
             order = order or weight_order(read, self.innermost, self.operands or self.reads)

@@ -7,7 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from compiler.graph.traits import MOST_DEPTH, MOST_OPERANDS, arithmetic, is_contraction, is_view, operands
+from compiler.graph.traits import (
+    MOST_DEPTH,
+    MOST_OPERANDS,
+    arithmetic,
+    decoded_tensors,
+    is_contraction,
+    is_dequantised,
+    is_requantised,
+    is_view,
+    operands,
+)
 from compiler.ir.choice import is_choice
 from compiler.ir.expr import Expr, Op, Read, Reduce, Var
 from compiler.ir.index import volume
@@ -51,17 +61,17 @@ class _Use:
 def stored_tensors(outputs: Sequence[Tensor], points: Points) -> list[Tensor]:
     """The tensors that root kernels, producers first. `points` is as in `Varying`."""
     order = [tensor for tensor in topological(outputs) if tensor.body is not None and tensor.size]
-    forced = set(outputs)
+    forced, decoded = set(outputs), decoded_tensors(topological(outputs))
     while True:
-        fusion = _Fusion(order, forced, points)
+        fusion = _Fusion(order, forced, decoded, points)
         if not (regretted := fusion.regretted()):
             return [tensor for tensor in order if tensor in fusion.stored]
         forced |= regretted
 
 
 class _Fusion:
-    def __init__(self, order: list[Tensor], forced: set[Tensor], points: Points) -> None:
-        self.order = order
+    def __init__(self, order: list[Tensor], forced: set[Tensor], decoded: set[Tensor], points: Points) -> None:
+        self.order, self.decoded = order, decoded
         self.stored: set[Tensor] = set()
         self.hopeful: set[Tensor] = set()  # repeated along a row, in the hope of reaching a reduction of that row
         self.uses: dict[Tensor, dict[_Use, None]] = {}
@@ -118,12 +128,16 @@ class _Fusion:
             return True
         if is_choice(tensor.body) or any(is_choice(use.group.root.body) for use in uses):
             return False  # a choice has a kernel to itself, and reads its items again and again
+        if tensor in self.decoded or is_dequantised(tensor):
+            return True
         if any(_divides_by_size(index) for use in uses for index in use.indices):
             return False  # its reader's axes would hide its own
         if isinstance(tensor.body, Reduce):
             return _joins(tensor, uses)
         if tensor in self.epilogues and tensor.size <= uses[0].count:
             return _can_contract(tensor, uses)
+        if is_requantised(tensor) and any(use.reduction is not None for use in uses):
+            return False  # else the sums before it would be stored
         # Far larger than what it is made from, as an outer product is: storing it costs more than redoing it.
         expands = tensor.size > _MOST_USES * sum(producer.size for producer in operands(tensor)) or tensor in self.thin
         if expands and (arithmetic(tensor) <= _CHEAP or sum(use.count for use in uses) <= _MOST_USES * tensor.size):

@@ -38,7 +38,7 @@ class Storage:
         self._weights: dict[tuple[Tensor, tuple[int, ...], DType], Place] = {}
 
     def add(self, tensor: Tensor, order: Sequence[int] | None = None, dtype: DType | None = None) -> Place:
-        buffer = Buffer(f"v{len(self.places)}", dtype or tensor.dtype, tensor.size, sizes=tensor.sizes)
+        buffer = Buffer(f"v{len(self.places)}", dtype or _held_as(tensor.dtype), tensor.size, sizes=tensor.sizes)
         self.places[tensor] = Place(buffer, tensor.shape, tuple(order or range(len(tensor.shape))))
         return self.places[tensor]
 
@@ -79,6 +79,11 @@ class Storage:
         if all(step or axis.extent == 1 for step, axis in zip(steps, axes)):
             return sorted(dims, key=lambda dim: -abs(steps[dim] or place.buffer.size))
         return list(place.order) if len(place.order) == len(axes) else dims
+
+
+def _held_as(dtype: DType) -> DType:
+    """Only constants share bytes, since no two threads may write to one."""
+    return dtype.working if dtype.is_nibble else dtype
 
 
 def weight_order(read: Read, innermost: Var | None, reads: Sequence[Read]) -> tuple[int, ...]:

@@ -1,7 +1,9 @@
 """What kind of work a normalised tensor does."""
 
+from collections.abc import Iterable
+
 from compiler.ir import arith
-from compiler.ir.dtype import BOOL, INDEX
+from compiler.ir.dtype import BOOL, INDEX, INT32
 from compiler.ir.expr import Expr, Op, Read, Reduce
 from compiler.ir.index import volume
 from compiler.ir.rewrite import nodes
@@ -12,6 +14,7 @@ from compiler.ir.tensor import Tensor
 MOST_OPERANDS, MOST_DEPTH = 100, 128
 FEW_ROWS = 16  # those of one matrix instruction. With no more, a product takes as long as reading its weights.
 _MATHS_COST = 8
+_LEAST_DECODED, _MOST_DECODING = 1 << 10, 6  # elements; operations for each
 
 
 def arithmetic(tensor: Tensor) -> int:
@@ -39,6 +42,44 @@ def is_view(tensor: Tensor) -> bool:
     """It only moves, pads or widens the elements of one tensor, or is a function of its own indices."""
     reduces = isinstance(tensor.body, Reduce)
     return tensor.body is not None and not reduces and len(operands(tensor)) <= 1 and not arithmetic(tensor)
+
+
+def is_dequantised(tensor: Tensor) -> bool:
+    """It scales and shifts a tensor of narrow integers. Its readers take those, and so move fewer bytes."""
+    if tensor.body is None or isinstance(tensor.body, Reduce) or not tensor.dtype.is_float:
+        return False
+    whole = [one for one in operands(tensor) if one.size >= tensor.size and one.size > 1]
+    return len(whole) == 1 and _is_quantised(whole[0]) and arithmetic(tensor) <= _MOST_DECODING
+
+
+def is_requantised(tensor: Tensor) -> bool:
+    """It narrows sums of integers."""
+    sums = (one for one in tensor.producers if isinstance(one.body, Reduce) and one.size == tensor.size)
+    return _is_quantised(tensor) and any(one.dtype is INT32 for one in sums)
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    return tensor.dtype.is_integer and tensor.dtype.bits <= 16
+
+
+def decoded_tensors(order: Iterable[Tensor]) -> set[Tensor]:
+    """What a few operations make of large quantised constants, in a wider type. It is neither folded nor stored."""
+    constants, made, found = set[Tensor](), dict[Tensor, tuple[int, int]](), set[Tensor]()  # made: bits, operations
+    for tensor in order:
+        if tensor.data is None and (tensor.body is None or not constants.issuperset(tensor.producers)):
+            continue
+        constants.add(tensor)
+        if tensor.size < _LEAST_DECODED:
+            continue
+        sources = [made[producer] for producer in tensor.producers if producer in made]
+        cost = arithmetic(tensor) + sum(cost for _, cost in sources)
+        if sources and not isinstance(tensor.body, Reduce) and (bits := min(sources)[0]) < tensor.dtype.bits:
+            if cost <= _MOST_DECODING:
+                made[tensor] = bits, cost
+                found.add(tensor)
+        elif _is_quantised(tensor):
+            made[tensor] = tensor.dtype.bits, 0
+    return found
 
 
 def work(tensor: Tensor) -> int:

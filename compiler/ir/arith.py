@@ -218,6 +218,9 @@ def apply(op: str, *values: Value) -> Expr:
         case "min" | "max", (a, b) if dtype.is_integer:
             pick = min if op == "min" else max
             return Op(op, args, dtype, (pick(a.lo, b.lo), pick(a.hi, b.hi)))
+        case "add" | "sub", (a, b) if dtype.is_integer:
+            low, high = (a.lo + b.lo, a.hi + b.hi) if op == "add" else (a.lo - b.hi, a.hi - b.lo)
+            return Op(op, args, dtype, (low, high) if dtype.limits[0] <= low and high <= dtype.limits[1] else None)
     return Op(op, args, BOOL if op in COMPARISONS else dtype)
 
 

@@ -35,4 +35,4 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return -(-self.size * self.dtype.bits // 8)
+        return -(-self.size * self.dtype.bits // 8) if self.scope is Scope.GLOBAL else self.size * self.dtype.bytes

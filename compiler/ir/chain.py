@@ -70,5 +70,5 @@ class Chain:
     @cached_property
     def traffic(self) -> int:
         """The fewest bytes that it can move: each element of an input or output that it touches, once."""
-        read = sum(min(sum(part.touched.get(b, 0) for part in self.parts), b.size) * b.dtype.bytes for b in self.inputs)
-        return read + sum(buffer.bytes for buffer in self.outputs)
+        bits = sum(min(sum(part.touched.get(b, 0) for part in self.parts), b.size) * b.dtype.bits for b in self.inputs)
+        return bits // 8 + sum(buffer.bytes for buffer in self.outputs)

@@ -119,7 +119,7 @@ class Kernel:
 
     @cached_property
     def flops(self) -> int:
-        """Arithmetic on values, with a maths function counted as one operation."""
+        """Arithmetic on run-time values, with a maths function counted as one operation."""
         if self.chooses:  # every item is compared at least once
             (one,) = self.reductions
             return volume(self.axes) // volume(rank_axes(one.sources)) * volume(one.axes)
@@ -158,6 +158,10 @@ def _label(node: Expr) -> str:
 
 
 def _operations(*roots: Expr) -> int:
-    free = ("cast", "bitcast", "select")
-    operations = [node for node in nodes(*roots) if isinstance(node, Op) and node.op not in free]
+    free, varying = ("cast", "bitcast", "select"), set[Expr]()
+    for node in nodes(*roots):
+        is_result = isinstance(node, Var) and node.dtype is not INDEX
+        if is_result or (isinstance(node, Load) and not node.buffer.constant) or not varying.isdisjoint(node.args):
+            varying.add(node)
+    operations = [node for node in varying if isinstance(node, Op) and node.op not in free]
     return sum(1 for node in operations if node.dtype is not INDEX and node.dtype is not BOOL)

@@ -6,22 +6,19 @@ import numpy as np
 import pytest
 
 from compiler import reference
-from compiler.graph.passes import PASSES
+from compiler.graph.passes import passes
 from compiler.graph.passes.batch_norm import fold_batch_norms
 from compiler.graph.passes.broadcasts import delay_broadcasts
-from compiler.graph.passes.byte_products import hoist_zero_points
 from compiler.graph.passes.constants import fold_constants
 from compiler.graph.passes.editing import with_replacements
 from compiler.graph.passes.normalise import normalise
 from compiler.graph.passes.unread import trim_unread
-from compiler.graph.passes.zero_points import drop_zero_points
 from compiler.ir import arith
-from compiler.ir.dtype import FLOAT32, INT32, DType
-from compiler.ir.expr import Reduce
+from compiler.ir.dtype import FLOAT32
 from compiler.ir.tensor import Workload, constant, placeholder, topological
 from compiler.ops import nn
 from compiler.ops.elementwise import elementwise
-from compiler.ops.linalg import matmul
+from compiler.targets.profiles import PROFILES
 from tests.onnx.models import model, normal, read
 
 
@@ -52,12 +49,6 @@ def applied(rewrite, workload, tolerance=1e-5):
 
 def constants(workload):
     return [t for t in topological(workload.outputs) if t.data is not None]
-
-
-def operands(workload):
-    """Those of the workload's one sum."""
-    (total,) = [t for t in topological(workload.outputs) if isinstance(t.body, Reduce)]
-    return total.producers
 
 
 WEIGHTS = {
@@ -154,57 +145,6 @@ def test_folding_needs_no_model():
     assert [t.shape for t in constants(after)] == [(5, 4, 3), (5,)] and after.outputs[0].name == "y"
 
 
-BYTES = {
-    "small": np.arange(-24, 24, dtype=np.int8).reshape(8, 6),
-    "full": np.linspace(0, 255, 48).astype(np.uint8).reshape(8, 6),
-    "stacked": np.ones((2, 8, 6), np.int8),
-    "columns": np.arange(6, dtype=np.int8),
-    "middle": np.array(128, np.uint8),
-    "low": np.array(100, np.uint8),
-}
-
-
-def byte_product(kind, arguments, shape=(2, 5, 8)):
-    zeros = {"nought": np.zeros((), kind), "three": np.array(3, kind), "rows": np.arange(5, dtype=kind)}
-    inputs = f"{kind}{list(shape)} x, {kind} given, int8[8,6] w"
-    return imported(f"({inputs}) => (int32 y) {{ y = MatMulInteger(x, {arguments}) }}", **BYTES, **zeros)
-
-
-@pytest.mark.parametrize("kind", ["uint8", "int8"])
-@pytest.mark.parametrize(
-    "arguments", ["small", "small, nought", "small, given", "small, rows, columns", "full, three, middle"]
-)
-def test_a_zero_point_is_taken_out_after_a_sum_of_unsigned_by_signed_bytes(kind, arguments):
-    a, weights = operands(applied(hoist_zero_points, byte_product(kind, arguments)))
-    assert (a.dtype, weights.dtype) == (DType.UINT8, DType.INT8) and weights.data is not None
-
-
-@pytest.mark.parametrize(
-    ("arguments", "shape"),
-    [("w, three", (5, 8)), ("full, three, low", (5, 8)), ("full", (5, 8)), ("stacked", (5, 8)), ("small", (8,))],
-)
-def test_a_zero_point_stays_unless_a_constant_matrix_fits_signed_bytes(arguments, shape):
-    workload = byte_product("uint8", arguments, shape)
-    assert hoist_zero_points(workload) is workload
-
-
-def centred(x, zero):
-    return elementwise(lambda v, z: arith.cast(v, DType.INT16) - arith.cast(z, DType.INT16), x, zero, name="centred")
-
-
-def test_a_zero_point_that_varies_along_the_sum_stays_as_does_a_product_without_one():
-    x, weights = placeholder((5, 8), DType.UINT8, "x"), constant(BYTES["small"], "w")
-    for a in (centred(x, placeholder((8,), DType.UINT8, "zero")), x):
-        workload = workload_of(matmul(a, weights, dtype=INT32))
-        assert hoist_zero_points(workload) is workload
-
-
-@pytest.mark.parametrize(("zero", "dropped"), [("", True), (", nought", True), (", three", False), (", given", False)])
-def test_only_a_zero_point_of_0_is_dropped(zero, dropped):
-    workload = byte_product("int8", f"w{zero}")
-    assert (operands(applied(drop_zero_points, workload))[0] is workload.inputs[0]) == dropped
-
-
 def test_constants_fold_but_an_output_stays_computed():
     raised = elementwise(lambda v: arith.apply("exp", v), constant(normal(3), "w"), name="raised")
     doubled = elementwise(lambda v: v * 2, raised, name="doubled")
@@ -220,7 +160,7 @@ def test_no_pass_recurses_as_deep_as_the_model():
     workload = workload_of(y)
     other = placeholder(first.shape, FLOAT32, "other")
     assert other in topological(with_replacements(workload, {first: other}).outputs)
-    for rewrite in PASSES:
+    for rewrite in passes(PROFILES["avx2"]):
         workload = rewrite(workload)
     assert len(topological(workload.outputs)) < 1210
 

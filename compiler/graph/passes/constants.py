@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from compiler import reference
 from compiler.graph.passes.editing import with_replacements
-from compiler.graph.traits import is_view, work
+from compiler.graph.traits import decoded_tensors, is_view, work
 from compiler.ir.tensor import Tensor, Workload, topological
 
 # Folding runs in NumPy. Beyond these, a constant is cheaper to compute in a kernel than to wait for or to ship.
@@ -13,7 +13,7 @@ _MOST_GROWTH, _ALWAYS_SMALL = 4, 1 << 20
 
 
 def fold_constants(workload: Workload) -> Workload:
-    """Outputs stay computed, and a view stays one: fusion reads through it for nothing."""
+    """Outputs stay computed, and a view stays one: fusion reads through it for nothing. Quantised weights stay so."""
     order, outputs = topological(workload.outputs), set(workload.outputs)
     held: dict[Tensor, int] = {}  # for a tensor that needs no input: the elements of constant data behind it
     cost: dict[Tensor, int] = {}
@@ -24,7 +24,11 @@ def fold_constants(workload: Workload) -> Workload:
             held[tensor] = sum(held[producer] for producer in tensor.producers)
             cost[tensor] = max([work(tensor), *[cost[producer] for producer in tensor.producers]])
 
+    decoded = decoded_tensors(order)
+
     def pays(tensor: Tensor) -> bool:
+        if tensor in decoded:
+            return False
         if tensor not in held or not held[tensor] or tensor.body is None or tensor in outputs or is_view(tensor):
             return False
         return cost[tensor] <= _MOST_FOLDED_WORK and tensor.size <= max(_MOST_GROWTH * held[tensor], _ALWAYS_SMALL)

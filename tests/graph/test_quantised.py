@@ -1,0 +1,83 @@
+"""Quantised graphs become integer products with bytes between them, and quantised weights stay as they are."""
+
+import numpy as np
+import pytest
+
+from compiler import graph, reference
+from compiler.findings import Origin
+from compiler.graph.passes.integer_products import Fallback
+from compiler.ir.dtype import FLOAT32, INT8, INT32, UINT8, DType
+from compiler.ir.tensor import Workload, located
+from compiler.ir.unfused import parts_of
+from compiler.ops import linalg
+from compiler.schedule.contraction import recognise
+from compiler.targets.profiles import PROFILES, parse_target
+from tests.graph.quantised import DECODED, INTEGER, Network, assert_same, case
+
+TARGETS = {"x86": PROFILES["avx2"], "arm": parse_target("llvm -mcpu=neoverse-n1")[0], "gpu": PROFILES["t4"]}
+
+
+def evaluated(built, inputs):
+    arrays = {**built.constants, **{port.buffer: x for port, x in zip(built.inputs, inputs)}}
+    for call in built.calls:
+        arrays |= zip(call.outputs, reference.run_kernel(call.kernel, [arrays[buffer] for buffer in call.inputs]))
+    return arrays[built.outputs[0].buffer]
+
+
+def kernels(built):
+    return [part for call in built.calls for part in parts_of(call.kernel)]
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("x86", UINT8), ("x86", INT8), ("arm", UINT8), ("gpu", UINT8)])
+@pytest.mark.parametrize("name", INTEGER)
+def test_sums_are_of_integers_and_only_integers_lie_between_kernels(name, target, dtype):
+    workload, inputs, answer = case(name, dtype)
+    built = graph.build(workload, TARGETS[target])
+    assert_same(evaluated(built, inputs), answer)
+    assert all(one.results[0].dtype.is_integer for kernel in kernels(built) for one in kernel.reductions)
+    assert all(buffer.dtype.is_integer for call in built.calls[:-1] for buffer in call.outputs)
+    assert name != "pooled" or all(call.outputs[0].dtype.bits == 8 for call in built.calls[:-1])
+    assert not any(kernel.fallback for kernel in kernels(built))
+
+
+@pytest.mark.parametrize(("target", "stored"), [("x86", UINT8), ("arm", INT8)])
+@pytest.mark.parametrize("dtype", [UINT8, INT8])
+def test_a_residual_block_has_one_kernel_for_each_layer_and_bytes_of_the_targets_sign(target, stored, dtype):
+    built = graph.build(case("residual", dtype)[0], TARGETS[target])
+    assert [call.outputs[0].dtype for call in built.calls] == [stored] * 5 + [FLOAT32]
+    products = [found for call in built.calls if (found := recognise(call.kernel))]
+    assert len(products) == 4 and all({one.a.stored.dtype, one.b.stored.dtype} == {stored, INT8} for one in products)
+
+
+@pytest.mark.parametrize("name", ["padded", "strided", "gated"])
+def test_a_gpu_pads_with_zeros_whatever_the_zero_point(name):
+    (product,) = filter(None, map(recognise, kernels(graph.build(case(name)[0], TARGETS["gpu"]))))
+    assert product.dtype is INT32 and product.a.load is not None and product.b.load is not None
+
+
+@pytest.mark.parametrize("name", DECODED)
+def test_weights_alone_stay_narrow_and_are_decoded_in_the_product(name):
+    workload, inputs, answer = case(name)
+    built = graph.build(workload, TARGETS["x86"])
+    np.testing.assert_allclose(evaluated(built, inputs).reshape(answer.shape), answer, atol=1e-4 * abs(answer).max())
+    (call,) = built.calls
+    assert max(built.constants, key=lambda buffer: buffer.size).dtype.bits <= 16 and not call.kernel.fallback
+
+
+@pytest.mark.parametrize(
+    ("operands", "reason"),
+    [
+        (lambda net: (net.rounded(net.input(4, 64)), net.weights(64, 32, axis=0)), Fallback.SCALE),
+        (lambda net: (net.rounded(net.input(4, 64)), net.weights(64, 32, axis=1, dtype=DType.INT4)), Fallback.WIDTH),
+        (lambda net: (net.rounded(net.input(4, 64)), net.input(64, 32)), Fallback.ONE_OPERAND),
+        (lambda net: (net.rounded(net.input(1, 33100)), net.weights(33100, 2, axis=1)), Fallback.LENGTH),
+    ],
+)
+def test_a_product_that_stays_in_floats_says_why(operands, reason):
+    net = Network()
+    a, b = operands(net)
+    with located(Origin(node="product")):
+        y = linalg.matmul(a, b)
+    built = graph.build(Workload("test", tuple(net.given), (y,), ("y",)), TARGETS["x86"])
+    assert_same(evaluated(built, list(net.given.values())), reference.evaluate([y], net.given)[0])
+    assert kernels(built)[-1].fallback == reason
