@@ -126,8 +126,8 @@ def test_a_tied_embedding_and_head_share_their_weights_over_a_range():
 
 
 def test_narrow_weights_are_read_from_a_file_beside_the_model_and_reach_onnx_runtime(tmp_path):
-    text = "f = DequantizeLinear(w, s)  g = Cast<to=1>(v)  h = MatMul(x, f)  y = MatMul(h, g)"
-    weights, x = {"w": whole(i4, 41, 301), "s": steps(301), "v": normal(301, 9).astype(bf16)}, normal(2, 41)
+    text = "f = DequantizeLinear(w, s)  g = Cast<to=1>(v)  h = Add(x, f)  y = MatMul(h, g)"
+    weights, x = {"w": whole(i4, 41, 301), "s": steps(301), "v": normal(301, 9).astype(bf16)}, normal(41, 1)
     proto = model(text, {"x": x}, 21, **weights)
     answers = as_written(proto, x=x)
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)

@@ -240,7 +240,7 @@ def test_attention_becomes_one_kernel(case):
         ("y = ms.FastGelu(x, b, c)", Code.UNSUPPORTED, "only its first 2 inputs"),
         ("y, y1 = ms.FastGelu(x)", Code.UNSUPPORTED, "only its first 1 outputs"),
         ('y = ms.FusedGemm<activation="Odd">(x, s)', Code.UNSUPPORTED, "its activation is Odd"),
-        ("y = ms.Attention<num_heads=2, do_rotary=1>(x, s)", Code.UNSUPPORTED, "`do_rotary`"),
+        ("y = ms.Attention<num_heads=2, do_rotary=1>(x, g)", Code.UNSUPPORTED, "`do_rotary`"),
         ("y = ms.nchwc.Conv(x, s)", Code.UNSUPPORTED, "extended level"),
         ("y = ms.BeamSearch(x)", Code.UNSUPPORTED, "com.microsoft"),
         ("y = ms.SkipLayerNormalization(x, s)", Code.INVALID, "`scale` is missing"),

@@ -37,6 +37,8 @@ class Contributed:
             if attribute.type != kind.value:
                 raise ValueError(f"its attribute `{attribute.name}` must be of the type {kind.name}")
         parameters = list(inspect.signature(self.converter).parameters.values())[1:]
+        if parameters[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+            parameters += [parameters.pop()] * (len(inputs) - len(parameters))
         if any(inputs[len(parameters) :]):
             raise Unsupported(f"only its first {len(parameters)} inputs can be used")
         given = [*inputs, *[None] * len(parameters)][: len(parameters)]

@@ -6,6 +6,7 @@ from compiler.frontend.onnx.operators import (  # noqa: F401
     contrib_blocks,
     contrib_fused,
     contrib_norms,
+    contrib_quantized,
     control,
     elementwise,
     indexing,

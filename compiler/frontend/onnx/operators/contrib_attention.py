@@ -18,6 +18,8 @@ from compiler.ops.shape import concat, reshape, safe_index, split, stack
 Shown = Callable[[Expr, Expr, Expr], Expr]  # whether, in a sequence of the batch, a query sees a key
 _COMMON = {"num_heads": 0, "scale": 0.0, "unidirectional": 0, "mask_filter_value": -10000.0}
 _NO_SHARING = "not with a cache of fixed length that `past_sequence_length` points into"
+ATTENTION = _COMMON | {"do_rotary": 0, "past_present_share_buffer": 0}
+ATTENTION_LIMITS = f"{_NO_SHARING}, with `do_rotary`, or with a mask of four dimensions"
 
 
 def _scale(node: Node, query: Tensor) -> float:
@@ -95,9 +97,8 @@ def _pick(x: Tensor, axis: int, count: int, name: str) -> list[Tensor]:
 
 @contributes(
     "Attention",
-    attributes=_COMMON
-    | {"qkv_hidden_sizes": list[int], "do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0},
-    limits=f"{_NO_SHARING}, with `do_rotary`, or with a mask of four dimensions",
+    attributes=ATTENTION | {"qkv_hidden_sizes": list[int], "rotary_embedding_dim": 0},
+    limits=ATTENTION_LIMITS,
 )
 def projected_attention(
     node: Node,
@@ -108,13 +109,20 @@ def projected_attention(
     past: Tensor | None,
     attention_bias: Tensor | None,
 ) -> list[Tensor]:
+    projected = matmul(x, weight, name=node.name)
+    if bias is not None:
+        projected = elementwise(arith.add, projected, bias, name=node.name)
+    return attention_of_projection(node, projected, mask, past, attention_bias)
+
+
+def attention_of_projection(
+    node: Node, projected: Tensor, mask: Tensor | None, past: Tensor | None, attention_bias: Tensor | None
+) -> list[Tensor]:
+    """`projected` holds the queries, keys and values side by side."""
     if refused := next((key for key in ("do_rotary", "past_present_share_buffer") if node[key]), None):
         raise Unsupported(f"it sets `{refused}`")
     name = node.name
-    projected = matmul(x, weight, name=name)
-    if bias is not None:
-        projected = elementwise(arith.add, projected, bias, name=name)
-    parts = split(projected, node["qkv_hidden_sizes"] or [weight.shape[1] // 3] * 3, 2, name)
+    parts = split(projected, node["qkv_hidden_sizes"] or [projected.shape[-1] // 3] * 3, 2, name)
     query, key, value = (split_heads(part, node["num_heads"], name) for part in parts)
     present = stack([key, value], 0, name) if past or node.wants(1) else None
     if past and present:

@@ -73,20 +73,26 @@ def fused_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
     return _activated(node, _named_activation(node, [node["activation_alpha"], second]), gemm(node, a, b, c))
 
 
-_CONV = {"auto_pad": "NOTSET", "group": 1} | dict.fromkeys(("dilations", "kernel_shape", "pads", "strides"), list[int])
+CONV = {"auto_pad": "NOTSET", "group": 1} | dict.fromkeys(("dilations", "kernel_shape", "pads", "strides"), list[int])
 
 
-@contributes("FusedConv", attributes=_CONV | {"activation": str, "activation_params": list[float]})
+@contributes("FusedConv", attributes=CONV | {"activation": str, "activation_params": list[float]})
 def fused_conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     function = _named_activation(node, node["activation_params"] or [])
     return _activated(node, function, conv(node, x, weight, bias), residual)
 
 
-@contributes("NhwcConv", attributes=_CONV)
+def channels_first(x: Tensor, name: str) -> Tensor:
+    return transpose(x, [0, len(x.shape) - 1, *range(1, len(x.shape) - 1)], name)
+
+
+def channels_last(x: Tensor, name: str) -> Tensor:
+    return transpose(x, [0, *range(2, len(x.shape)), 1], name)
+
+
+@contributes("NhwcConv", attributes=CONV)
 def channels_last_conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    last = len(x.shape) - 1
-    x, weight = (transpose(one, [0, last, *range(1, last)], node.name) for one in (x, weight))
-    return transpose(conv(node, x, weight, bias), [0, *range(2, last + 1), 1], node.name)
+    return channels_last(conv(node, channels_first(x, node.name), channels_first(weight, node.name), bias), node.name)
 
 
 @contributes("Gelu", "BiasGelu")

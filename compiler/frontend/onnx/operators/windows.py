@@ -69,7 +69,7 @@ def conv_transpose(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = 
     return with_bias(nn.conv_transpose(x, weight, windows, node["group"], name=node.name), bias)
 
 
-def _pool(op: str, node: Node, x: Tensor) -> Tensor:
+def pool(op: str, node: Node, x: Tensor) -> Tensor:
     windows = sliding(node, x, node["kernel_shape"])
     return nn.pool(op, x, windows, bool(node["ceil_mode"]), bool(node["count_include_pad"]), name=node.name)
 
@@ -81,12 +81,12 @@ def average_pool(node: Node, x: Tensor) -> Tensor:
         for window, extent in zip(sliding(node, x, node["kernel_shape"]), x.shape[2:]):
             if window.dilation > 1 and window.positions(extent, True) > window.positions(extent):
                 raise Unsupported("ONNX and ONNX Runtime disagree on the divisor of a dilated window that overhangs")
-    return _pool("avg", node, x)
+    return pool("avg", node, x)
 
 
 @converts("MaxPool")
 def max_pool(node: Node, x: Tensor) -> list[Tensor]:
-    top = _pool("max", node, x)
+    top = pool("max", node, x)
     return [top, _positions(node, x, top)] if node.wants(1) else [top]
 
 
@@ -123,7 +123,7 @@ def lp_pool(node: Node, x: Tensor) -> Tensor:
     wide = cast(x, x.dtype.working, name)
     powers = elementwise(lambda v: v * v if p == 2 else apply("pow", apply("abs", v), p), wide, name=name)
     is_global = node["kernel_shape"] is None
-    total = reduce("sum", powers, _spatial_axes(x), True, name) if is_global else _pool("sum", node, powers)
+    total = reduce("sum", powers, _spatial_axes(x), True, name) if is_global else pool("sum", node, powers)
     root = elementwise(lambda v: apply("sqrt", v) if p == 2 else apply("pow", v, 1 / p), total, name=name)
     return cast(root, x.dtype, name)
 
