@@ -13,7 +13,7 @@ from typing import Any
 from compiler.ir import arith
 from compiler.ir.builder import Builder
 from compiler.ir.chain import Chain
-from compiler.ir.expr import Expr, Var
+from compiler.ir.expr import Expr, Load, Var
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program
 from compiler.ir.rewrite import substitute
@@ -21,6 +21,7 @@ from compiler.ir.tensor_cores import WARP
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.stream.block import Block
+from compiler.schedule.gpu.stream.coding import run_length
 from compiler.schedule.gpu.stream.plan import BYTES, COLUMNS, QUAD, Plan, Problem, analyse
 from compiler.schedule.stages import ceil_div, packing
 from compiler.targets import Target
@@ -84,14 +85,29 @@ def estimate(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate:
 
 def lower(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
     plan, builder = _plan(whole, target, knobs), Builder()
-    weights = plan.problem.weights if plan.problem.is_packed else ()
-    packings = tuple(_packing(plan.problem, f"packed{number}", one) for number, one in enumerate(weights))
+    packings, sources = zip(*[_source(plan.problem, number) for number in range(len(plan.problem.weights))])
     with (
         builder.loop("block", plan.blocks, Loop.BLOCK_X) as block,
         builder.loop("thread", plan.threads, Loop.THREAD_X) as thread,
     ):
-        Block(builder, target, plan, [one.outputs[0] for one in packings], block, thread).run()
-    return Program(whole, (builder.finish("stream"),), (), packings)
+        Block(builder, target, plan, sources, block, thread).run()
+    return Program(whole, (builder.finish("stream"),), (), tuple(filter(None, packings)))
+
+
+def _source(problem: Problem, number: int) -> tuple[Kernel | None, Load | None]:
+    """How one product's weights are packed, if they are, and a load of what is then streamed."""
+    name, n, k = f"packed{number}", problem.n, problem.k
+    if not problem.codings:
+        packed = _packing(problem, name, problem.weights[number]) if problem.is_packed else None
+        return packed, packed and packed.outputs[0][0]
+    code = problem.codings[number].code
+    # Columns are padded to whole accesses, which are narrower where that would otherwise add much.
+    length = next((size for size in (problem.vector, problem.vector // 2) if 8 * (-k.extent % size) <= k.extent), None)
+    if code.buffer.shared or run_length(code, k) >= (length := length or problem.piece):
+        return None, code
+    column, depth = Var("i0", n.extent), Var("i1", ceil_div(k.extent, length) * length)
+    packed = packing(name, [column, depth], substitute(code, {n: column, k: arith.minimum(depth, k.hi)}))
+    return packed, packed.outputs[0][n * depth.extent + k]
 
 
 def _packing(problem: Problem, name: str, weights: Expr) -> Kernel:

@@ -22,7 +22,8 @@ from compiler.schedule.gpu.access import always_safe, vector_width
 from compiler.schedule.gpu.accumulation import Team, start_totals
 from compiler.schedule.gpu.fetch import fetch
 from compiler.schedule.gpu.reduce import vector_widths
-from compiler.schedule.gpu.stream.plan import BYTES, COLUMNS, QUAD, Plan
+from compiler.schedule.gpu.stream.plan import COLUMNS, QUAD, Plan
+from compiler.schedule.gpu.stream.weights import Coded, Plain, Weights
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
@@ -33,25 +34,23 @@ class Block:
     """Writes the work of one block. Past the last tile or row it repeats that one, and stores nothing of it."""
 
     def __init__(
-        self, builder: Builder, target: Target, plan: Plan, packed: Sequence[Buffer], block: Expr, thread: Expr
+        self, builder: Builder, target: Target, plan: Plan, sources: Sequence[Load | None], block: Expr, thread: Expr
     ) -> None:
         self.builder, self.target, self.plan, self.problem = builder, target, plan, plan.problem
-        self.packed, self.block, self.thread = packed, block, thread
+        self.block, self.thread = block, thread
         self.group, self.slice, self.lane = unflatten(thread, [plan.groups, plan.slices, WARP])
         self.rows, self.vector = plan.problem.m.extent, plan.problem.vector
         self.instruction = plan.problem.instruction(target)
         self.chains = ceil_div(4, plan.width)  # of sums for one tile, so that an instruction need not wait for the last
-        size = plan.depth * plan.tiles * self.vector
-        self.held = [self._registers("weights", one.dtype, size) for one in plan.problem.weights]
+        common = builder, target, plan, (block * plan.groups + self.group) * plan.tiles, self.lane
+        self.weights: list[Weights] = (
+            [Coded(*common, one, cast(Load, source)) for one, source in zip(plan.problem.codings, sources)]
+            if plan.problem.codings
+            else [Plain(*common, one, source) for one, source in zip(plan.problem.weights, sources)]
+        )
         self.staged = builder.allocate("rows", self.problem.a.dtype, self.rows * self.problem.pitch, Scope.SHARED)
         self.items = ceil_div(self.rows * plan.columns, plan.threads)  # the elements that a thread finishes
         self.fetched: dict[Expr, Buffer] = {}
-
-    def _registers(self, name: str, dtype: DType, size: int) -> Buffer:
-        """A matrix instruction takes pairs of halves."""
-        if self.instruction:
-            return self.builder.allocate(name, DType.UINT32, size // 2)
-        return self.builder.allocate(name, dtype, size)
 
     def run(self) -> None:
         builder, plan, overlaps = self.builder, self.plan, intrinsics.AWAIT_INPUTS.runs_on(self.target)
@@ -59,6 +58,8 @@ class Block:
             builder.intrinsic(intrinsics.START_NEXT)
         self._fetch_for_writes(constant=True)
         norm = self._start_norm(self.problem.norm) if self.problem.norm else None
+        for weights in self.weights:
+            weights.start()
         with builder.loop("slot", plan.depth, Loop.UNROLL) as slot:
             self._fetch_weights(ZERO, slot)
         if overlaps:
@@ -68,10 +69,11 @@ class Block:
             self._stage(norm)
             builder.barrier()
         each = self.instruction.sums(COLUMNS) * self.chains if self.instruction else self.rows
-        sums = [start_totals(builder, reducer("sum", FLOAT32), plan.tiles * each)[0] for _ in self.held]
+        sums = [start_totals(builder, reducer("sum", FLOAT32), plan.tiles * each)[0] for _ in self.weights]
         with builder.loop("round", plan.rounds) as turn, builder.loop("slot", plan.depth, Loop.UNROLL) as slot:
-            with builder.when(self._step(turn, slot) < self.problem.steps):
-                (self._multiply_on_cores if self.instruction else self._multiply)(sums, self._step(turn, slot), slot)
+            step, pieces = self._step(turn, slot), self.vector // self.problem.piece
+            with builder.when(step < self.problem.steps), builder.loop("part", pieces, Loop.UNROLL) as piece:
+                (self._multiply_on_cores if self.instruction else self._multiply)(sums, step, slot, piece)
             self._fetch_weights(turn + 1, slot)
         boards = [self._post(own) for own in sums]
         builder.barrier()
@@ -81,48 +83,16 @@ class Block:
         return (turn * self.plan.depth + slot) * self.plan.slices + self.slice
 
     def _fetch_weights(self, turn: Expr, slot: Expr) -> None:
-        builder, plan, step = self.builder, self.plan, self._step(turn, slot)
-        last = ceil_div(self.problem.n.extent, COLUMNS) - 1
-        with builder.when(step < self.problem.steps), builder.loop("tile", plan.tiles, Loop.UNROLL) as tile:
-            number = arith.minimum((self.block * plan.groups + self.group) * plan.tiles + tile, last)
-            index = flatten([number, step, self.lane], [last + 1, self.problem.steps, WARP]) * self.vector
-            for which, held in enumerate(self.held):
-                count = BYTES // held.dtype.bytes
-                to = Region(held, (slot * plan.tiles + tile) * count, count)
-                if self.packed:
-                    self._load_once(to, self.packed[which][index])
-                else:
-                    self._fetch_in_place(to, self.problem.weights[which], number, step)
-
-    def _load_once(self, to: Region, first: Load) -> None:
-        once = intrinsics.LOAD_ONCE if intrinsics.LOAD_ONCE.runs_on(self.target) else intrinsics.COPY
-        self.builder.intrinsic(once, [to, Region(first.buffer, first.index, self.vector)])
-
-    def _fetch_in_place(self, to: Region, weights: Expr, tile: Expr, step: Expr) -> None:
-        """The same elements as the packed ones, but that the last column is repeated."""
-        builder, n, k = self.builder, self.problem.n, self.problem.k
-        column = arith.minimum(tile * COLUMNS + self.lane // QUAD, n.extent - 1)
-        first = (step * QUAD + self.lane % QUAD) * self.vector
-        is_whole = (
-            isinstance(weights, Load) and not loads(weights.index) and vector_width(weights, TRUE, [k]) == self.vector
-        )
-        is_ragged = k.extent % (QUAD * self.vector) > 0
-        with builder.either((first < k.extent if is_ragged else TRUE) if is_whole else FALSE) as sides:
-            for at_once in sides:
-                if at_once:
-                    self._load_once(to, cast(Load, substitute(weights, {n: column, k: first})))
-                    continue
-                run = builder.allocate("gathered", weights.dtype, self.vector)
-                with builder.loop("lane", self.vector, Loop.UNROLL) as lane:
-                    element = substitute(weights, {n: column, k: first + lane})
-                    builder.store(run, lane, 0 if is_whole else arith.select(first + lane < k.extent, element, 0))
-                builder.intrinsic(intrinsics.COPY, [to, Region(run, ZERO, self.vector)])
+        builder, step = self.builder, self._step(turn, slot)
+        with builder.when(step < self.problem.steps), builder.loop("tile", self.plan.tiles, Loop.UNROLL) as tile:
+            for weights in self.weights:
+                weights.fetch(slot, tile, step)
 
     def _start_norm(self, norm: Kernel) -> row.Emitter:
         """It will write to shared memory."""
         (write,), lanes = norm.writes, self.plan.norm_lanes
         number, k = (flatten(axes, [axis.extent for axis in axes]) for axes in (norm.axes, write.axes))
-        shared = replace(norm, writes=(replace(write, buffer=self.staged, index=number * self.problem.pitch + k),))
+        shared = replace(norm, writes=(replace(write, buffer=self.staged, index=self.problem.place(number, k)),))
         team = Team(self.thread, self.plan.threads // lanes, lanes)
         emitter = row.Emitter(self.builder, self.target, shared, team, vector_widths(cost.loop_nests(norm))[-1])
         if emitter.constant_words <= _MOST_NORM_WORDS:
@@ -139,69 +109,78 @@ class Block:
                 with builder.when(first < problem.rows_used if may_branch else TRUE):
                     norm.run(bind(norm.kernel.axes, arith.minimum(number, self.rows - 1)), number < self.rows)
         # A norm leaves only the zeros after its rows.
-        start, width = (problem.k.extent, 1) if norm else (0, self.vector)
+        start, width = (problem.k.extent, 1) if norm else (0, problem.run)
         runs = (problem.steps * QUAD * self.vector - start) // width
         with builder.loop("item", ceil_div(self.rows * runs, threads), Loop.UNROLL) as item:
             number, run = unflatten(item * threads + self.thread, [self.rows, runs])
             with builder.when(number < self.rows), builder.loop("lane", width, Loop.VECTOR) as lane:
                 k = start + run * width + lane
-                builder.store(self.staged, number * problem.pitch + k, self._element(number, k))
+                builder.store(self.staged, problem.place(number, k), self._element(number, k))
 
     def _element(self, number: Expr, k: Expr) -> Expr:
         problem = self.problem
         return arith.select(k < problem.k.extent, substitute(problem.a, {problem.m: number, problem.k: k}), 0)
 
-    def _fetch_row(self, number: Expr, step: Expr) -> Buffer:
-        """The elements of a row that go with the thread's weights."""
-        builder, run = self.builder, self.builder.allocate("run", self.problem.a.dtype, self.vector)
-        step = arith.minimum(step, self.problem.steps - 1)
-        with builder.loop("lane", self.vector, Loop.VECTOR) as lane:
-            k = (step * QUAD + self.lane % QUAD) * self.vector + lane
-            element = self.staged[number * self.problem.pitch + k] if self.plan.staged else self._element(number, k)
-            builder.store(run, lane, element)
+    def _fetch_row(self, number: Expr, step: Expr, piece: Expr) -> Buffer:
+        """The elements of a row that go with a piece of the thread's weights."""
+        builder, problem = self.builder, self.problem
+        run, step = builder.allocate("run", problem.a.dtype, problem.piece), arith.minimum(step, problem.steps - 1)
+        length = min(problem.run, problem.piece)
+        for first in range(0, problem.piece, length):
+            with builder.loop("lane", length, Loop.VECTOR) as lane:
+                k = (step * QUAD + self.lane % QUAD) * self.vector + piece * problem.piece + first + lane
+                element = self.staged[problem.place(number, k)] if self.plan.staged else self._element(number, k)
+                builder.store(run, first + lane, element)
         return run
 
-    def _multiply(self, sums: Sequence[Buffer], step: Expr, slot: Expr) -> None:
+    def _multiply(self, sums: Sequence[Buffer], step: Expr, slot: Expr, piece: Expr) -> None:
         builder, tiles = self.builder, self.plan.tiles
+        ready = [weights.floats(slot, step, piece) for weights in self.weights]
         with (
             builder.loop("row", self.rows, Loop.UNROLL) as number,
             builder.when(number // 4 * 4 < self.problem.rows_used),
         ):
-            run = self._fetch_row(number, step)
+            run = self._fetch_row(number, step, piece)
             with (
-                builder.loop("lane", self.vector, Loop.UNROLL) as lane,
+                builder.loop("lane", run.size, Loop.UNROLL) as lane,
                 builder.loop("tile", tiles, Loop.UNROLL) as tile,
             ):
-                for own, held in zip(sums, self.held):
-                    a, b = (
-                        arith.cast(x, FLOAT32) for x in (run[lane], held[(slot * tiles + tile) * self.vector + lane])
-                    )
+                for own, held in zip(sums, ready):
+                    a, b = (arith.cast(x, FLOAT32) for x in (run[lane], held.buffer[held.offset + tile * run.size + lane]))
                     builder.store(own, tile * self.rows + number, own[tile * self.rows + number] + a * b)
 
-    def _multiply_on_cores(self, sums: Sequence[Buffer], step: Expr, slot: Expr) -> None:
-        """The order of k within a step is free, so both operands' fragments are simply a thread's 16 bytes."""
-        builder, tiles, instruction = self.builder, self.plan.tiles, self.instruction
+    def _multiply_on_cores(self, sums: Sequence[Buffer], step: Expr, slot: Expr, piece: Expr) -> None:
+        """The order of k within a step is free, so both operands' fragments are simply a thread's neighbours."""
+        builder, problem, tiles, instruction = self.builder, self.problem, self.plan.tiles, self.instruction
         assert instruction is not None
-        words, each = BYTES // 4, instruction.sums(COLUMNS)
-        halves = [self._registers("pairs", FLOAT16, self.vector) for _ in range(ceil_div(self.rows, 8))]
+        words, each = problem.piece // 2, instruction.sums(COLUMNS)
+        halves = [builder.allocate("pairs", DType.UINT32, words) for _ in range(ceil_div(self.rows, 8))]
         for half, pairs in enumerate(halves):
-            run = self._fetch_row(arith.minimum(half * 8 + self.lane // QUAD, self.rows - 1), step)
-            builder.intrinsic(intrinsics.COPY, [Region(pairs, ZERO, words), Region(run, ZERO, self.vector)])
+            run = self._paired(self._fetch_row(arith.minimum(half * 8 + self.lane // QUAD, self.rows - 1), step, piece))
+            builder.intrinsic(intrinsics.COPY, [Region(pairs, ZERO, words), Region(run, ZERO, run.size)])
         fragments = builder.allocate("fragments", DType.UINT32, 2 * words)
         with builder.loop("word", words, Loop.UNROLL) as word:
             for half in (0, 1):
                 builder.store(fragments, word * 2 + half, halves[half][word] if half < len(halves) else 0)
+        ready = [weights.pairs(slot, step, piece) for weights in self.weights]
         a, b = instruction.a_registers, instruction.b_registers
-        with builder.loop("piece", words // b, Loop.UNROLL) as piece, builder.loop("tile", tiles, Loop.UNROLL) as tile:
-            for own, held in zip(sums, self.held):
-                weights = Region(held, (slot * tiles + tile) * words + piece * b, b)
-                chain = (slot * (words // b) + piece) % self.chains
+        with builder.loop("piece", words // b, Loop.UNROLL) as part, builder.loop("tile", tiles, Loop.UNROLL) as tile:
+            for own, held in zip(sums, ready):
+                chain = ((slot * (self.vector // problem.piece) + piece) * (words // b) + part) % self.chains
                 regions = [
                     Region(own, (tile * self.chains + chain) * each, each),
-                    Region(fragments, piece * a, a),
-                    weights,
+                    Region(fragments, part * a, a),
+                    Region(held.buffer, held.offset + tile * words + part * b, b),
                 ]
                 builder.intrinsic(intrinsics.multiply(instruction), regions)
+
+    def _paired(self, run: Buffer) -> Buffer:
+        if not self.problem.codings:
+            return run
+        paired = self.builder.allocate("paired", run.dtype, run.size)
+        with self.builder.loop("lane", run.size, Loop.UNROLL) as lane:
+            self.builder.store(paired, lane, run[self.problem.pairing(lane)])
+        return paired
 
     def _post(self, sums: Buffer) -> Buffer:
         """To shared memory, by post, row and column."""

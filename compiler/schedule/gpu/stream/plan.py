@@ -7,23 +7,24 @@ from functools import lru_cache
 from compiler.graph import gated
 from compiler.graph.traits import FEW_ROWS
 from compiler.ir.chain import Chain
-from compiler.ir.dtype import FLOAT16, FLOAT32
+from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import Expr, Var
-from compiler.ir.index import bind, volume
+from compiler.ir.index import bind, flatten, unflatten, volume
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import buffers_in, loads, substitute
 from compiler.ir.tensor_cores import WARP, MatrixInstruction, find_instruction
 from compiler.ir.unfused import parts_of
-from compiler.schedule.contraction import Contraction, recognise
+from compiler.schedule.contraction import Contraction, is_enlarged, recognise
 from compiler.schedule.gpu import accumulation, row
 from compiler.schedule.gpu.access import step_of
+from compiler.schedule.gpu.stream.coding import Coding, coding_of
 from compiler.schedule.gpu.walk import span
 from compiler.schedule.rough import with_rough_maths
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 # In one step a warp takes a tile of 8 columns, each with 4 threads that hold 16 bytes of it: a tensor core's fragment.
-COLUMNS, QUAD, BYTES = 8, 4, 16
+COLUMNS, QUAD, BYTES, WORDS = 8, 4, 16, 4
 _LEAST_WEIGHTS = 1 << 12
 
 
@@ -40,15 +41,26 @@ class Problem:
     results: tuple[Var, ...]
     writes: tuple[Write, ...]
     rows_used: Expr  # at the run-time sizes
+    codings: tuple[Coding, ...]  # one for each product, or none
 
     @property
     def is_packed(self) -> bool:
-        """Weights that other sizes' kernels share are read as they lie."""
-        return not any(buffer.shared for buffer in buffers_in(*self.weights))
+        """Weights are read as they lie if other sizes' kernels share them, or if packing would enlarge them."""
+        return not any(buffer.shared for buffer in buffers_in(*self.weights)) and not any(map(is_enlarged, self.weights))
 
     @property
     def vector(self) -> int:
-        return BYTES // self.weights[0].dtype.bytes
+        """The weights in 16 bytes."""
+        return 8 * BYTES // (self.codings[0].code if self.codings else self.weights[0]).dtype.bits
+
+    @property
+    def piece(self) -> int:
+        """The weights that are multiplied together: a word of codes, or all 16 bytes of floats."""
+        return self.vector // WORDS if self.codings else self.vector
+
+    def pairing(self, lane: Expr) -> Expr:
+        """The order in which tensor cores take a piece. Two codes that lie 16 bits apart are decoded together."""
+        return lane // 2 + lane % 2 * (self.piece // 2) if self.codings else lane
 
     @property
     def steps(self) -> int:
@@ -56,12 +68,23 @@ class Problem:
 
     @property
     def pitch(self) -> int:
-        """Of the rows in shared memory. Odd in steps, so that two rows' quads meet no bank twice."""
-        return (self.steps | 1) * QUAD * self.vector
+        """Of the rows in shared memory. Odd in quads' runs, so that two rows' quads meet no bank twice."""
+        return (self.steps * self.vector // self.run | 1) * QUAD * self.run
+
+    @property
+    def run(self) -> int:
+        """The neighbours in a row that stay together in shared memory."""
+        return BYTES // self.a.dtype.bytes if self.codings else self.vector
+
+    def place(self, row: Expr, k: Expr) -> Expr:
+        """In shared memory, where the runs that a quad reads at once lie side by side."""
+        step, member, number, lane = unflatten(k, [self.steps, QUAD, self.vector // self.run, self.run])
+        permuted = flatten([step, number, member, lane], [self.steps, self.vector // self.run, QUAD, self.run])
+        return row * self.pitch + (permuted if self.codings else k)
 
     def instruction(self, target: Target) -> MatrixInstruction | None:
-        halves = self.a.dtype is self.weights[0].dtype is FLOAT16
-        return find_instruction("mma", FLOAT16, FLOAT32, target) if halves else None
+        halves = self.a.dtype.is_narrow_float and self.a.dtype is self.weights[0].dtype
+        return find_instruction("mma", self.a.dtype, FLOAT32, target) if halves else None
 
 
 @lru_cache(maxsize=256)
@@ -87,7 +110,11 @@ def analyse(whole: Kernel | Chain, target: Target) -> Problem | None:
     writes = with_rough_maths(kernel, target).changed(lambda value: substitute(value, point)).writes
     if norm and not _makes(norm, a, m, k, writes):
         return None
-    return Problem(norm, m, n, k, a, tuple(weights), results, writes, span(first_product.m, kernel.limits))
+    codings = [found for one in weights if (found := coding_of(one, k, a.dtype))]
+    if len(codings) < len(weights) or len({(one.code.dtype.bits, one.value.dtype) for one in codings}) > 1:
+        codings = []
+    values = tuple([one.value for one in codings] or weights)
+    return Problem(norm, m, n, k, a, values, results, writes, span(first_product.m, kernel.limits), tuple(codings))
 
 
 def _of_few_rows(kernel: Kernel) -> Contraction | None:
@@ -144,7 +171,7 @@ class Plan:
     @property
     def norm_lanes(self) -> int:
         most = max(self.threads >> (self.problem.m.extent - 1).bit_length(), min(WARP, self.threads))
-        return min(most, 1 << (ceil_div(self.problem.k.extent, self.problem.vector) - 1).bit_length())
+        return min(most, 1 << (ceil_div(self.problem.k.extent, self.problem.run) - 1).bit_length())
 
     @property
     def norm_passes(self) -> int:
@@ -169,7 +196,8 @@ class Plan:
     def registers(self, target: Target) -> int:
         problem, rows = self.problem, self.problem.m.extent
         on_cores = problem.instruction(target) is not None
-        sums, operand = (4, 4 * ceil_div(rows, 8)) if on_cores else (rows, min(rows, 4) * problem.vector)
+        sums, operand = (4, 4 * ceil_div(rows, 8)) if on_cores else (rows, min(rows, 4) * problem.piece)
         norm = 2 * ceil_div(problem.k.extent, self.norm_lanes) if problem.norm else 0
         main = max(self.width, 4) * sums + operand * (2 if self.staged else min(self.depth, 8))
-        return 24 + 4 * self.width * self.depth + max(main, norm)
+        fetched = self.tiles * sum(sum(one.parameters.values()) for one in problem.codings) + WORDS * self.width
+        return 24 + 16 * bool(problem.codings) + fetched * self.depth + max(main, norm)
