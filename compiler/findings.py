@@ -38,6 +38,7 @@ class Code(StrEnum):
     SCHEDULE_MISMATCH = "schedule-mismatch"
     DISAGREEMENT = "disagreement"
     PRECISION = "precision"
+    FLOAT_FALLBACK = "float-fallback"
     WINOGRAD = "winograd"
     RUN_FAILURE = "run-failure"
     NEVER_RUN = "never-run"

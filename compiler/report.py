@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from compiler.findings import Check, Finding, errors
+from compiler.ir.compute_type import ComputeType
 from compiler.link.arena import Block
 from compiler.records import Record
 from compiler.schedule.family import Knobs
@@ -22,6 +23,7 @@ class Ceiling(Record):
     bound: Literal["compute", "bandwidth"]
     rate: float  # GFLOP/s or GB/s
     ms: float
+    compute_type: str = ""  # whose peak it is, if that is the bound: "int8, VNNI"
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class TaskReport(Record):
     label: str = ""  # its operators and its result's shape: "Conv 3x3 + Relu, 1x64x56x56"
     profiled_ms: float | None = None  # one call, as the artifact's profile timed it in place
     calls: tuple[Calls, ...] = ()  # at each combination of sizes, in order
+    compute_type: ComputeType | None = None  # under the schedule that is built
+    why_floats: str = ""  # if its quantised tensors are multiplied as floats, the clause that follows "because"
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def task_reports(run: Run, rows: Sequence[Task]) -> tuple[TaskReport, ...]:
         as_built = built.get(row.kernel_hash)
         if as_built and (as_built.family, as_built.knobs) == (task.family, task.knobs):
             task = replace(task, checks=as_built.checks, profiled_ms=as_built.profiled_ms)
+            if as_built.compute_type:
+                task = replace(task, compute_type=as_built.compute_type, why_floats=as_built.why_floats)
         tasks.append(task)
     return with_shares(tasks)
 

@@ -10,6 +10,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from compiler import pipeline
+from compiler.ir.compute_type import ComputeType
 from compiler.tune import records
 from compiler.tune.sizes import Times, total_ms
 from tasks import failures, figures
@@ -21,17 +22,21 @@ CHART_POINTS = 200
 OUTCOME = ("schedule", "purpose", "status", "stage", "ms", "summary", "cause", "blame", "hint")
 WHOLE = (*OUTCOME, "error", "details")
 DETAILS = ("seconds", "estimate_ms", "features")
+COMPUTE_TYPE = "details__compute_type"  # the one detail that reports need
 
 
 def to_record(row: dict[str, Any]) -> records.Trial:
     """From a row's values, by column."""
     outcome = {name: row[name] for name in (*OUTCOME, "error") if name in row and name not in ("ms", "blame")}
     details = {name: value for name, value in row.get("details", {}).items() if name in DETAILS}
+    if computes := row.get(COMPUTE_TYPE) or row.get("details", {}).get("compute_type"):
+        details["compute_type"] = ComputeType.from_json(computes)
     return records.Trial(**outcome, **details, time_ms=row["ms"], blame=row["blame"] or None)
 
 
 def to_row(record: records.Trial, **columns: Any) -> Trial:
     texts = {name: storable(getattr(record, name)) for name in ("summary", "error", "cause", "hint")}
+    computes = {"compute_type": record.compute_type.to_json()} if record.compute_type else {}
     return Trial(
         family=record.schedule.family,
         schedule=record.schedule,
@@ -40,7 +45,7 @@ def to_row(record: records.Trial, **columns: Any) -> Trial:
         stage=record.stage,
         ms=storable(record.time_ms),
         blame=record.blame or "",
-        details={name: storable(getattr(record, name)) for name in DETAILS},
+        details={name: storable(getattr(record, name)) for name in DETAILS} | computes,
         **texts,
         **columns,
     )
@@ -54,7 +59,7 @@ def history(task: Task) -> list[records.Trial]:
 def progress(tasks: QuerySet[Task] | list[Task]) -> list[pipeline.Progress]:
     trials = defaultdict(list)
     rows = Trial.objects.filter(task__in=[task.pk for task in tasks]).order_by("task_id", "number")
-    for row in rows.values("task_id", *OUTCOME):
+    for row in rows.values("task_id", *OUTCOME, COMPUTE_TYPE):
         trials[row["task_id"]].append(to_record(row))
     return [pipeline.Progress(task.info, task.state, trials[task.pk]) for task in tasks]
 

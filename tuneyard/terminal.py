@@ -91,27 +91,38 @@ def _titles(tasks: Sequence[TaskReport]) -> list[str]:
     return titles
 
 
+def _compute_type(task: TaskReport) -> str:
+    return task.compute_type.text + " (fell back)" * bool(task.why_floats) if task.compute_type else "-"
+
+
 def _tasks(tasks: Sequence[TaskReport]) -> str:
-    titled = list(zip(_titles(tasks), with_shares(tasks)))
+    types = [_compute_type(task) for task in tasks]
+    # The column is left out where it would say nothing new: for plain float32, and for an older server's tasks.
+    typed = any(text not in ("-", "float32", "float32, no arithmetic") for text in types)
+    start = ["task", *["computes in"] * typed, "family", "schedule"]
+    titled = [
+        ([title, *[text] * typed, task.family, task.origin], task)
+        for title, text, task in zip(_titles(tasks), types, with_shares(tasks))
+    ]
     if not any(task.trials for task in tasks):
         profiled = any(task.profiled_ms for task in tasks)
         rows = [
-            [title, task.family, task.origin, str(task.count)]
+            [*title, str(task.count)]
             + ([duration(task.profiled_ms), f"{task.share or 0:.1%}"] if profiled else [duration(task.estimate_ms)])
             for title, task in titled
         ]
         times = ["profiled", "share"] if profiled else ["estimate"]
-        return table([["task", "family", "schedule", "calls", *times], *rows], left=3)
-    header = ["task", "family", "schedule", "calls", "trials", "failed", "pruned", "default", "best", "GFLOP/s"]
+        return table([[*start, "calls", *times], *rows], left=len(start))
+    header = [*start, "calls", "trials", "failed", "pruned", "default", "best", "GFLOP/s"]
     rows = [
         [
-            *(title, task.family, task.origin),
+            *title,
             *map(str, (task.count, task.trials, task.failed, sum(task.pruned.values()))),
             *(duration(task.default_ms), duration(task.best_ms), f"{task.gflops:,.1f}" if task.gflops else "-"),
         ]
         for title, task in titled
     ]
-    return table([header, *rows], left=3)
+    return table([header, *rows], left=len(start))
 
 
 def format_finding(found: Finding, file: str) -> str:

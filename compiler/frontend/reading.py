@@ -42,6 +42,15 @@ class Question:
 
 
 @dataclass(frozen=True)
+class ModelWeight:
+    """One of a model's weights, as its file holds it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class ModelNode(Record):
     """One node of a model, at its first combination of sizes."""
 
@@ -53,6 +62,9 @@ class ModelNode(Record):
     shape: tuple[int, ...] | None = None  # of its first output; None if a size is open or the node was not imported
     constant: bool = False  # it follows from weights and shapes alone
     view: bool = False  # it only rearranges a tensor
+    dtype: str = ""  # of its first output, if the node was imported
+    weights: tuple[ModelWeight, ...] = ()  # that it reads, itself or through constant nodes; the largest first
+    converts: bool = False  # it only quantises or dequantises a tensor
 
 
 @dataclass(frozen=True)

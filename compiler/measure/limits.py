@@ -42,7 +42,8 @@ def needs(kernel: Computation, values: Values = ()) -> tuple[int, int]:
             axes = [axis for axis in index.vars if axis.dtype is INDEX]
             whole = min(_volume(axes, {}), buffer.size)
             touched[buffer] = max(touched.get(buffer, 0.0), whole * _share(axes, extents))
-    return round(flops), round(sum(touched[buffer] * buffer.dtype.bytes for buffer in kernel.inputs + kernel.outputs))
+    bits = sum(touched[buffer] * buffer.dtype.bits for buffer in kernel.inputs + kernel.outputs)
+    return round(flops), round(bits / 8)
 
 
 def most_written(kernel: Computation, values: Values) -> int:

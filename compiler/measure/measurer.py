@@ -14,7 +14,7 @@ from compiler.graph import Graph
 from compiler.ir.unfused import Computation
 from compiler.link.mixtures import link_mixtures
 from compiler.link.plan import Module
-from compiler.measure import builder, ceilings, injection, limits, locks
+from compiler.measure import builder, ceilings, injection, limits, locks, peaks
 from compiler.measure.builder import Builders, Built, Outcome
 from compiler.measure.rig import Rig, Wrong
 from compiler.measure.whole import Whole
@@ -136,19 +136,19 @@ class Measurer:
         finally:
             self._timer.close()  # It holds all of the weights.
 
-    def ceiling(self, kernel: Computation, sizes: limits.Values = ()) -> Ceiling | None:
+    def ceiling(self, kernel: Computation, peak: peaks.Peak, sizes: limits.Values = ()) -> Ceiling | None:
         """None if the device's peaks cannot be measured now, which is no reason to stop a search."""
         size = ceilings.copy_size(kernel, sizes)
         try:
-            if (ceilings.bandwidth, size) not in self._peaks:
+            if not self._peaks.keys() >= {(peaks.gflops, peak.probe), (peaks.bandwidth, size)}:
                 with locks.computing():
-                    self._timer.call(ceilings.build_probes, self.target, size, deadlines={"load": LOAD_DEADLINE})
-            rates = self._peak(ceilings.gflops), self._peak(ceilings.bandwidth, size)
+                    self._timer.call(peaks.build, self.target, peak.probe, size, deadlines={"load": LOAD_DEADLINE})
+            rates = self._peak(peaks.gflops, peak.probe), self._peak(peaks.bandwidth, size)
         except Fault:
             return None
-        return ceilings.ceiling(kernel, self.target, *rates, sizes)
+        return ceilings.ceiling(kernel, peak, *rates, sizes)
 
-    def _peak(self, probe: Callable[..., float], *args: int) -> float:
+    def _peak(self, probe: Callable[..., float], *args: object) -> float:
         seen = self._peaks.setdefault((probe, *args), [])
         if len(seen) < (CPU_PROBES if self.target.kind == "cpu" else 1):
             deadlines = {"load": LOAD_DEADLINE, "time": 3 * LEAST_DEADLINE}

@@ -11,7 +11,9 @@ from compiler import last_check, link, schedule
 from compiler.compilation import Compiled, compile
 from compiler.findings import Action, Code, Finding, Fix, Origin, Rejected, errors, finding
 from compiler.frontend import listing
+from compiler.ir.compute_type import compute_type
 from compiler.options import Options
+from compiler.pipeline import fallbacks
 from compiler.pipeline.automatic import Automatic
 from compiler.report import CallTime, Memory, Report, TaskReport
 from compiler.runtime import Device
@@ -42,9 +44,11 @@ def compile_chosen(
             about_default = listing.placed(task.info.named(defaults[key].findings), prepared.listing)
             found = [one for one in found if one not in about_default] + task.info.named(compiled.kernels[key].findings)
         found += task.info.named(_known_failures(task, origins[key]))
-    found += _caveats(progress, prepared.target)
+    found += [*_caveats(progress, prepared.target), *fallbacks.notes(prepared.graphs)]
     checks = {key: one.checks for key, one in compiled.kernels.items()}
-    return compiled, summarise(progress, list(dict.fromkeys(listing.placed(found, prepared.listing))), checks)
+    report = summarise(progress, list(dict.fromkeys(listing.placed(found, prepared.listing))), checks)
+    types = {key: compute_type(one.program, prepared.target) for key, one in compiled.kernels.items() if one.program}
+    return compiled, replace(report, tasks=tuple(replace(one, compute_type=types.get(one.key)) for one in report.tasks))
 
 
 def _caveats(progress: Sequence[Progress], target: Target) -> Iterator[Finding]:

@@ -50,6 +50,7 @@ class Labeller:
         nodes = [node for _, node in sorted(fused, key=lambda pair: pair[0])]
         if nodes:
             working = [node for node in nodes if not (node.view or node.constant)] or nodes
+            working = [node for node in working if not node.converts] or working
             parts, mains = [node.label for node in working], [fused[0][1].label]
             for part in parts_of(kernel)[1:]:  # A later link of a chain is known by the node that it starts with.
                 own = {origin.node for origin in part.origins if part.reductions}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from compiler.findings import Finding
+from compiler.ir.compute_type import ComputeType
 from compiler.report import Report, ScheduleOrigin, TaskReport
 from compiler.schedule import Schedule
 from compiler.tune import failures
@@ -63,6 +64,13 @@ class Progress:
     @property
     def best_ms(self) -> float | None:
         return self.times.get(self.schedule.id)
+
+    @property
+    def compute_type(self) -> ComputeType | None:
+        """Of the chosen schedule. None for a stored one that has not been lowered yet."""
+        chosen = self.schedule.id
+        known = (trial.compute_type for trial in self.trials if trial.compute_type and trial.schedule.id == chosen)
+        return next(known, self.info.compute_type if chosen == self.info.default.id else None)
 
     @property
     def floor_ms(self) -> float:
@@ -131,4 +139,6 @@ def _task_report(task: Progress, checks: tuple[Check, ...]) -> TaskReport:
         checks=checks,
         label=info.label,
         calls=info.calls,
+        compute_type=task.compute_type,
+        why_floats=info.why_floats,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from compiler.ir.compute_type import ComputeType
 from compiler.records import Record
 from compiler.report import Blame, Ceiling, ScheduleOrigin, TrialStage
 from compiler.schedule import Schedule
@@ -32,6 +33,7 @@ class Trial(Record):
     seconds: float = 0.0  # what the trial cost
     estimate_ms: float | None = None
     features: dict[str, float] = field(default_factory=dict)  # lets other tasks' searches learn from it
+    compute_type: ComputeType | None = None  # if it was built
 
     @property
     def ok(self) -> bool:

@@ -8,7 +8,8 @@ from typing import Self
 from compiler.child import Fault
 from compiler.findings import Rejected
 from compiler.graph import Graph
-from compiler.measure import locks
+from compiler.ir.compute_type import compute_type
+from compiler.measure import locks, peaks
 from compiler.measure.builder import Built, Outcome
 from compiler.measure.measurer import Measurer
 from compiler.measure.rig import Wrong
@@ -51,7 +52,7 @@ class Search:
 
         Unless stopped, a slice always gets somewhere: it measures or prunes a candidate, or finds none left.
         """
-        deadline, made, probed = time.monotonic() + seconds, 0, False
+        deadline, made, probed = time.monotonic() + seconds, 0, set[peaks.Peak]()
         while made < limit and not stop():
             batch = self._next_batch(min(limit - made, self._measurer.batch))
             if not batch:
@@ -68,9 +69,9 @@ class Search:
                     if isinstance(outcome, Built):
                         close = judging.contenders(Progress(self._task.info, self.state, self.trials))
                         self._measurer.keep(self._task.kernel, {point.id: outcome}, {one.id for one in close})
-                    if trial.ok and not probed:
-                        probed = True
-                        self._lower_ceiling()
+                    if trial.ok and (peak := peaks.of(trial.compute_type, self._measurer.target)) not in probed:
+                        probed.add(peak)
+                        self._lower_ceiling(peak)
                     yield trial
                     self._check_node()
                     began = time.monotonic()
@@ -110,9 +111,10 @@ class Search:
             yield self._keep(self._trial(point, outcome, "requested"), began)
             began = time.monotonic()
 
-    def _lower_ceiling(self) -> None:
-        timed = self._task.info.timed_at
-        known = [one for one in (self.state.ceiling, self._measurer.ceiling(self._task.kernel, timed)) if one]
+    def _lower_ceiling(self, peak: peaks.Peak) -> None:
+        """So it is that of the fastest type in which any schedule has worked."""
+        measured = self._measurer.ceiling(self._task.kernel, peak, self._task.info.timed_at)
+        known = [one for one in (self.state.ceiling, measured) if one]
         self.state = replace(self.state, ceiling=min(known, key=lambda one: one.ms, default=None))
 
     def _point(self, schedule: Schedule) -> Point:
@@ -150,6 +152,7 @@ class Search:
             return replace(failed, cause=f"verify:{first.code}", blame="user", hint=first.hint)
         result: float | Wrong | Fault
         if isinstance(outcome, Built):
+            trial = replace(trial, compute_type=compute_type(outcome.program, self._measurer.target))
             best = min((trial.time_ms for trial in self.trials if trial.time_ms), default=None)
             result = self._measurer.measure(
                 self._task.kernel,

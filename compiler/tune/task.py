@@ -18,6 +18,7 @@ from compiler.frontend.reading import ModelNode
 from compiler.graph import Graph
 from compiler.ir.buffer import Buffer
 from compiler.ir.chain import Chain
+from compiler.ir.compute_type import ComputeType, compute_type
 from compiler.ir.kernel import Kernel
 from compiler.ir.unfused import Computation, parts_of
 from compiler.measure import ceilings, limits, rungs
@@ -59,6 +60,8 @@ class TaskInfo(Record):
     link_families: tuple[str, ...] = ()  # those that take a link of a chain
     # Values for its run-time sizes. Candidates are checked at each; times, flops and traffic are of the first.
     sizes: tuple[tuple[tuple[int, ...], ...], ...] = ()
+    compute_type: ComputeType | None = None  # of the default schedule
+    why_floats: str = ""  # the `fallback` of its kernels
 
     @property
     def timed_at(self) -> limits.Values:
@@ -157,6 +160,7 @@ class Use:
     operands: str
     calls: tuple[Calls, ...]
     sizes: tuple[limits.Values, ...]
+    why_floats: str
 
 
 def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list[Use]:
@@ -187,7 +191,8 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
         calls = tuple(Calls(dict(timed), counted[key]) for timed, counted in zip(dims, counts))
         most = max(one.count for one in calls)
         label = labels[key] if is_limited(equal[0]) else sized(labels[key], calls)
-        found[name] = Use(equal[0], name, most, tuple(nodes), label, operands[key], calls, sizes[key])
+        why = next((part.fallback for kernel in equal for part in parts_of(kernel) if part.fallback), "")
+        found[name] = Use(equal[0], name, most, tuple(nodes), label, operands[key], calls, sizes[key], why)
     return list(found.values())
 
 
@@ -195,8 +200,10 @@ def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
     kernel = use.kernel
     links = [link.kernel for link in kernel.links] if isinstance(kernel, Chain) else []
     timed = use.sizes[0] if use.sizes else ()
-    floor, (flops, traffic) = ceilings.stated(kernel, target, timed).ms, limits.needs(kernel, timed)
-    share = floor / (ceilings.stated(kernel, target).ms or 1) if timed else 1  # an estimate is for the capacities
+    computes = compute_type(default.lowered.program, target) if default.lowered.program else None
+    floor, (flops, traffic) = ceilings.stated(kernel, computes, target, timed).ms, limits.needs(kernel, timed)
+    # An estimate is for the capacities.
+    share = floor / (ceilings.stated(kernel, computes, target).ms or 1) if timed else 1
     info = TaskInfo(
         key=kernel.hash,
         name=use.name,
@@ -218,6 +225,8 @@ def make_task(use: Use, default: Default, target: Target, cold: bool) -> Task:
         calls=use.calls,
         link_families=tuple(dict.fromkeys(name for link in links for name in choices(link, target))),
         sizes=use.sizes,
+        compute_type=computes,
+        why_floats=use.why_floats,
     )
     return Task(info, kernel)
 

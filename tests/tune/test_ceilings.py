@@ -1,11 +1,10 @@
 """What a task's time is compared with."""
 
-from dataclasses import replace
-
 import pytest
 
 from compiler import pipeline, runtime
-from compiler.measure import ceilings
+from compiler.ir.compute_type import ComputeType
+from compiler.measure import ceilings, peaks
 from compiler.pipeline import Progress, TaskState, Tuner
 from compiler.report import Ceiling
 from compiler.targets.profiles import PROFILES
@@ -14,10 +13,12 @@ from tests.support import require
 
 def test_the_longer_of_the_two_times_binds(dense):
     kernel = dense.tasks[0].kernel
-    slow_sums, slow_copies = (ceilings.ceiling(kernel, dense.target, *rates) for rates in [(1, 1000), (1000, 1)])
-    assert slow_sums == Ceiling("compute", 1, kernel.flops / 1e6)
+    peak = peaks.of(dense.tasks[0].info.compute_type, dense.target)
+    slow_sums, slow_copies = (ceilings.ceiling(kernel, peak, *rates) for rates in [(1, 1000), (1000, 1)])
+    assert slow_sums == Ceiling("compute", 1, kernel.flops / 1e6, "float32")
     assert slow_copies == Ceiling("bandwidth", 1, 4 * (24 * 40 + 32 * 40 + 24 * 32) / 1e6)
-    assert ceilings.ceiling(kernel, replace(PROFILES["a100"], precision="tf32"), 1, 1e9).rate == 8
+    rounded = peaks.of(ComputeType("", "tf32", "tensor-cores"), PROFILES["a100"])
+    assert ceilings.ceiling(kernel, rounded, 1, 1e9).rate == 8
     assert 0.8 < ceilings.copy_size(kernel) / kernel.traffic < 1.25
 
 
@@ -37,7 +38,7 @@ def test_every_kind_of_device_has_peaks(kind, monkeypatch):
     if kind == "cuda" and not devices:
         pytest.skip("no CUDA device")
     require(devices, "needs an OpenCL driver")
-    monkeypatch.setattr(ceilings, "enter", lambda stage: None)
+    monkeypatch.setattr(peaks, "enter", lambda stage: None)
     device = devices[0]
-    assert 0 < ceilings.gflops(device, device.target) < 1e6
-    assert 0 < ceilings.bandwidth(device, device.target, 1 << 20) < 1e5
+    assert 0 < peaks.gflops(device, device.target) < 1e6
+    assert 0 < peaks.bandwidth(device, device.target, 1 << 20) < 1e5
