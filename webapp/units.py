@@ -1,6 +1,9 @@
 """Times, sizes and rates as people read them. Missing values show as a dash."""
 
 from collections.abc import Sequence
+from math import prod
+
+from compiler.ir.dtype import DType
 
 MISSING = "–"
 
@@ -38,6 +41,13 @@ def size(count: float | None) -> str:
         if count >= 1 << power:
             return f"{count / (1 << power):,.1f}".removesuffix(".0") + f" {unit}"
     return f"{count:.0f} B"
+
+
+def tensor_bytes(dtype: str, extents: Sequence[int] | None) -> int | None:
+    """Two 4-bit elements share a byte. None for a type that Tuneyard does not have, or an unknown shape."""
+    if extents is None or dtype not in DType.__members__.values():
+        return None
+    return -(-prod(extents) * DType(dtype).bits // 8)
 
 
 def speedup(before_ms: float | None, after_ms: float | None) -> str:

@@ -89,7 +89,8 @@ def draw(
         box = _node_box(nodes[item]) if isinstance(item, int) else _folded_box(item, nodes)
         flagged = flags.keys() & names
         flag = next(flags[name] for name in flags if name in flagged) if flagged else ""
-        boxes.append(_fitted(replace(box, shade=shade(names), flag=flag)))
+        shaded = shade(names)
+        boxes.append(_fitted(replace(box, shade=shaded, detail=shaded.detail or box.detail, flag=flag)))
     edges = {(box_at[source], box_at[at]) for at, sources in enumerate(structure.sources) for source in sources}
     edges = {(source, target) for source, target in edges if source != target}
     chosen_box = None if chosen is None else box_at[chosen]
@@ -126,7 +127,8 @@ def _implied(edges: set[Edge]) -> set[Edge]:
 
 
 def _node_box(node: ModelNode) -> Box:
-    return Box("node", node.label, units.shape(node.shape), f"{node.label}, node {node.name}", node=node.name)
+    result = f"{node.dtype * (node.dtype != 'float32')} {units.shape(node.shape)}".strip()
+    return Box("node", node.label, result, f"{node.label}, node {node.name}", node=node.name)
 
 
 def _folded_box(part: Folded, nodes: Sequence[ModelNode]) -> Box:

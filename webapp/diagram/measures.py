@@ -3,8 +3,9 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from compiler.frontend.reading import ModelNode
 from compiler.report import CallTime, TensorReport
@@ -16,15 +17,23 @@ STEPS = {"time": (0.001, 0.01, 0.03, 0.1, 0.3), "error": (1e-6, 1e-5, 1e-4, 1e-3
 
 @dataclass(frozen=True)
 class Shade:
-    level: str = "0"  # up to 5, or "overflow"
+    level: str = "0"  # up to 5, "overflow" or "fell-back"
     text: str = ""
+    detail: str = ""  # takes the place of a box's second line
 
 
 class Measures:
-    """A kernel call computes several nodes. Its time counts for its main node, so that shares add up to the whole."""
+    """A kernel call computes several nodes. Its time counts for its main node, so that shares add up to the whole.
+
+    `hosts` names the drawn node that stands for each merged one.
+    """
 
     def __init__(
-        self, nodes: Iterable[ModelNode], profile: Sequence[CallTime], tensors: Sequence[TensorReport]
+        self,
+        nodes: Iterable[ModelNode],
+        profile: Sequence[CallTime],
+        tensors: Sequence[TensorReport],
+        hosts: Mapping[str, str] = MappingProxyType({}),
     ) -> None:
         drawn = {node.name for node in nodes}
         self.total_ms = sum(call.ms for call in profile)
@@ -32,15 +41,18 @@ class Measures:
         self.own_ms: dict[str, float] = defaultdict(float)
         for call in profile:
             names = [name for name in dict.fromkeys(call.nodes) if name in drawn]
-            for name in names:
+            merged = [name for name in dict.fromkeys(call.nodes) if name in hosts]
+            names = names or [hosts[name] for name in merged[:1]]
+            for name in names + merged:
                 self.calls[name].append(call)
             if names:
                 self.own_ms[names[0]] += call.ms
         self.errors: dict[str, float] = {}
         for tensor in tensors:
             if tensor.error is not None:
-                self.errors[tensor.node] = max(tensor.error, self.errors.get(tensor.node, 0))
-        self.overflowing = dict.fromkeys(tensor.node for tensor in tensors if tensor.overflows)
+                node = hosts.get(tensor.node, tensor.node)
+                self.errors[node] = max(tensor.error, self.errors.get(node, 0))
+        self.overflowing = dict.fromkeys(hosts.get(tensor.node, tensor.node) for tensor in tensors if tensor.overflows)
         self.first_overflow = next((tensor for tensor in tensors if tensor.overflows), None)
         self.kinds = [kind for kind, known in (("time", self.total_ms), ("error", tensors)) if known]
 

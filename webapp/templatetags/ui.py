@@ -26,6 +26,7 @@ for _format in (units.duration, units.size, units.speedup, units.gflops, units.p
 register.filter(units.number)
 register.filter(units.shape)
 register.filter(units.error_text)
+register.filter(units.tensor_bytes)
 register.filter(discussion.place)
 register.filter("figures", figures.of)
 register.simple_tag(findings.node_url)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ from django.http import HttpResponse
 from django.shortcuts import render
 
 from compiler.frontend.reading import ModelNode
-from compiler.report import TensorReport
+from compiler.report import TaskReport, TensorReport
+from tasks import queries
 from tasks.models import Anatomy, Run, Task
-from webapp import access, findings
+from webapp import access, findings, units
 from webapp.access import Request
-from webapp.diagram import drawing, layout
+from webapp.diagram import conversions, drawing, layout, types
 from webapp.diagram.folding import Folded, Structure
 from webapp.diagram.measures import Measures, Shade, legend
 from webapp.units import share_text
@@ -24,15 +25,22 @@ from webapp.views.runs import frame
 
 MOST_LISTED = 8  # findings, tasks, and nodes in a ranking
 MOST_COPIES = 48  # of an opened block, offered at once
+KEPT = ("node", "open", "shade", "order", "conversions")  # by a search of the table
 # The table's orders. Each puts the most extreme value first.
 ORDERS: dict[str, Callable[[TensorReport], Any]] = {
     "position": lambda tensor: 0,
     "name": lambda tensor: tensor.name,
+    "bytes": lambda tensor: -(units.tensor_bytes(tensor.dtype, tensor.shape) or 0),
     "low": lambda tensor: math.inf if tensor.low is None else tensor.low,
     "high": lambda tensor: math.inf if tensor.high is None else -tensor.high,
     "error": lambda tensor: -_badness(tensor),
 }
-COLUMNS = {"low": ("Least", "ascending"), "high": ("Greatest", "descending"), "error": ("Relative error", "descending")}
+COLUMNS = {
+    "bytes": ("Size", "descending"),
+    "low": ("Least", "ascending"),
+    "high": ("Greatest", "descending"),
+    "error": ("Relative error", "descending"),
+}
 
 
 def tab(request: Request, pk: int) -> HttpResponse:
@@ -46,39 +54,52 @@ def tab(request: Request, pk: int) -> HttpResponse:
 
 def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
     assert run.reading is not None
-    structure = Structure.of(anatomy.nodes)
-    measures = Measures(structure.nodes, anatomy.profile, anatomy.tensors)
+    kept, mergeable = conversions.merged(anatomy.nodes, [port.name for port in run.reading.outputs])
+    hosts = {} if request.GET.get("conversions") else mergeable
+    structure = Structure.of(kept if hosts else anatomy.nodes)
+    measures = Measures(structure.nodes, anatomy.profile, anatomy.tensors, hosts)
     wanted_node = request.GET.get("node", "")
     by_name = {node.name: node for node in anatomy.nodes}
-    node = by_name.get(wanted_node) or _matching(structure.nodes, wanted_node)
-    position = next((at for at, other in enumerate(structure.nodes) if other is node), None)
+    node = by_name.get(wanted_node) or _matching([one for one in anatomy.nodes if not one.constant], wanted_node)
+    drawn_as = node and hosts.get(node.name, node.name)
+    position = next((at for at, other in enumerate(structure.nodes) if other.name == drawn_as), None)
     view = structure.view(_span(request.GET.get("open", "")) if position is None else range(position, position + 1))
+
+    tasks = list(run.tasks.defer("state", "schedule", "progress", "built"))
+    reports = queries.task_reports(run, tasks)
+    computed = types.Types(reports)
+    kinds = [*measures.kinds, *["type"] * computed.any_narrow]
 
     # Someone who comes to a run with wrong answers is looking for the error.
     wrong = measures.first_overflow or (run.report and not all(one.ok for one in run.report.comparisons))
-    wanted = (request.GET.get("shade", ""), "error" if wrong else "time", *measures.kinds)
-    kind = next((kind for kind in wanted if kind in measures.kinds), "")
-    shade = partial(measures.shade, kind)
+    wanted = (request.GET.get("shade", ""), "error" if wrong else "time", *kinds)
+    kind = next((kind for kind in wanted if kind in kinds), "")
+    shade = computed.shade if kind == "type" else partial(measures.shade, kind)
 
-    tasks = list(run.tasks.only("name", "info", "run", "kernel_hash", "count"))
     placed = findings.of_run(run, [one for one in run.findings if one.node], {task.name: task.pk for task in tasks})
     flags: dict[str, str] = {}
     for finding, _ in placed:
-        flags = dict.fromkeys((finding.node or "", *finding.other_nodes), finding.severity) | flags
+        named = (hosts.get(name, name) for name in (finding.node or "", *finding.other_nodes))
+        flags = dict.fromkeys(named, finding.severity) | flags
     placed.sort(key=lambda pair: (node is None or pair[0].node != node.name, pair[0].fix is None))
     return {
         "drawing": drawing.draw(structure, view, run.reading, shade, flags, position),
         "box_width": layout.WIDTH,
         "box_height": layout.HEIGHT,
         "drawn": len(structure.nodes),
-        "hidden": len(anatomy.nodes) - len(structure.nodes),
+        "drawn_as": drawn_as,
+        "hidden": len(anatomy.nodes) - len(structure.nodes) - len(hosts),
+        "conversions": len(mergeable),
+        "merged": bool(hosts),
+        "compute_types": computed.uses,
+        "weight_types": types.weight_bytes(structure.nodes),
         "shading": kind,
-        "shadings": measures.kinds,
-        "legend": legend(kind),
+        "shadings": kinds,
+        "legend": types.LEGEND if kind == "type" else legend(kind),
         "first_overflow": measures.first_overflow,
         "worst": [(by_name[name], shade([name])) for name in measures.worst(kind, MOST_LISTED) if name in by_name],
         "opened": [_copies(part, structure.nodes, shade) for part in view.opened if part.group.repeated],
-        "chosen": node and _chosen(node, tasks, measures, anatomy.tensors),
+        "chosen": node and _chosen(node, list(zip(tasks, reports)), measures, anatomy.tensors, hosts),
         "unknown_node": "" if node else wanted_node,
         "findings": placed[:MOST_LISTED],
         "more_findings": len(placed[MOST_LISTED:]),
@@ -113,17 +134,24 @@ def _copies(part: Folded, nodes: Sequence[ModelNode], shade: Callable[[Sequence[
 
 
 def _chosen(
-    node: ModelNode, tasks: Sequence[Task], measures: Measures, tensors: Sequence[TensorReport]
+    node: ModelNode,
+    tasks: Sequence[tuple[Task, TaskReport]],
+    measures: Measures,
+    tensors: Sequence[TensorReport],
+    hosts: Mapping[str, str],
 ) -> dict[str, Any]:
     calls = measures.calls.get(node.name, [])
     ms = sum(call.ms for call in calls)
+    own = [tensor for tensor in tensors if tensor.node == node.name]
+    stored = [tensor for tensor in tensors if tensor.stored and hosts.get(tensor.node) == node.name]
     return {
         "node": node,
         "ms": ms,
         "share": share_text(ms / measures.total_ms) if ms else "",
         "fused": len({name for call in calls for name in call.nodes} - {node.name}),
-        "tensors": [tensor for tensor in tensors if tensor.node == node.name][:MOST_LISTED],
-        "tasks": [task for task in tasks if node.name in task.info.nodes][:MOST_LISTED],
+        "tensors": (own + stored)[:MOST_LISTED],
+        "weights": node.weights[:MOST_LISTED],
+        "tasks": [(task, report) for task, report in tasks if node.name in task.info.nodes][:MOST_LISTED],
     }
 
 
@@ -133,6 +161,10 @@ def _badness(tensor: TensorReport) -> float:
     return -1 if tensor.error is None else tensor.error
 
 
+def _searched(tensor: TensorReport, label: str) -> str:
+    return f"{tensor.name} {tensor.node} {label} {tensor.dtype}".casefold()
+
+
 def _table(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
     labels = {node.name: node.label for node in anatomy.nodes}
     words = request.GET.get("q", "").casefold().split()[:20]
@@ -140,7 +172,7 @@ def _table(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
     rows = [
         (number, tensor, labels.get(tensor.node))
         for number, tensor in enumerate(anatomy.tensors, 1)
-        if all(word in f"{tensor.name} {tensor.node} {labels.get(tensor.node, '')}".casefold() for word in words)
+        if all(word in _searched(tensor, labels.get(tensor.node, "")) for word in words)
     ]
     rows.sort(key=lambda row: ORDERS[order](row[1]))
     return {
@@ -149,5 +181,5 @@ def _table(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
         "page": Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page")),
         "order": order,
         "columns": COLUMNS,
-        "kept": {name: request.GET[name] for name in ("node", "open", "shade", "order") if name in request.GET},
+        "kept": {name: request.GET[name] for name in KEPT if name in request.GET},
     }

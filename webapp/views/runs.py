@@ -79,6 +79,7 @@ def _task_rows(run: Run) -> list[Any]:
     busy = set(run.jobs.exclude(lease="").values_list("task_id", flat=True))
     for task, report in zip(tasks, queries.task_reports(run, tasks)):
         task.busy, task.share, task.profiled_ms = task.pk in busy, report.share, report.profiled_ms
+        task.compute_type, task.why_floats = report.compute_type, report.why_floats
         task.size = first_size(report)
         task.calls = calls_at(report, task.size)
         task.size_text = run.sizes[task.size].serves if len(run.sizes) > 1 and report.calls else ""
@@ -127,6 +128,7 @@ def overview(request: Request, pk: int) -> HttpResponse:
         ),
         "size_charts": size_chart.draw(run.report.curve) if run.report and run.report.ok and not run.active else [],
         "pruned": dict(sum((Counter(task.report.pruned) for task in tasks), Counter())),
+        "has_types": any(task.compute_type for task in tasks),
         "fallbacks": sum(task.origin == "fallback" for task in tasks),
         "estimate_ms": sum(task.calls * task.info.estimate_ms for task in at_first_size) or None,
         # Until a task has been timed on its own, the artifact's profile stands in for estimates.

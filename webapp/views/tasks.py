@@ -14,7 +14,7 @@ from compiler.findings import UsageError
 from compiler.report import TaskReport
 from compiler.schedule import Schedule
 from compiler.tune.records import UNPAID
-from tasks import kept_code, services, standing
+from tasks import kept_code, queries, services, standing
 from tasks.models import Job, Role, Task
 from tasks.services import steering
 from webapp import access, charts, downloads
@@ -82,6 +82,7 @@ def task(request: Request, pk: int) -> HttpResponse:
     context = frame(found) | {
         "page": page_of(request, found.trials.defer("error", "details").order_by(*ORDERS[order])),
         "order": order,
+        "report": queries.task_reports(found.run, [found])[0],
         "chart": _chart(found),
         "measuring": measuring,
         "estimate_ms": _estimate_ms(found),
