@@ -19,19 +19,21 @@ from compiler.ir.rewrite import nodes
 from compiler.ir.tensor import Tensor
 from compiler.targets import Precision
 
-# Their result follows their operand's absolute value, of which a narrow type keeps little: 2,049 rounds to 2,048.
+# Their result follows their operand's absolute value, of which a narrow type keeps little: 2,049 rounds to 2,048,
+# and in bfloat16 257 to 256.
 _PERIODIC = frozenset({"sin", "cos", "tan", "rem"})
 _STEPS = frozenset({"floor", "ceil", "round", "trunc"})
 _GROWING = frozenset({"exp", "expm1", "sinh", "cosh", "pow"})
 NARROW_TYPES: dict[Precision | None, DType] = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _FEW_TERMS = 16  # a contraction this short, such as positions times frequencies, gains nothing from tensor cores
 
-ANGLE, INTEGER, SQUARE, MASK, ORDER = (
+ANGLE, INTEGER, SQUARE, MASK, ORDER, SCORE = (
     "angles and coordinates",
     "values made from integers",
     "squares and exponentials before a sum",
     "values that a huge constant or a mask is part of",
     "the order of scores and the overlap of boxes",
+    "the scores of a softmax",
 )
 
 
@@ -47,6 +49,7 @@ class Narrowing:
         self._shallow = self._forward(lambda t, done: not _is_deep(t) and all(p in done for p in t.producers))
         angles, huge = self._angles(), self._huge()
         self._reasons = {
+            **dict.fromkeys(self._before_softmaxes() if dtype is BFLOAT16 else (), SCORE),
             **dict.fromkeys(self._before_choices(), ORDER),
             **dict.fromkeys(self._from_integers(), INTEGER),
             **dict.fromkeys(self._before_sums(), SQUARE),
@@ -133,6 +136,15 @@ class Narrowing:
         choices = [tensor for tensor in self._order if is_choice(tensor.body)]
         return self._backward(choices, lambda tensor: not is_contraction(tensor))
 
+    def _before_softmaxes(self) -> set[Tensor]:
+        """An exponential turns an absolute error into a relative one, and from 32 on bfloat16's steps are a quarter."""
+        sums = [t for t in self._order if isinstance(t.body, Reduce) and t.body.reducer.name == "sum"]
+        totals = [total for total in sums if not is_contraction(total)]
+        terms = self._backward((one for total in totals for one in total.producers), is_view)
+        raised = [tensor for tensor in (*totals, *terms) if _is_exponential(tensor.body)]
+        scores = (one for tensor in raised for one in tensor.producers)
+        return self._backward(scores, lambda tensor: not is_contraction(tensor))
+
     def _before_sums(self) -> set[Tensor]:
         """A sum of squares or exponentials fits where its terms do not."""
         sums = [t for t in self._order if isinstance(t.body, Reduce) and t.body.reducer.name == "sum"]
@@ -200,7 +212,17 @@ def _grows(node: Expr) -> bool:
     return False
 
 
+def _is_exponential(body: Expr | None) -> bool:
+    match body:
+        case Reduce() | Op("select" | "cast"):
+            return any(map(_is_exponential, body.args))
+    return isinstance(body, Op) and body.op in ("exp", "exp2")
+
+
 def _largest_finite(data: np.ndarray) -> float:
+    if data.itemsize == 2:  # NumPy compares these slowly, but their bits are in the order of their sizes
+        sizes, infinite = data.view(np.uint16) & 0x7FFF, np.array(np.inf, data.dtype).view(np.uint16)
+        return float(np.max(sizes, initial=0, where=sizes < infinite).view(data.dtype))
     largest = float(max(data.max(initial=0), -data.min(initial=0)))
     return largest if np.isfinite(largest) else float(np.abs(data).max(initial=0, where=np.isfinite(data)))
 

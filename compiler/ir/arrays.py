@@ -18,6 +18,6 @@ def is_float(array: np.ndarray) -> bool:
 
 
 def saved_type(found: np.dtype, wanted: DType) -> np.dtype:
-    """The type of an array in a .npy file. Raw elements of the right size are of the type that is wanted there."""
-    is_raw = found.kind == "V" and found.names is None and wanted.numpy in _KINDS
-    return wanted.numpy if is_raw and found.itemsize == wanted.bytes else found
+    """The type of an array in a .npy file. Raw elements are of the type that is wanted, and so are bfloat16's bits."""
+    is_raw = found.kind == "V" and found.names is None and wanted.numpy in _KINDS and found.itemsize == wanted.bytes
+    return wanted.numpy if is_raw or (found == np.uint16 and wanted is BFLOAT16) else found

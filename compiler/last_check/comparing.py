@@ -11,6 +11,8 @@ from compiler.child import Fault
 from compiler.findings import Code, Finding, NodeFault
 from compiler.frontend import upload
 from compiler.graph import Graph
+from compiler.graph.narrowing import NARROW_TYPES
+from compiler.ir.dtype import BFLOAT16, FLOAT16
 from compiler.ir.loop import Program
 from compiler.ir.tensor import Workload
 from compiler.last_check import cases, layout, messages, running, tensors, thresholds
@@ -138,7 +140,7 @@ class Check:
         return found or next((row.node for row in table if tensors.differs(row, rule)), None)
 
     def explain(self) -> list[Finding]:
-        if self.build.prepared.target.precision != "fp16":
+        if self.build.prepared.target.precision not in NARROW_TYPES:
             return []
         prepared, workload = self.build.prepared, None if self.graph.sizing else self.workload
         return self._try(locks.computing(), _explain, workload, prepared.path, prepared.target, self._options()) or []
@@ -165,7 +167,7 @@ def _attempted(case: cases.Case, step: Callable[..., Result], *args: Any) -> Res
 def _explain(
     case: cases.Case, workload: Workload | None, path: Path, target: Target, options: Options
 ) -> list[Finding]:
-    """In the child, after a disagreement under fp16 that is ours: what the precision damages on `case.inputs`.
+    """In the child, after a disagreement that is ours: what a narrow precision damages on `case.inputs`.
 
     With no workload, the upload is read at the case's sizes.
     """
@@ -175,9 +177,12 @@ def _explain(
 
 def rule_for(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answers.Rule:
     kernels = {call.kernel.hash: call.kernel for call in graph.calls}.values()
-    narrow = prepared.target.precision in ("tf32", "fp16", "bf16") or any(
-        buffer.dtype.is_narrow_float for kernel in kernels for buffer in kernel.inputs + kernel.outputs
-    )
-    usual = QUANTISED_TOLERANCE if expected.quantised else answers.NARROW_TOLERANCE if narrow else TOLERANCE
+    types = {buffer.dtype for kernel in kernels for buffer in kernel.inputs + kernel.outputs}
+    narrow = FLOAT16 if FLOAT16 in types or prepared.target.precision in ("tf32", "fp16") else None
+    if any(BFLOAT16 in answers.narrow_roundings(kernel) for kernel in kernels) or any(
+        port.buffer.dtype is BFLOAT16 for port in graph.inputs
+    ):
+        narrow = BFLOAT16
+    usual = QUANTISED_TOLERANCE if expected.quantised else answers.NARROW_TOLERANCES[narrow] if narrow else TOLERANCE
     outliers = answers.OUTLIERS * any(map(answers.has_steps, kernels))
-    return answers.Rule(prepared.options.tolerance or usual, outliers, in_norm=expected.quantised)
+    return answers.Rule(prepared.options.tolerance or usual, outliers, expected.quantised, narrow)

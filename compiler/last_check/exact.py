@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from compiler.ir.arrays import is_float, kind
+
 if TYPE_CHECKING:
     from compiler.frontend.onnx.model import Model
     from compiler.frontend.onnx.stepping import Review
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
 ELEMENTS = 1 << 25  # kept of all tensors together
 QUICK = 1 << 13  # kept of one tensor, unless a difference is being looked for
 _CHUNK = 1 << 18
-_INFINITE_HALF = 0x7C00  # its bits, which NaN's exceed
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,14 @@ def compute(
 
 
 def is_numeric(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return isinstance(value, np.ndarray) and kind(value.dtype) in "biuf"
 
 
 def summarise(array: np.ndarray, most: int) -> Summary:
     flat, ends, not_finite = array.reshape(-1), [], 0
     for start in range(0, flat.size, _CHUNK):
         part = flat[start : start + _CHUNK]
-        span, others = _span_of_halves(part) if part.dtype == np.float16 else _span(part)
+        span, others = _span_of_halves(part) if is_float(part) and part.itemsize == 2 else _span(part)
         not_finite += others
         ends += span
     where = positions(flat.size, most)
@@ -80,13 +81,13 @@ def _span_of_halves(values: np.ndarray) -> tuple[list[float], int]:
     """NumPy compares and converts halves slowly, but as integers with their signs they are in the same order."""
     bits = values.view(np.int16)
     sizes, signs = bits & 0x7FFF, bits >> 15
-    ranks, finite = (sizes ^ signs) - signs, sizes < _INFINITE_HALF
+    ranks, finite = (sizes ^ signs) - signs, sizes < np.array(np.inf, values.dtype).view(np.int16)
     if not (count := int(np.count_nonzero(finite))):
         return [], values.size
     if count < values.size:  # one of the finite ones stands in for the others
         ranks = ranks * finite + ranks[finite.argmax()] * ~finite
     ends = np.array([ranks.min(), ranks.max()], np.int16)
-    return (np.sign(ends) * np.abs(ends).view(np.float16).astype(np.float64)).tolist(), values.size - count
+    return (np.sign(ends) * np.abs(ends).view(values.dtype).astype(np.float64)).tolist(), values.size - count
 
 
 @lru_cache(256)

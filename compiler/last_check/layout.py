@@ -10,6 +10,7 @@ import numpy as np
 from compiler.graph import Graph
 from compiler.graph.model import Call, Stored
 from compiler.graph.traits import is_contraction
+from compiler.ir.arrays import kind
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import FLOAT16
 from compiler.ir.rewrite import nodes
@@ -27,6 +28,7 @@ class Slot:
     dtype: np.dtype
     tensor: Stored
     main_node: str | None  # of the kernel that writes it
+    is_inner: bool  # a reader goes on with the same node, so the model may have no such tensor
 
     def values(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
         """In the tensor's own shape. `read` gives the arena's bytes, by offset and count."""
@@ -43,6 +45,21 @@ class Layout:
     computed: frozenset[str]  # the nodes that some kernel computes
     rounding: frozenset[str]  # the nodes whose operands are rounded to float16
     writers: dict[str, str | None]  # for each output, the main node of its kernel
+
+
+def is_byte(dtype: np.dtype) -> bool:
+    return dtype in (np.int8, np.uint8)
+
+
+def is_alike(a: np.dtype, b: np.dtype) -> bool:
+    """Whether the artifact may store a tensor of one type in the other."""
+    return kind(a) == kind(b) or (is_byte(a) and is_byte(b))
+
+
+def signed_as(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Quantised values are stored with the sign that suits the target, 128 from those of the other sign."""
+    is_flipped = is_byte(array.dtype) and is_byte(dtype) and array.dtype != dtype
+    return np.asarray(array.view(np.uint8) ^ np.uint8(128)).view(dtype) if is_flipped else array
 
 
 def nodes_of(call: Call[Computation]) -> tuple[str, ...]:
@@ -62,12 +79,9 @@ def describe(workload: Workload, graph: Graph, plan: MemoryPlan) -> Layout:
     for number, call in enumerate(graph.calls):
         for buffer in call.outputs:
             writers[buffer] = call.kernel.origin.node
-            # If a reader goes on with the same node, this is one of its inner tensors, which the model does not have.
-            slots += [
-                Slot(number, plan.blocks[buffer].offset, buffer.dtype.numpy, tensor, writers[buffer])
-                for tensor in held[buffer]
-                if tensor.node and tensor.node not in downstream[buffer] and buffer in plan.blocks
-            ]
+            for tensor in (one for one in held[buffer] if one.node and buffer in plan.blocks):
+                offset, is_inner = plan.blocks[buffer].offset, tensor.node in downstream[buffer]
+                slots.append(Slot(number, offset, buffer.dtype.numpy, tensor, writers[buffer], is_inner))
     rounding = {node for call in graph.calls if _sums_halves(call.kernel) for node in nodes_of(call)}
     if rounding:
         rounding &= {tensor.origin.node for tensor in topological(workload.outputs) if is_contraction(tensor)}

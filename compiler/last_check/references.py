@@ -12,6 +12,7 @@ import numpy as np
 
 from compiler import reference
 from compiler.frontend import upload
+from compiler.ir.arrays import kind
 from compiler.ir.ports import Role
 from compiler.ir.tensor import Workload
 from compiler.last_check import cases
@@ -73,7 +74,7 @@ class FromPeer:
         peer, ports = self._peer, {name: port for name, port in question.arrays.items() if name not in known}
         # Padding hides a sequence's end, where sizes go wrong, and some operators take the state's length from a mask.
         for name, (extents, dtype) in list(ports.items()) if question.state or seed % 2 else ():
-            role = peer.usage.role(name, np.dtype(dtype).kind)
+            role = peer.usage.role(name, kind(dtype))
             if isinstance(role, Mask) and len(extents) <= 2:
                 known = known | {name: np.full(ports.pop(name)[0], role.shown, dtype)}
         try:

@@ -12,6 +12,8 @@ import numpy as np
 from compiler.findings import Code, Finding, finding
 from compiler.graph import Graph, Port
 from compiler.ir import formula
+from compiler.ir.arrays import kind, saved_type
+from compiler.ir.dtype import DType
 from compiler.measure import rungs
 from compiler.measure.rungs import Rung, Sizes
 from compiler.tune.sizes import size_text
@@ -84,7 +86,7 @@ def placed(files: Sequence[Path], graphs: Sequence[Graph]) -> Iterator[Placed]:
 def resized(path: Path, ports: Mapping[str, tuple[tuple[int, ...], str]]) -> dict[str, np.ndarray]:
     """The arrays of a file that `load` has taken, cut or repeated to these shapes. One that is empty is left out."""
     with np.load(path) as file:
-        arrays = {name: file[name].astype(dtype) for name, (_, dtype) in ports.items()}
+        arrays = {name: _typed(file[name], DType(dtype)).astype(dtype) for name, (_, dtype) in ports.items()}
     return {
         name: array[np.ix_(*[np.arange(n) % held for n, held in zip(ports[name][0], array.shape)])]
         if array.ndim
@@ -111,11 +113,15 @@ def _read(path: Path, graph: Graph) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(path) as archive:
         for port in ports:
             with archive.open(f"{port.name}.npy") as file:
-                arrays[port.name] = np.lib.format.read_array(file)
+                arrays[port.name] = _typed(np.lib.format.read_array(file), port.buffer.dtype)
     for name, value in graph.sizing.flags.items() if graph.sizing else ():
         if bool(arrays[name].item()) != value:
             raise _Unfit(f"{_NOT_BUILT} {name}={not value} at these sizes.")
     return arrays
+
+
+def _typed(array: np.ndarray, wanted: DType) -> np.ndarray:
+    return array.view(saved_type(array.dtype, wanted))
 
 
 def _headers(path: Path, graph: Graph) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
@@ -129,7 +135,7 @@ def _headers(path: Path, graph: Graph) -> dict[str, tuple[tuple[int, ...], np.dt
                 first = np.lib.format.read_magic(file) == (1, 0)
                 header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
                 shape, _, dtype = header(file)
-                headers[port.name] = shape, dtype
+                headers[port.name] = shape, saved_type(dtype, port.buffer.dtype)
     return headers
 
 
@@ -161,7 +167,7 @@ def _require_fit(port: Port, shape: tuple[int, ...], dtype: np.dtype) -> None:
     wanted = port.buffer.dtype.numpy
     if dtype.hasobject:
         raise _Unfit(f"{port.name} holds Python objects, as a ragged list or a dict is saved, and not numbers.")
-    if shape != port.shape or dtype.kind not in ("biuf" if wanted.kind == "f" else "biu"):
+    if shape != port.shape or kind(dtype) not in ("biuf" if kind(wanted) == "f" else "biu"):
         raise _Unfit(
             f"{port.name} is {str(dtype)[:40]}{list(shape)}, and the workload takes {wanted}{list(port.shape)}."
         )
@@ -173,7 +179,7 @@ def _changed_by_cast(path: Path, arrays: dict[str, np.ndarray], graph: Graph) ->
         array, wanted = arrays[port.name], port.buffer.dtype.numpy
         with np.errstate(all="ignore"):
             cast = array.astype(wanted, copy=False)
-        lost = np.isfinite(array) & ~np.isfinite(cast) if wanted.kind == "f" else cast != array
+        lost = np.isfinite(array) & ~np.isfinite(cast) if kind(wanted) == "f" else cast != array
         if lost.any():
             cause = f"{port.name} holds {array[lost][0]}, which becomes {cast[lost][0]} as {wanted}."
             return [refusal(path, f"do not survive the cast: {cause}", f"Save values that {wanted} can hold.")]

@@ -22,7 +22,8 @@ from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model, opsets, with_graph
 from compiler.frontend.onnx.peer import Peer, PeerError
 from compiler.frontend.onnx.stepping import Values
-from compiler.ir.dtype import DType
+from compiler.ir.arrays import is_float
+from compiler.ir.dtype import BFLOAT16, FLOAT16, DType
 from compiler.ir.tensor import Tensor, placeholder
 from compiler.last_check import exact
 from compiler.last_check.cases import Case
@@ -31,7 +32,7 @@ from compiler.options import Options
 from compiler.report import OutputError
 
 SAMPLES = 2048  # of each result of a node
-NODE_TOLERANCE, NARROW_NODE_TOLERANCE = 1e-4, 2e-3
+NODE_TOLERANCE, NARROW_NODE_TOLERANCES = 1e-4, {FLOAT16.numpy: 2e-3, BFLOAT16.numpy: 1.6e-2}
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def settle(case: Case, path: Path, options: Options, rule: answers.Rule, locates
     if all(one.ok for one in judged(case.exact)):
         return Settlement(judged(case.exact), _optimised_away(case, path, options, rule) if locates else ())
     enter("compare")
-    arbiter = _Arbiter(case.model, rule.tolerance)
+    arbiter = Arbiter(case.model, rule.tolerance)
     case.exact = exact.compute(case.model, case.fed, review=arbiter.review)
     return Settlement(judged(case.exact), tuple(arbiter.departures))
 
@@ -87,7 +88,7 @@ def _optimised_away(case: Case, path: Path, options: Options, rule: answers.Rule
     return tuple(Departure(node.name, node.op_type, "optimised") for node, _ in tensors[first : first + 1])
 
 
-class _Arbiter:
+class Arbiter:
     def __init__(self, model: Model, tolerance: float) -> None:
         self.model, self.tolerance, self.live = model, tolerance, cut.live_tensors(model)
         self.departures: list[Departure] = []
@@ -134,8 +135,8 @@ class _Arbiter:
         return second if misses(found, second) < misses(found, theirs) else None
 
     def _differ(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        usual = NARROW_NODE_TOLERANCE if b.itemsize == 2 else min(NODE_TOLERANCE, self.tolerance / 2)
-        return answers.deviations(a, b) > (usual if b.dtype.kind == "f" else 0)
+        usual = NARROW_NODE_TOLERANCES.get(b.dtype, min(NODE_TOLERANCE, self.tolerance / 2))
+        return answers.deviations(a, b) > (usual if is_float(b) else 0)
 
     def _read(self, node: NodeProto, given: Values) -> tuple[dict[str, Tensor], dict[Tensor, np.ndarray]]:
         """The node's results as our importer reads them, and the values of the inputs that they need."""

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from compiler import runtime
+from compiler.ir.arrays import is_float
 from compiler.ir.dtype import FLOAT16
 from compiler.last_check import exact, running
 from compiler.last_check.cases import Case
-from compiler.last_check.layout import Layout, Slot
+from compiler.last_check.layout import Layout, Slot, is_alike, signed_as
 from compiler.measure import answers
 from compiler.report import TensorReport
 
@@ -48,7 +49,7 @@ def of_model(
         assert case.model is not None
         case.exact = exact.compute(case.model, case.fed, exact.QUICK)
     table, slots = _Table(case, layout, rule), defaultdict(list)
-    for slot in layout.slots:
+    for slot in (slot for slot in layout.slots if not slot.is_inner):
         slots[slot.call].append(slot)
 
     def visit(number: int, read: Callable[[int, int], np.ndarray]) -> None:
@@ -85,11 +86,11 @@ class _Table:
 
     def add_stored(self, slot: Slot, ours: np.ndarray) -> None:
         fitting = [
-            self.compared(name, used)
+            self.compared(name, signed_as(used, self.right[name].values.dtype))
             for name in self._candidates(slot.tensor.node or "")
             if name in self.right
             and self.right[name].shape == (used := self._in_use(ours, self.right[name].shape)).shape
-            and self.right[name].values.dtype.kind == ours.dtype.kind
+            and is_alike(self.right[name].values.dtype, ours.dtype)
         ]
         if fitting:
             row = min(fitting, key=lambda one: math.inf if one.error is None else one.error)
@@ -114,7 +115,7 @@ class _Table:
     def _exceeds_half(self, name: str) -> bool:
         right = self.right[name]
         low = 0 if name in self.scores else right.low or 0
-        return right.values.dtype.kind == "f" and max(-low, right.high or 0) > LARGEST_HALF
+        return is_float(right.values) and max(-low, right.high or 0) > LARGEST_HALF
 
 
 def _row(name: str, node: str, right: exact.Summary) -> TensorReport:
@@ -127,7 +128,7 @@ def _with_ours(
     """Before a softmax, as with `is_score`, all numbers near or below float16's lowest are one: a mask."""
     got, wanted = right.sample(ours), right.values
     overflows = False
-    if ours.dtype.kind == "f":
+    if is_float(ours):
         fine = ours < np.inf if is_score else np.isfinite(ours)
         overflows = ours.size - int(np.count_nonzero(fine)) > right.not_finite
         if is_score:

@@ -7,9 +7,12 @@ pick what it picked, so must the artifact. Otherwise it may differ about as much
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import ml_dtypes
 import numpy as np
 
 from compiler.child import enter
+from compiler.ir.arrays import is_float
+from compiler.ir.dtype import BFLOAT16, FLOAT16
 from compiler.last_check.cases import Arrays, Case
 from compiler.measure import answers
 from compiler.report import OutputError
@@ -20,7 +23,10 @@ if TYPE_CHECKING:
     from compiler.frontend.onnx.stepping import Values
 
 PAIRS = 3
-SHAKE, NARROW_SHAKE = 2.0**-17, 2.0**-11  # of each result: a few times what a kernel rounds
+SHAKE, NARROW_SHAKES = (
+    2.0**-17,
+    {FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8},
+)  # of each result: a few times what a kernel rounds
 MARGIN = 2
 _MOST_COMPARED = 1 << 25
 _EXACT = "Abs Ceil Clip Compress Concat Floor Max MaxPool Min Neg ReduceMax ReduceMin Relu Round Sign TopK Where"
@@ -34,7 +40,9 @@ def explain(case: Case, rule: answers.Rule) -> tuple[OutputError, ...] | None:
     if case.model is None or not (case.counted or any(node.op_type == "TopK" for node in case.model.graph.node)):
         return None
     right = {name: values.reshape(case.shapes[name]) for name, (_, values) in case.expected.outputs.items()}
-    shake = NARROW_SHAKE if rule.tolerance >= answers.NARROW_TOLERANCE else SHAKE
+    shake = NARROW_SHAKES[rule.narrow] if rule.narrow else SHAKE
+    if rule.tolerance >= answers.NARROW_TOLERANCES[FLOAT16]:
+        shake = max(shake, NARROW_SHAKES[FLOAT16])
     twins = [_twin(case, number // 2, shake * (-1) ** number) for number in range(2 * PAIRS)]
     axes, errors = _ranked(case, twins[0]) | case.counted, []
     allowed = {
@@ -81,14 +89,18 @@ def _twin(case: Case, seed: int, shake: float) -> Arrays:
     def shaken(node: "NodeProto", given: "Values", results: "Values") -> "Values":
         if node.op_type in roles.MOVES or node.op_type in _EXACT.split():
             return results
-        floats = {k: v for k, v in results.items() if k in live and isinstance(v, np.ndarray) and v.dtype.kind == "f"}
+        floats = {k: v for k, v in results.items() if k in live and isinstance(v, np.ndarray) and is_float(v)}
         for name, value in floats.items():
             size = np.abs(value)
             if node.op_type in roles.PRODUCTS | {"Conv"}:  # a sum is rounded by the size of its terms
-                size = size + size.mean(where=np.isfinite(size)) if size.size else size
+                size = size + size.mean(dtype=np.float64, where=np.isfinite(size)) if size.size else size
             signs = random.integers(0, 2, value.shape, np.int8) * np.int8(2) - np.int8(1)
-            step = signs * size * value.dtype.type(max(abs(shake), np.finfo(value.dtype).eps) * np.sign(shake))
-            results[name] = np.where(np.isfinite(value), value + step, value)
+            step = (
+                signs
+                * size
+                * value.dtype.type(max(abs(shake), float(ml_dtypes.finfo(value.dtype).eps)) * np.sign(shake))
+            )
+            results[name] = np.where(np.isfinite(value), (value + step).astype(value.dtype), value)
         return results
 
     enter("compare")
@@ -112,7 +124,7 @@ def _distances(got: np.ndarray, wanted: np.ndarray, axis: int | None, rule: answ
     ours, theirs = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1).astype(np.float64) for x in (got, wanted))
     ours, theirs = np.nan_to_num(ours, nan=1e300), np.nan_to_num(theirs, nan=1e300)
     scale = np.abs(theirs).max(initial=0, where=np.abs(theirs) < 1e300)
-    places = _matches(ours, theirs, rule.tolerance * scale if wanted.dtype.kind == "f" else 0)
+    places = _matches(ours, theirs, rule.tolerance * scale if is_float(wanted) else 0)
     found = places[places >= 0]
     return len(ours) + len(theirs) - 2 * len(found), int(np.count_nonzero(np.diff(found) < 0))
 

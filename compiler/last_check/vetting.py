@@ -9,6 +9,7 @@ from compiler import frontend
 from compiler.child import Child, Fault, enter
 from compiler.findings import Finding
 from compiler.graph import Graph
+from compiler.ir.arrays import is_float
 from compiler.ir.tensor import Workload
 from compiler.last_check import cases, samples
 from compiler.last_check.cases import Arrays
@@ -82,7 +83,7 @@ def _for_model(path: Path, options: Options, files: Sequence[Given]) -> list[Fin
 
 
 def _all_nan(file: Path, inputs: Arrays, outputs: Sequence[np.ndarray]) -> list[Finding]:
-    floats = [values for values in outputs if values.dtype.kind == "f" and values.size]
+    floats = [values for values in outputs if is_float(values) and values.size]
     if not floats or not all(np.isnan(values).all() for values in floats):
         return []
     holders = [name for name, array in inputs.items() if not np.isfinite(array).all()]

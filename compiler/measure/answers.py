@@ -7,7 +7,7 @@ import numpy as np
 
 from compiler.ir.arrays import is_float, kind
 from compiler.ir.chain import Chain
-from compiler.ir.dtype import FLOAT16
+from compiler.ir.dtype import BFLOAT16, FLOAT16, DType
 from compiler.ir.expr import Expr, Op
 from compiler.ir.index import volume
 from compiler.ir.rewrite import nodes
@@ -16,8 +16,9 @@ from compiler.report import OutputError
 from compiler.targets import Target
 
 BLOCK = 1_048_573  # larger inputs repeat this many random values; a prime, so that no stride lines up with it
-NARROW_TOLERANCE = 1e-2  # of a whole workload that uses float16 or TF32
+NARROW_TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 5e-2}  # of a whole workload that rounds to it; TF32's is float16's
 OUTLIERS = 0.005  # a step function of a rounded value lands on the other side now and then
+TIE_STEPS, FEW_TIES = 2, 2  # how far a tie moves a quantised result, and how many any sample may hold
 STEPS = ("floor", "ceil", "round", "trunc", "mod", "fmod", "sign")
 
 
@@ -25,6 +26,7 @@ STEPS = ("floor", "ceil", "round", "trunc", "mod", "fmod", "sign")
 class Tolerance:
     relative: float  # to the largest finite magnitude expected
     outliers: float = 0.0  # the share of elements that may lie outside it
+    steps: int | None = None  # how far those may lie, if the output is quantised
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Rule:
     tolerance: float
     outliers: float = 0.0  # the share of elements that is left out, the worst first
     in_norm: bool = False  # the error is the norm of the difference, not its largest element
+    narrow: DType | None = None  # the coarsest float that the workload rounds to
 
     def judge(self, name: str, got: np.ndarray, expected: np.ndarray) -> OutputError:
         """The error of an integer output is the share of its elements that differ."""
@@ -82,16 +85,30 @@ def has_steps(kernel: Computation) -> bool:
     )
 
 
+def narrow_roundings(kernel: Computation) -> set[DType]:
+    """The narrow floats that it rounds to. Loading one rounds nothing."""
+    casts = {node.dtype for node in _nodes(kernel) if isinstance(node, Op) and node.op == "cast"}
+    return {dtype for dtype in casts if dtype.is_narrow_float}
+
+
 def kernel_tolerance(kernel: Computation, target: Target, dtype: np.dtype) -> Tolerance:
     """For one of a kernel's outputs: rounding may differ, as the order of a sum does."""
     every, outliers = _nodes(kernel), OUTLIERS * has_steps(kernel)
+    types = {node.dtype.bytes for node in every if node.dtype.is_float}
+    is_narrow = FLOAT16.bytes in types or target.precision in ("tf32", "fp16", "bf16")
     if kind(dtype) != "f":
-        return Tolerance(0.0, outliers)
-    types = {node.dtype.bytes for node in every if node.dtype.is_float} | {dtype.itemsize}
+        is_quantised = dtype.itemsize <= 2 and any(isinstance(node, Op) and node.op == "round" for node in every)
+        if not is_quantised or kind(dtype) == "b":
+            return Tolerance(0.0, outliers)
+        # What is rounded on the way moves many more values across a tie.
+        is_rough = bool(narrow_roundings(kernel)) or target.precision == "tf32"
+        return Tolerance(0.0, 0.25 if is_rough else outliers, TIE_STEPS * (256 if dtype.itemsize > 1 else 1))
     sums = [volume(reduction.axes) for part in parts_of(kernel) for reduction in part.reductions]
     terms = max(sums, default=1)
-    relative = 1e-10 if types == {8} else max(1e-4, 4e-7 * math.sqrt(terms))
-    if FLOAT16.bytes in types or target.precision in ("tf32", "fp16", "bf16"):
+    relative = 1e-10 if types | {dtype.itemsize} == {8} else max(1e-4, 4e-7 * math.sqrt(terms))
+    if BFLOAT16 in narrow_roundings(kernel):
+        relative = max(relative, 1e-1 if isinstance(kernel, Chain) else 1.6e-2)
+    elif is_narrow:
         relative = max(relative, 2e-2 if isinstance(kernel, Chain) else 4e-3)  # fused links round less often
     # Among a few sums, even the largest can be small by cancellation.
     few = sums and max(buffer.size for buffer in kernel.outputs) < 8
@@ -113,8 +130,13 @@ def mismatch(positions: np.ndarray, got: np.ndarray, expected: np.ndarray, toler
     """What is wrong with the sampled elements `got`, if anything. The first line stands alone."""
     distance = deviations(got, expected)
     outside = np.flatnonzero(distance > tolerance.relative)
-    if len(outside) <= tolerance.outliers * len(distance):
-        return None
+    if tolerance.steps is None:
+        if len(outside) <= tolerance.outliers * len(distance):
+            return None
+    elif np.abs(got[outside].astype(np.int32) - expected[outside]).max(initial=0) <= tolerance.steps:
+        drawn, differing = len(np.unique(positions)), len(np.unique(positions[outside]))  # the edges come up often
+        if differing <= max(tolerance.outliers * drawn, min(FEW_TIES, drawn // 8)):
+            return None
     lines = [f"{len(outside)} of {len(distance)} sampled elements are wrong, by up to {distance.max():.3g} relative"]
     lines += [f"element {positions[i]} is {got[i]}, not {expected[i]}" for i in outside[:8]]
     return "\n".join([*lines, f"the tolerance is {tolerance.relative:.3g}"])

@@ -12,7 +12,7 @@ from compiler.ir.arrays import is_float
 from compiler.ir.buffer import Buffer
 from compiler.ir.index import volume
 from compiler.ir.unfused import Computation, parts_of
-from compiler.measure import answers, injection, limits
+from compiler.measure import answers, injection, inputs, limits
 from compiler.measure.builder import Built
 from compiler.runtime.session import aligned_empty
 from compiler.targets import Target
@@ -90,13 +90,12 @@ class Rig:
 def _occasions(kernel: Computation, chosen: Sequence[limits.Sizes], positive: bool) -> list[_Occasion]:
     terms = sum(volume(reduction.axes) for part in parts_of(kernel) for reduction in part.reductions) or 1
     count, rng = max(64, min(MOST_SAMPLES, SAMPLED_TERMS // terms)), np.random.default_rng(0)
-    inputs: list[dict[Buffer, np.ndarray]] = [{} for _ in chosen]
-    for buffer in kernel.inputs:
-        array = answers.random_array(buffer.dtype.numpy, buffer.size, rng, positive)
-        for given, own in zip(inputs, _at_each(kernel, buffer, array, chosen)):
+    arrays: list[dict[Buffer, np.ndarray]] = [{} for _ in chosen]
+    for buffer, array in inputs.draw(kernel, rng, positive).items():
+        for given, own in zip(arrays, _at_each(kernel, buffer, array, chosen)):
             given[buffer] = own
     found = []
-    for sizes, given in zip(chosen, inputs):
+    for sizes, given in zip(chosen, arrays):
         samples = reference.sample_kernel(kernel, list(given.values()), count, rng)
         written = {buffer: limits.written(kernel, buffer, sizes) for buffer in kernel.outputs if sizes}
         shown = [size for values in sizes.values() for size in values.tolist() if size != limits.CAPACITY]

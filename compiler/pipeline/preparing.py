@@ -9,6 +9,7 @@ from compiler.compilation import choose_default
 from compiler.compilation.defaults import Default
 from compiler.findings import Code, Finding, Rejected, errors, finding
 from compiler.frontend import Reading, listing
+from compiler.graph.narrowing import NARROW_TYPES
 from compiler.ir.tensor import Workload
 from compiler.last_check import samples
 from compiler.options import Options
@@ -44,7 +45,7 @@ def prepare(
     if options.samples and not errors(findings):
         findings += last_check.unusable_samples(path, options, reading.format, reading.workloads, graphs)
     findings += precision.unused_patterns(reading.workloads, target, options)
-    if options.samples and target.precision == "fp16" and not errors(findings):
+    if options.samples and target.precision in NARROW_TYPES and not errors(findings):
         options, graphs, notes_on_precision = _guided_by_samples(path, reading.workloads, graphs, target, options)
         findings += notes_on_precision
     cold, tasks, defaults = outgrows_cache(graphs, target), [], {}

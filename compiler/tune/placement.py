@@ -48,7 +48,15 @@ def resolve_target(options: Options, device: Target | None = None) -> tuple[Targ
         message = f"{target.name} has no TF32, so float32 stays as it is."
         notes.append(finding(Code.IGNORED, message, "TF32 needs sm_80 or newer.", severity="note"))
         return target, notes
+    if options.precision == "bf16" and not _multiplies_bfloat16(target):
+        message = f"{target.name} has no bfloat16 products, so values are widened: that saves memory, but no work."
+        hint = "On this card, fp16 uses the tensor cores." if target.sm else "They need sm_80, AVX-512 BF16 or AMX."
+        notes.append(finding(Code.PRECISION, message, hint, severity="note"))
     return replace(target, precision=options.precision), notes
+
+
+def _multiplies_bfloat16(target: Target) -> bool:
+    return target.sm >= 80 or not {"avx512bf16", "amx-bf16"}.isdisjoint(target.features)
 
 
 def stand_in(options: Options, absence: str, cause: str = "") -> tuple[Target, list[Finding]]:

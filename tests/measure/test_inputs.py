@@ -1,0 +1,51 @@
+"""A candidate is checked on inputs at which every part of it matters."""
+
+import numpy as np
+import pytest
+
+from compiler import graph, reference
+from compiler.measure import answers, inputs
+from compiler.targets.profiles import PROFILES
+from tests.onnx import models
+
+RESIDUAL = """(uint8[1,32,8,8] x, uint8[1,16,8,8] other) => (uint8[1,16,8,8] y) {
+    d = DequantizeLinear(x, s, z)  f = DequantizeLinear<axis=0>(w, ws)  c = Conv<pads=[1,1,1,1]>(d, f, b)
+    q = QuantizeLinear(c, t, z)  e = DequantizeLinear(q, t, z)  o = DequantizeLinear(other, s, z)
+    a = Add(e, o)  r = Relu(a)  y = QuantizeLinear(r, t, z) }"""
+QUANTISE = "(float[64,64] x) => (uint8[64,64] y) { y = QuantizeLinear(x, s, z) }"
+CLIP = "(float[64,64] x) => (float[64,64] y) { y = Clip(x, s, t) }"
+
+
+def kernels(text, target="avx2"):
+    rng = np.random.default_rng(0)
+    weights = {"s": np.float32(0.03), "t": np.float32(0.07), "z": np.uint8(121), "b": models.normal(16)}
+    weights |= {"w": rng.integers(-127, 128, (16, 32, 3, 3), np.int8), "ws": rng.random(16, np.float32) / 500}
+    (workload,) = models.read(
+        models.model(text, **{k: v for k, v in weights.items() if f" {k}" in text or f"({k}" in text})
+    ).workloads
+    return [call.kernel for call in graph.build(workload, PROFILES[target]).calls]
+
+
+def complaint(kernel, got, expected):
+    tolerance = answers.kernel_tolerance(kernel, PROFILES["avx2"], expected.dtype)
+    return answers.mismatch(np.arange(got.size), got, expected, tolerance)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("text", "target"), [(RESIDUAL, "avx2"), (RESIDUAL, "t4"), (QUANTISE, "avx2"), (CLIP, "avx2")])
+def test_few_results_saturate_and_each_table_shows_in_them(text, target, seed):
+    for kernel in kernels(text, target):
+        arrays = inputs.draw(kernel, np.random.default_rng(seed))
+        (expected,) = reference.run_kernel(kernel, list(arrays.values()))
+        values, counts = np.unique(expected, return_counts=True)
+        assert len(values) > 40 and counts.max() < 0.6 * expected.size
+        for buffer in (buffer for buffer in arrays if buffer.size > 1):
+            (got,) = reference.run_kernel(kernel, list((arrays | {buffer: np.roll(arrays[buffer], 1)}).values()))
+            assert complaint(kernel, got, expected), buffer
+
+
+@pytest.mark.parametrize(("count", "steps", "passes"), [(2, 1, True), (1, 9, False), (30, 1, False)])
+def test_a_quantised_result_may_be_a_step_off_only_as_rarely_as_ties_are(count, steps, passes):
+    expected = np.arange(100, dtype=np.uint8)
+    got = expected + np.uint8(steps) * (np.arange(100) < count)
+    assert (complaint(kernels(QUANTISE)[0], got, expected) is None) == passes
