@@ -47,6 +47,8 @@ def tune(file: File, *, out: File, progress: bool = True, **options: Any) -> Rep
     return report
 
 
-def load(folder: File, *, threads: int = 0, device: int = 0, stream: int | None = None) -> model.Model:
+def load(
+    folder: File, *, threads: int = 0, device: int = 0, stream: int | None = None, bfloat16: Any = "uint16"
+) -> model.Model:
     """The artifact in `folder`, as its own `model.load()` gives it. Raises ModelError."""
-    return model.load(Path(folder), threads=threads, device=device, stream=stream)
+    return model.load(Path(folder), threads=threads, device=device, stream=stream, bfloat16=bfloat16)

@@ -10,6 +10,7 @@ import numpy as np
 from compiler.findings import Action, Code, Fix, Rejected, finding
 from compiler.frontend.exhaustion import reraise_if_exhausted
 from compiler.frontend.reading import Reading
+from compiler.ir.arrays import saved_type
 from compiler.ir.ports import Role
 from compiler.ir.tensor import Tensor, Workload
 
@@ -51,6 +52,9 @@ def _without(workload: Workload, names: Container[str]) -> Workload:
 
 def _load(path: Path, tensor: Tensor) -> np.ndarray:
     hint = f"Save a {tensor.dtype} array of shape {tensor.shape} with numpy.save."
+    if tensor.dtype.is_nibble:
+        low, high = tensor.dtype.limits
+        hint = f"Save integers from {low} to {high}, in an array of shape {tensor.shape}, with numpy.save."
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
@@ -58,6 +62,9 @@ def _load(path: Path, tensor: Tensor) -> np.ndarray:
         raise Rejected(
             finding(Code.INVALID, f"{path.name} cannot be read as a .npy file: {error}", hint, tensor.origin)
         ) from None
+    array = array.view(saved_type(array.dtype, tensor.dtype))
+    if tensor.dtype.is_nibble and array.dtype.kind in "iu" and np.array_equal(array, array.clip(*tensor.dtype.limits)):
+        array = array.astype(tensor.dtype.numpy)
     if array.shape != tensor.shape or array.dtype.name != tensor.dtype:
         message = f"{path.name} holds {array.dtype.name}{list(array.shape)}, but the input is {tensor!r}"
         raise Rejected(finding(Code.INVALID, message, hint, tensor.origin))

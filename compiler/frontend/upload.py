@@ -42,9 +42,23 @@ def read(path: Path, options: Options) -> Reading:
     except Rejected as rejected:
         return Reading("unknown", findings=rejected.findings)
     try:
-        return _with_state_marked(constants.bind(reading, options.constants))
+        return _with_state_marked(_with_whole_bytes(constants.bind(reading, options.constants)))
     except Rejected as rejected:
         return replace(reading, workloads=(), findings=(*rejected.findings, *reading.findings))
+
+
+def _with_whole_bytes(reading: Reading) -> Reading:
+    """Raises Rejected for an input or an output of four bits."""
+    for workload in reading.workloads:
+        for x in (x for x in workload.inputs if x.dtype.is_nibble):
+            message = f"the input {x.name} is {x.dtype}, and only a constant can have four bits"
+            hint = f"Give its values as a constant, or take it as {x.dtype.working}."
+            fix = Fix("Give its values", {"constant": f"{x.name}={x.name}.npy"}, Action.ASK)
+            raise Rejected(finding(Code.UNSUPPORTED, message, hint, x.origin, fix=fix))
+        for name, y in (pair for pair in zip(workload.output_names, workload.outputs) if pair[1].dtype.is_nibble):
+            message = f"the output {name} is {y.dtype}, and no kernel stores four bits"
+            raise Rejected(finding(Code.UNSUPPORTED, message, f"Cast it to {y.dtype.working}.", y.origin))
+    return reading
 
 
 def _with_state_marked(reading: Reading) -> Reading:

@@ -72,6 +72,22 @@ def _needs(manifest: Mapping[str, Any]) -> str:
     return f"It needs Linux on {manifest['machine']}{glibc}, and {hardware[target['kind']]}."
 
 
+_PLAIN_RUN = """\
+    inputs = {t["name"]: np.ones(t["shape"], t["dtype"]) for t in loaded.inputs}
+    print(loaded.run(inputs))"""
+_BFLOAT16_RUN = """\
+    def ones(t):
+        is_bits = t["dtype"] == "bfloat16"
+        return model.to_bfloat16(np.ones(t["shape"])) if is_bits else np.ones(t["shape"], t["dtype"])
+
+    outputs = loaded.run({t["name"]: ones(t) for t in loaded.inputs})
+    for t in loaded.outputs:
+        print(model.from_bfloat16(outputs[t["name"]]) if t["dtype"] == "bfloat16" else outputs[t["name"]])
+
+NumPy has no bfloat16, so such a tensor is a uint16 array of its bits. Arrays of ml_dtypes, PyTorch and JAX that have
+the type itself are taken as they are."""
+
+
 def readme(manifest: Mapping[str, Any]) -> str:
     history = (
         "It was run and checked when it was built; `check` in manifest.json has the result."
@@ -82,6 +98,8 @@ def readme(manifest: Mapping[str, Any]) -> str:
         "No cross compiler was at hand, so libmodel.so is not linked yet. On the target, or with `CC` set to a cross"
         " compiler:\n\n    sh link.sh\n\n"
     )
+    ports = (*manifest["inputs"], *manifest["outputs"], *manifest.get("state", ()))
+    has_bfloat16 = any(port["dtype"] == "bfloat16" for port in ports)
     block = "\n".join(f"    {line}".rstrip() for line in summary(manifest))
     return f"""# A model compiled by Tuneyard
 
@@ -98,8 +116,7 @@ With NumPy, and this folder on the import path:
     import numpy as np
 
     loaded = model.load()
-    inputs = {{t["name"]: np.ones(t["shape"], t["dtype"]) for t in loaded.inputs}}
-    print(loaded.run(inputs))
+{_BFLOAT16_RUN if has_bfloat16 else _PLAIN_RUN}
 
 ## From C
 

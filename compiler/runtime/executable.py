@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from compiler.graph.model import Graph, Port
+from compiler.ir.dtype import BFLOAT16
 from compiler.ir.loop import Program
 from compiler.ir.ports import Role
 from compiler.link.linker import link
@@ -101,5 +102,6 @@ class Executable:
 
 
 def open_artifact(folder: Path, threads: int | None = None, device: Device | int | None = None) -> model.Model:
-    """The artifact as its own model.py loads it."""
-    return model.load(folder, threads=threads or 0, device=device.index if isinstance(device, Device) else device or 0)
+    """The artifact as its own model.py loads it, with bfloat16 in arrays that NumPy can compute with."""
+    number = device.index if isinstance(device, Device) else device or 0
+    return model.load(folder, threads=threads or 0, device=number, bfloat16=BFLOAT16.numpy)

@@ -256,7 +256,7 @@ def test_dimensions_come_from_lists_and_from_shapes():
         ("y = te.compute((5 / 2,), lambda i: x[i])", "invalid", "//"),
         ("y = te.compute((size,), lambda i: x[i])", "invalid", "size is not defined"),
         ("y = te.compute((len(open('f').read()),), lambda i: x[i])", "unsupported", "open()"),
-        ("y = te.compute((4,), lambda i: x[i].astype('bfloat16'))", "unsupported", "bfloat16"),
+        ("y = te.compute((4,), lambda i: x[i].astype('float8_e5m2'))", "unsupported", "float8_e5m2"),
         ("y = topi.nn.softmx(x)", "unsupported", "softmax"),
         ("y = topi.nn.dense(x)", "invalid", "weight"),
         ("y = x + te.placeholder((3,))", "invalid", "broadcast"),

@@ -18,7 +18,7 @@ from django.utils.html import format_html
 from compiler import options
 from compiler.findings import Fix, UsageError, errors
 from compiler.frontend.reading import Question, Reading
-from compiler.options import Options
+from compiler.options import PRECISIONS, Options
 from compiler.targets.profiles import PROFILES, parse_target
 from tasks import queries
 from tasks.models import Project, Run
@@ -48,7 +48,7 @@ WORDING = {
 }
 CHOICES = {
     "schedule": [("", "Tuneyard's"), ("own", "Only the file's own")],
-    "precision": [("", "As written"), ("fp32", "fp32"), ("tf32", "tf32"), ("fp16", "fp16")],
+    "precision": [("", "As written"), *((name, name) for name in PRECISIONS)],
 }
 PROMINENT = ("target", "trials", "minutes")
 
@@ -139,7 +139,7 @@ class NewRunForm(forms.Form):
     )
     schedules = forms.FileField(required=False, help_text="A schedules.json to start from.")
     samples = ManyFilesField(
-        ".npz", label="Sample inputs", help_text="Real inputs, to check the artifact and guide fp16."
+        ".npz", label="Sample inputs", help_text="Real inputs, to check the artifact and guide fp16 and bf16."
     )
     constants = ConstantsField()
     keep = forms.BooleanField(required=False)

@@ -175,7 +175,7 @@ def _read(script: str, line: int, remark: Finding, options: Options) -> Reading:
 
 def _input_type(stages: list[Stage], key: Key | None) -> str:
     named = {
-        arg for arg in (key.args if key else ()) if isinstance(arg, str) and re.fullmatch(r"(float|u?int)\d\d?", arg)
+        arg for arg in (key.args if key else ()) if isinstance(arg, str) and re.fullmatch(r"(b?float|u?int)\d\d?", arg)
     }
     if len(named) == 1:
         return named.pop()
@@ -183,7 +183,7 @@ def _input_type(stages: list[Stage], key: Key | None) -> str:
         (s, node) for s in stages if s.body for node in ast.walk(s.body) if isinstance(node, ast.Call) and node.args
     ]
     for stage, call in calls:
-        if re.fullmatch(r"_(float|u?int)\d\d?", ast.unparse(call.func)) and isinstance(call.args[0], ast.Subscript):
+        if re.fullmatch(r"_(b?float|u?int)\d\d?", ast.unparse(call.func)) and isinstance(call.args[0], ast.Subscript):
             raise _unreadable("it converts a tensor, and does not say from which type", stage.line)
     return "float16" if any(ast.unparse(call.func) == "_float16" for _, call in calls) else "float32"
 
@@ -233,7 +233,7 @@ def _python(node: ast.expr, stage: Stage) -> str:
             return call("Not", operand)
         case ast.Call(ast.Name("_float" | "_float16" as kind), [ast.Constant(int() | float() as value)]):
             return f"te.const({float(min(value, 1e300))!r}, {'float32' if kind == '_float' else 'float16'!r})"
-        case ast.Call(ast.Name(name), [operand]) if re.fullmatch(r"_(float|u?int)\d\d?", name):
+        case ast.Call(ast.Name(name), [operand]) if re.fullmatch(r"_(b?float|u?int)\d\d?", name):
             return f"te.Cast({name[1:]!r}, {_python(operand, stage)})"
         case ast.Call(ast.Name(name), operands, []):
             return call({"_select": "Select", "_pow": "power", "_fabs": "abs"}.get(name, name[1:]), *operands)

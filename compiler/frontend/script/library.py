@@ -58,6 +58,7 @@ _TABLES: dict[str, Sequence[dict[str, Any]]] = {
     "autotvm": (drivers.AUTOTVM,),
     "auto_scheduler": (drivers.AUTO_SCHEDULER,),
     "numpy": (python.NUMPY, arrays.ARRAYS),
+    "ml_dtypes": (python.NUMPY,),
     "tvm.nd": (arrays.DEVICE,),
     "sys": (),
     "os": (command_line.ENVIRONMENT,),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
+import ml_dtypes
 
 from compiler.frontend.script import attributes, operators, scalars, te, varying
 from compiler.frontend.script.functions import Function, Partial, call
@@ -167,7 +167,7 @@ def _limits(name: Any) -> Record:
     dtype = scalars.dtype_of(name)
     if not dtype.is_float:
         return Record(dict(zip(("min", "max"), dtype.limits)))
-    return Record({key: float(getattr(np.finfo(dtype.numpy), key)) for key in ("min", "max", "eps", "tiny")})
+    return Record({key: float(getattr(ml_dtypes.finfo(dtype.numpy), key)) for key in ("min", "max", "eps", "tiny")})
 
 
 @FUNCTOOLS.define("reduce")

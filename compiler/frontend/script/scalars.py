@@ -65,7 +65,7 @@ def dtype_of(value: Any) -> DType:
         raise TypeError(f'a type is a string such as "float32", not {describe(value)}')
     name = _ALIASES.get(name, name)
     if name not in DType.__members__.values() or name == INDEX:
-        kinds = "bool, int8 to int64, uint8 to uint64, float16, float32 or float64"
+        kinds = "bool, int8 to int64, uint8 to uint64, float16, bfloat16, float32 or float64"
         raise unsupported(f"the type {name[:40]!r}", f"Use {kinds}.")
     return DType(name)
 
@@ -119,7 +119,9 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if BOOL in (a, b):
         return b if a is BOOL else a
-    return max(stored(a), stored(b), key=lambda dtype: (dtype.is_float, dtype.bytes, not dtype.is_signed))
+    if a.is_narrow_float and b.is_narrow_float:  # neither holds the other
+        return FLOAT32
+    return max(stored(a), stored(b), key=lambda dtype: (dtype.is_float, dtype.bits, not dtype.is_signed))
 
 
 def unify(*values: Any) -> list[Expr]:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-
 from compiler.frontend.script import operators, scalars, varying, versions
 from compiler.frontend.script.functions import Function, call
 from compiler.frontend.script.scalars import Axis, binary, condition, dtype_of, expression, floating, stored
@@ -259,7 +257,7 @@ def cast(dtype: Any, value: Any, span: Any = None) -> Any:
 def limit(highest: bool, dtype: Any, span: Any = None) -> Expr:
     kind = dtype_of(dtype)
     if kind.is_float:
-        return arith.const(float(np.finfo(kind.numpy).max) * (1 if highest else -1), kind)
+        return arith.const(kind.largest * (1 if highest else -1), kind)
     return scalars.convert(kind.limits[highest], kind)
 
 

@@ -37,6 +37,7 @@ static void fill(const model_tensor *tensor, char *data) {
     if (is(tensor, "float64")) ((double *)data)[i] = 1;
     else if (is(tensor, "float32")) ((float *)data)[i] = 1;
     else if (is(tensor, "float16")) ((uint16_t *)data)[i] = 0x3c00;
+    else if (is(tensor, "bfloat16")) ((uint16_t *)data)[i] = 0x3f80;
     else data[i * (tensor->bytes / elements)] = 1;
   }
 }
@@ -49,6 +50,13 @@ static double widen(uint16_t half) {
   return (half & 0x8000 ? -value : value) * 0x1p112;
 }
 
+static double widen_bfloat16(uint16_t upper) {
+  uint32_t bits = (uint32_t)upper << 16;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
 static void print(const model_tensor *tensor, const char *data) {
   size_t elements = count(tensor);
   printf("%s:", tensor->name);
@@ -59,6 +67,7 @@ static void print(const model_tensor *tensor, const char *data) {
     if (is(tensor, "float64")) printf(" %g", ((const double *)data)[i]);
     else if (is(tensor, "float32")) printf(" %g", ((const float *)data)[i]);
     else if (is(tensor, "float16")) printf(" %g", widen((uint16_t)bits));
+    else if (is(tensor, "bfloat16")) printf(" %g", widen_bfloat16((uint16_t)bits));
     else if (tensor->dtype[0] == 'i') printf(" %lld", (long long)((bits ^ sign) - sign));
     else printf(" %llu", (unsigned long long)bits);
   }

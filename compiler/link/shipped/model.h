@@ -42,7 +42,7 @@ typedef struct {
 
 typedef struct {
   const char *name;
-  const char *dtype; /* NumPy's name, such as "float32" */
+  const char *dtype; /* NumPy's name, such as "float32"; or "bfloat16", the upper 16 bits of a float32 */
   int rank;
   const int64_t *shape; /* with run-time sizes, the context's own: a selection or a run changes it */
   size_t bytes;

@@ -4,6 +4,9 @@
     outputs = model.load().run({"name": array})
 
 `load(folder)` opens any other artifact too, so one process needs this module only once.
+
+NumPy has no bfloat16, so such a tensor is a uint16 array of its bits: see `to_bfloat16` and `from_bfloat16`. Arrays of
+ml_dtypes, PyTorch and JAX that have the type itself are taken as well.
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ SIZED_FORMAT = 2  # with run-time sizes or state, which a reader of the first wo
 _SHAPE, _UNSUPPORTED = 2, 5
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 _DEFAULT_STREAM = 1  # as both array protocols and the driver spell it
+_BITS, _RAW = np.dtype(np.uint16), "V2"  # bfloat16, as we hold it and as the array protocols spell it
 _Visitor = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
 
 
@@ -72,7 +76,8 @@ class _DLTensor(ctypes.Structure):
 class _Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # of the arrays that we make for it
+    is_bfloat16: bool
 
 
 class _Array(NamedTuple):
@@ -114,30 +119,53 @@ class Shapes:
 
 
 def load(
-    folder: str | os.PathLike[str] | None = None, *, threads: int = 0, device: int = 0, stream: int | None = None
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    threads: int = 0,
+    device: int = 0,
+    stream: int | None = None,
+    bfloat16: Any = _BITS,
 ) -> Model:
     """A new context of the artifact in `folder`, by default this file's. Raises ModelError.
 
     `threads` is for a CPU, where 0 means as many as it was tuned for. `device` and `stream` are as in model.h.
+    `bfloat16` is the type of the new arrays that hold it: uint16, or `ml_dtypes.bfloat16`.
     """
-    return Model(Path(folder or Path(__file__).parent).resolve(), threads, device, stream)
+    if np.dtype(bfloat16).name not in ("uint16", "bfloat16"):
+        raise ValueError(f"bfloat16 is held as uint16 or as ml_dtypes.bfloat16, not as {np.dtype(bfloat16)}.")
+    return Model(Path(folder or Path(__file__).parent).resolve(), threads, device, stream, np.dtype(bfloat16))
+
+
+def to_bfloat16(values: Any) -> np.ndarray:
+    """The bits of the nearest bfloat16 to each number, as uint16."""
+    with np.errstate(over="ignore"):
+        floats = np.asarray(values, np.float32)
+    bits = floats.view(np.uint32).astype(np.int64)
+    return np.where(floats != floats, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(_BITS)
+
+
+def from_bfloat16(bits: np.ndarray) -> np.ndarray:
+    """The numbers that these bits stand for, as float32."""
+    if bits.dtype != _BITS and not _has_bfloat16(bits):
+        raise ValueError(f"The bits of bfloat16 are uint16, not {bits.dtype}.")
+    return np.asarray(bits.view(_BITS).astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 class Model:
     """One context. Calls from several threads take turns; load it once for each thread to run them at once."""
 
-    def __init__(self, folder: Path, threads: int, device: int, stream: int | None) -> None:
-        self.manifest = _read_manifest(folder)
+    def __init__(self, folder: Path, threads: int, device: int, stream: int | None, bfloat16: Any = _BITS) -> None:
+        self.manifest, self._bfloat16 = _read_manifest(folder), bfloat16
         self.inputs, self.outputs = self.manifest["inputs"], self.manifest["outputs"]
         self._variants = {
-            tuple(tuple(tensor["shape"]) for tensor in variant["inputs"]): _tensors(variant["outputs"])
+            tuple(tuple(tensor["shape"]) for tensor in variant["inputs"]): self._tensors(variant["outputs"])
             for variant in self.manifest["variants"]
         }
-        self._inputs, self._selected = _tensors(self.inputs), next(iter(self._variants))
+        self._inputs, self._selected = self._tensors(self.inputs), next(iter(self._variants))
         self._input_names = {tensor.name for tensor in self._inputs}
         self.ranges = {name: tuple(ends) for name, ends in self.manifest.get("ranges", {}).items()}
         self.state = self.manifest.get("state", [])
-        self._sized, self._outputs = self.manifest["format"] == SIZED_FORMAT, _tensors(self.outputs)
+        self._sized, self._outputs = self.manifest["format"] == SIZED_FORMAT, self._tensors(self.outputs)
         counted = any(tensor.get("counted") for tensor in self.outputs)
         self._shaped_by_run = counted or any(variant.get("flags") for variant in self.manifest["variants"])
         self._shapes, self._described = Shapes(), Described()
@@ -232,14 +260,15 @@ class Model:
         """A copy of the state, by the names of the inputs that it stands for."""
         with self._lock:
             self._check_open()
-            state = {t.name: np.empty(self._shape("state", n), t.dtype) for n, t in enumerate(_tensors(self.state))}
+            tensors = self._tensors(self.state)
+            state = {t.name: np.empty(self._shape("state", n), t.dtype) for n, t in enumerate(tensors)}
             for number, array in enumerate(state.values()):
                 self._check(self._c["read_state"](self._context, number, array.ctypes.data))
             return state
 
     def write_state(self, state: Mapping[str, Any]) -> None:
         """Replaces the whole state with host arrays, such as those of `read_state`. Raises ValueError."""
-        tensors = _tensors(self.state)
+        tensors = self._tensors(self.state)
         if state.keys() != {tensor.name for tensor in tensors}:
             _refuse_names("state tensor", state, tensors, [t.name for t in tensors if t.name not in state])
         arrays = [self._array(_host_array(state[tensor.name], tensor), tensor, "") for tensor in tensors]
@@ -303,6 +332,14 @@ class Model:
         data = np.empty(size, np.uint8)
         self._check(self._c["read_arena"](self._context, offset, size, data.ctypes.data))
         return data
+
+    def _tensors(self, described: Sequence[Mapping[str, Any]]) -> list[_Tensor]:
+        return [
+            _Tensor(one["name"], tuple(one["shape"]), self._bfloat16, True)
+            if one["dtype"] == "bfloat16"
+            else _Tensor(one["name"], tuple(one["shape"]), np.dtype(one["dtype"]), False)
+            for one in described
+        ]
 
     def _added(self, name: str) -> Any:
         if name not in self._c:
@@ -409,7 +446,9 @@ class Model:
         if self._sized:
             self._check(self._c["select"](self._context, *self._shapes.arguments(shapes)))
             self._selected = shapes
-            return [_Tensor(t.name, self._shape("output", n), t.dtype) for n, t in enumerate(self._outputs)]
+            return [
+                _Tensor(t.name, self._shape("output", n), t.dtype, t.is_bfloat16) for n, t in enumerate(self._outputs)
+            ]
         if shapes not in self._variants:
             given, *held = [
                 ", ".join(f"{tensor.name!r} {list(shape)}" for tensor, shape in zip(self._inputs, each))
@@ -431,7 +470,7 @@ class Model:
             if role and not hasattr(value, "__dlpack__"):
                 raise ValueError(f"{role} {tensor.name!r} is a {type(value).__name__}; it must be an array.")
             value = _host_array(value, tensor)
-        if value.dtype != tensor.dtype:
+        if value.dtype != tensor.dtype and not (tensor.is_bfloat16 and (value.dtype == _BITS or _has_bfloat16(value))):
             _refuse_type(tensor, value.dtype)
         flags = value.flags
         if written and not (flags.c_contiguous and flags.aligned and flags.writeable):
@@ -451,8 +490,11 @@ class Model:
         if interface is None:
             owner = value.__dlpack__(stream=self._stream)
             interface = _dlpack_interface(owner)
-        if interface["typestr"][1:] != tensor.dtype.str[1:] or interface["typestr"][0] == ">":
-            _refuse_type(tensor, interface["typestr"])
+        order, found = interface["typestr"][0], interface["typestr"][1:]
+        if found == "f2" and _has_bfloat16(value):  # as some versions of PyTorch call it
+            found = _RAW
+        if found not in ((_RAW, "u2") if tensor.is_bfloat16 else (tensor.dtype.str[1:],)) or order == ">":
+            _refuse_type(tensor, "bfloat16" if found == _RAW else interface["typestr"])
         shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
         if interface.get("mask") is not None or not _is_dense(shape, interface.get("strides"), tensor.dtype.itemsize):
             raise ValueError(f"The device array {tensor.name!r} must be contiguous in row-major order, with no mask.")
@@ -476,10 +518,6 @@ def _renew_locks() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
-
-
-def _tensors(described: Sequence[Mapping[str, Any]]) -> list[_Tensor]:
-    return [_Tensor(tensor["name"], tuple(tensor["shape"]), np.dtype(tensor["dtype"])) for tensor in described]
 
 
 def _addresses(arrays: Sequence[_Array]) -> Any:
@@ -506,15 +544,39 @@ def _start_of(given: Any, array: _Array, shape: tuple[int, ...], dtype: np.dtype
 
 def _host_array(value: Any, tensor: _Tensor) -> np.ndarray:
     """Python's own numbers and lists have no type, so they take the input's unless that would change their values."""
-    array = (
-        np.from_dlpack(value) if hasattr(value, "__dlpack__") and not hasattr(value, "__array__") else np.asarray(value)
-    )
+    has_dlpack = hasattr(value, "__dlpack__")
+    try:
+        array = np.from_dlpack(value) if has_dlpack and not hasattr(value, "__array__") else np.asarray(value)
+    except (TypeError, BufferError, RuntimeError):
+        if not has_dlpack or (bits := _bfloat16_bits(value)) is None:
+            raise
+        if not tensor.is_bfloat16:
+            _refuse_type(tensor, "bfloat16")
+        return bits
     if type(value) in (bool, int, float, list, tuple) and array.dtype.kind in "biuf":
+        if tensor.is_bfloat16:
+            return array if array.dtype == _BITS else to_bfloat16(array)  # a list may be of arrays of bits
         with np.errstate(all="ignore"):
             converted = array.astype(tensor.dtype)
         if tensor.dtype.kind == "f" or np.array_equal(converted, array):
             return converted
     return array
+
+
+def _has_bfloat16(array: Any) -> bool:
+    return str(getattr(array, "dtype", "")).endswith("bfloat16")
+
+
+def _bfloat16_bits(value: Any) -> np.ndarray | None:
+    """A view of another library's array on the host, if it is of the type that NumPy cannot take from it."""
+    capsule = value.__dlpack__()
+    interface = _dlpack_interface(capsule)
+    if interface["typestr"][1:] != _RAW:
+        return None
+    if 0 in interface["shape"]:
+        return np.empty(interface["shape"], _BITS)
+    interface.update(typestr=_BITS.str, version=3)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=capsule))
 
 
 def _refuse_names(role: str, given: Mapping[str, Any], tensors: Sequence[_Tensor], missing: list[str]) -> None:
@@ -525,7 +587,8 @@ def _refuse_names(role: str, given: Mapping[str, Any], tensors: Sequence[_Tensor
 
 
 def _refuse_type(tensor: _Tensor, found: object) -> None:
-    raise ValueError(f"{tensor.name!r} has type {found}, but the model needs {tensor.dtype}. Convert it first.")
+    needs, how = ("bfloat16", ", as model.to_bfloat16 does") if tensor.is_bfloat16 else (tensor.dtype, "")
+    raise ValueError(f"{tensor.name!r} has type {found}, but the model needs {needs}. Convert it first{how}.")
 
 
 def _is_dense(shape: Sequence[int], strides: Sequence[int] | None, item_bytes: int) -> bool:
@@ -537,11 +600,12 @@ def _dlpack_interface(capsule: object) -> dict[str, Any]:
     """The capsule is only borrowed: it frees the tensor itself when it is dropped."""
     get_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
     tensor = _DLTensor.from_address(get_pointer(capsule, b"dltensor"))
-    size, kind = tensor.bits // 8, {0: "i", 1: "u", 2: "f", 6: "b"}.get(tensor.code if tensor.lanes == 1 else -1, "V")
+    kinds = {0: "i", 1: "u", 2: "f", 4: "V", 6: "b"}
+    size, kind = tensor.bits // 8, kinds.get(tensor.code if tensor.lanes == 1 else -1, "?")
     return {
         "typestr": f"<{kind}{size}",
-        "shape": tensor.shape[: tensor.ndim],
-        "strides": [stride * size for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None,
+        "shape": tuple(tensor.shape[: tensor.ndim]),
+        "strides": tuple(stride * size for stride in tensor.strides[: tensor.ndim]) if tensor.strides else None,
         "data": ((tensor.data or 0) + tensor.byte_offset, False),
     }
 
