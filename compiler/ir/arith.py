@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from compiler.ir import index
-from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT64, DType
+from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, DType
 from compiler.ir.expr import FALSE, TRUE, Const, Expr, Op, Symbolic, Value
 
 MATHS = frozenset(
@@ -34,6 +34,7 @@ OPERATIONS = {
     "select": "select(condition, a, b) loads only in the arm that it picks, so it guards an access",
     "cast": "to the node's type; floats truncate (NaN is 0 in 8 or 16 bits), integers wrap, anything but 0 is true",
     "size": "size(element, low, high) is an int32 element, clamped, as an index. It is the same throughout a kernel.",
+    "word": "two or four values side by side in an int32, or in a float32 if they are floats; the first is lowest",
     "bitcast": "the same bits as the node's type",
 }
 # Cheaper forms for floats, which give either operand if one is NaN. A schedule uses them only where that cannot show,
@@ -202,6 +203,8 @@ def apply(op: str, *values: Value) -> Expr:
     if dtype is INDEX:
         return _on_indices(op, args)
     _check(op, dtype)
+    if op == "word":
+        return Op(op, args, FLOAT32 if dtype.is_float else INT32)
     if dtype.is_float and op in ("floordiv", "floormod"):
         quotient = apply("floor", args[0] / args[1])
         return quotient if op == "floordiv" else args[0] - quotient * args[1]

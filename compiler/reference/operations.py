@@ -68,4 +68,7 @@ def operate(op: str, operands: list[np.ndarray], source: DType, result: DType) -
         return stored(operands[0], result)
     if op == "bitcast":
         return stored(operands[0].astype(source.numpy).view(result.numpy), result)
+    if op == "word":
+        parts = np.stack(np.broadcast_arrays(*operands), -1).astype(source.numpy, order="C")
+        return parts.view(result.numpy)[..., 0]
     return np.asarray(_FUNCTIONS[op](*operands), result.working.numpy)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from compiler.codegen.llvm import operations
+from compiler.codegen.llvm import dots as instructions
+from compiler.codegen.llvm import nibbles, operations
 from compiler.codegen.llvm.function import Function, Value, constant, element_type
 from compiler.codegen.llvm.indices import FOLDS, Index, lanewise, materialise, weighted_sum
 from compiler.codegen.llvm.memory import Memory
 from compiler.ir import arith, dots
-from compiler.ir.dtype import BOOL, INDEX, INT64
+from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, DType
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Var
 from compiler.ir.index import stride
 from compiler.targets import Target
@@ -24,6 +25,7 @@ class Guard:
 class Evaluator:
     def __init__(self, function: Function, memory: Memory, target: Target) -> None:
         self.f, self.memory, self.target = function, memory, target
+        self._is_x86 = "sse2" in target.features
         self.indices: dict[Var, Index] = {}
         self.values: dict[Var, Value] = {}
         self.unrolled: tuple[Var, ...] = ()  # the enclosing unrolled loops whose every iteration gets this far
@@ -79,6 +81,16 @@ class Evaluator:
                 return self._load(node, guard if _may_stray(node) else None, guard)
             case Op("select", (condition, a, b)):
                 return self._select(node, self.value(condition, guard), a, b, guard)
+            case Op("cast", (Op("cast", (Op("round", (Op("min", (Op("max", (x, Const(low))), Const(high))),)),)),)) if (
+                self._is_x86
+                and x.dtype is FLOAT32
+                and node.args[0].dtype is INT32
+                and (low, high) == node.dtype.limits
+                and node.dtype.is_integer
+            ):
+                return operations.saturated(self.f, self.value(x, guard), node.dtype)
+            case Op("cast", (Op("round", (x,)),)) if self._is_x86 and (x.dtype, node.dtype) == (FLOAT32, INT32):
+                return operations.nearest_integer(self.f, self.value(x, guard))
             case Op("cast", (operand,)):
                 value = self.value(operand, guard)
                 return operations.cast(self.f, self.target, value, operand.dtype, node.dtype)
@@ -86,11 +98,10 @@ class Evaluator:
                 return self.value(arith.clamp(arith.cast(element, INDEX), low, high), None)
             case Op("bitcast", (operand,)):
                 return self.f.convert("bitcast", self.value(operand, guard), element_type(node.dtype))
-            case Op("add", (total, term)) if self.target.byte_dot_lanes and (words := dots.find_bytes(term)):
-                values = [self.value(each, guard) for each in (total, *words)]
-                return operations.add_dot_of_bytes(self.f, self.target, *values)
-            case Op("add") if pairs := dots.find_pairs(node):
-                return operations.dot_of_pairs(self.f, *[self.value(pair, guard) for pair in pairs])
+            case Op("word"):
+                return self.f.convert("bitcast", self._word(node, guard), element_type(node.dtype))
+            case Op("add" | "mul") if product := self._narrow_product(node, guard):
+                return product
             case Op(op, (a, b)) if a.dtype is INDEX:
                 return self._on_indices(node, op, self.index(a, guard), self.index(b, guard))
             case Op("min" | "max" as op, args) if node.dtype.is_float and any(map(_is_number, args)):
@@ -100,6 +111,40 @@ class Evaluator:
                 values = [self.value(arg, guard) for arg in args]
                 return operations.operate(self.f, self.target, op, args[0].dtype, values)
         raise TypeError(f"{type(node).__name__} cannot appear in the loop IR")
+
+    def _word(self, node: Op, guard: Guard | None) -> Value:
+        f, count, first = self.f, len(node.args), dots.neighbours(node)
+        if first is None or (index := self.index(first.index, guard)).scattered:
+            return instructions.word(f, [self.value(part, guard) for part in node.args])
+        condition = guard.condition if guard and self._needs_guard(node) else None
+        lanes = max(index.lanes, condition.lanes if condition else 1)
+        if condition and condition.lanes > 1:
+            condition = f.shuffle(condition, None, [lane // count for lane in range(lanes * count)])
+        offsets = [offset + step for offset in index.offsets * (lanes // index.lanes) for step in range(count)]
+        parts = self.memory.load(first.buffer, Index(index.terms, tuple(offsets)), condition)
+        parts = f.resize(parts, element_type(node.args[0].dtype), first.dtype.is_signed)
+        return instructions.recast(f, parts, "i32", lanes)
+
+    def _narrow_product(self, node: Op, guard: Guard | None) -> Value | None:
+        """With one instruction for several products, or a quicker one for factors of 16 bits."""
+        f, target, (first, term) = self.f, self.target, node.args
+
+        def values(*operands: Expr) -> list[Value]:
+            return [self.value(operand, guard) for operand in operands]
+
+        if node.op == "mul":
+            short = node.dtype is INT32 and all(arith.holds(DType.INT16, factor) for factor in node.args)
+            if not (short and self._is_x86 and max(first.lo, term.lo) >= 0):
+                return None
+            factors = f.align(*values(first, term))  # the upper half of one is 0
+            return instructions.of_pairs(f, target, *factors) if factors[0].lanes >= 4 else None
+        if (found := dots.find_bytes(term)) and instructions.takes_bytes(target, found[2]):
+            return instructions.add_bytes(f, target, found[2], *values(first, *found[:2]))
+        if "avx512bf16" in target.features and (pairs := dots.find_bfloats(term)):
+            return instructions.add_bfloats(f, *values(first, *pairs))
+        if self._is_x86 and (pairs := dots.find_pairs(node)):
+            return instructions.of_pairs(f, target, *values(*pairs))
+        return None
 
     def _on_indices(self, node: Expr, op: str, a: Index, b: Index) -> Value:
         if not a.terms and not b.terms:
@@ -127,6 +172,8 @@ class Evaluator:
 
     def _load(self, node: Load, own: Guard | None, guard: Guard | None) -> Value:
         index = self.index(node.index, guard)
+        if node.dtype.is_nibble:
+            return nibbles.load(self.memory, node.buffer, index, own.condition if own else None)
         if own is None and not (guard and self._needs_guard(node)) and self.memory.transposable(index):
             for var in self.unrolled:
                 (step,) = self.indices[var].offsets

@@ -19,7 +19,7 @@ _NATIVE_TYPES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
 
 def element_type(dtype: DType) -> str:
     """A narrow float travels as its bits, since not every target has instructions for it."""
-    return _NATIVE_TYPES.get(dtype) or f"i{dtype.bits}"
+    return _NATIVE_TYPES.get(dtype) or ("i32" if dtype.is_nibble else f"i{dtype.bits}")
 
 
 def vector_type(element: str, lanes: int) -> str:

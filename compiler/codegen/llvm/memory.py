@@ -1,13 +1,14 @@
 """Loads and stores: broadcast, contiguous, shuffled, transposed, gathered and masked."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count, pairwise
 
 from compiler.codegen.llvm.function import Function, Value, constant, element_type, vector_type
 from compiler.codegen.llvm.indices import Index, materialise
 from compiler.codegen.llvm.operations import logic
 from compiler.ir.buffer import Buffer, Scope
-from compiler.ir.dtype import BOOL
+from compiler.ir.dtype import BOOL, UINT8
 from compiler.ir.loop import MOST_LANES
 from compiler.targets import Target
 
@@ -60,7 +61,7 @@ class Memory:
 
     def address(self, buffer: Buffer, index: Index, offset: int) -> Value:
         """Of the element at the index's run-time terms plus `offset`."""
-        base = self.f.once((buffer.name, index.terms), lambda: self._base(buffer, index))
+        base = self.f.once((buffer.name, buffer.dtype, index.terms), lambda: self._base(buffer, index))
         return self._offset(buffer, base, constant("i64", offset))
 
     def _base(self, buffer: Buffer, index: Index) -> Value:
@@ -209,6 +210,11 @@ class Memory:
 
     def prefetch(self, buffer: Buffer, index: Index, level: int) -> None:
         """Into the cache of that level. It cannot fault, wherever it points."""
+        if buffer.dtype.is_nibble:
+            buffer, index = (
+                replace(buffer, dtype=UINT8),
+                Index(((self.f.binary("ashr", materialise(self.f, index), 1), 1),)),
+            )
         read, locality, data = constant("i32", 0), constant("i32", 4 - level), constant("i32", 1)
         for offset in () if index.scattered else index.offsets[:: _CACHE_LINE // buffer.dtype.bytes]:
             pointer = self.address(buffer, index, offset)

@@ -3,10 +3,10 @@
 import math
 
 from compiler.codegen.llvm import maths
-from compiler.codegen.llvm.function import Function, Value, constant, element_type
+from compiler.codegen.llvm.function import Function, Value, constant, element_type, vector_type
 from compiler.codegen.llvm.narrow_floats import CONVERSIONS
 from compiler.ir.arith import COMPARISONS
-from compiler.ir.dtype import BOOL, FLOAT64, DType
+from compiler.ir.dtype import BOOL, FLOAT64, INT32, DType
 from compiler.targets import Target
 
 # Subtraction never fuses: in `x * s - max(x * s)` the product must round as it did for the maximum.
@@ -132,39 +132,15 @@ def _divide(f: Function, op: str, signed: bool, a: Value, b: Value) -> Value:
     return f.select(traps, f.binary("mul", a, b), result) if quotient and not safe else result
 
 
-def dot_of_pairs(f: Function, a: Value, b: Value) -> Value:
-    """Each int32 as two int16, multiplied and summed, in the form that LLVM turns into one instruction."""
-    a, b = f.align(a, b)
-    count = 2 * a.lanes
-    halves = [f.define("i16", count, f"bitcast {pairs} to <{count} x i16>", pairs) for pairs in (a, b)]
-    products = f.binary("mul", *[f.convert("sext", half, "i32") for half in halves])
-    if a.lanes == 1:
-        return f.binary("add", f.extract(products, 0), f.extract(products, 1))
-    return f.binary("add", *[f.shuffle(products, None, range(first, count, 2)) for first in (0, 1)])
-
-
-def add_dot_of_bytes(f: Function, target: Target, *operands: Value) -> Value:
-    """A total, plus the products of one int32's unsigned bytes with another's signed ones."""
-    values = f.align(*operands)
-    lanes = values[0].lanes
-    width = min(max(1 << (lanes - 1).bit_length(), 4), target.byte_dot_lanes)
-    pieces = []
-    for first in range(0, lanes, width):
-        picks = [min(first + lane, lanes - 1) for lane in range(width)]
-        total, *words = [f.shuffle(v, None, picks) if lanes > 1 else f.spread(v, width) for v in values]
-        parts = [f.define("i8", 4 * width, f"bitcast {word} to <{4 * width} x i8>", word) for word in words]
-        text = f.call_text(total.type, f"llvm.x86.avx512.vpdpbusd.{32 * width}", total, *parts)
-        pieces.append(f.define("i32", width, text, total, *parts))
-    return f.shuffle(f.concatenate(pieces), None, range(lanes)) if lanes > 1 else f.extract(pieces[0], 0)
-
-
 def cast(f: Function, target: Target, value: Value, source: DType, dtype: DType) -> Value:
     if source.is_narrow_float:
         return cast(f, target, CONVERSIONS[source].widen(f, target, value), source.working, dtype)
     if dtype.is_narrow_float:
         single = _round_to_odd(f, value) if source is FLOAT64 else cast(f, target, value, source, dtype.working)
         return CONVERSIONS[dtype].narrow(f, target, single)
-    element = element_type(dtype)
+    if dtype.is_nibble:
+        return nibble(f, cast(f, target, value, source, INT32), dtype)
+    source, element = INT32 if source.is_nibble else source, element_type(dtype)
     if dtype is BOOL:
         return f.binary("fcmp une" if source.is_float else "icmp ne", value, 0)
     if dtype.is_float:
@@ -178,6 +154,32 @@ def cast(f: Function, target: Target, value: Value, source: DType, dtype: DType)
             whole = f.select(f.binary("fcmp olt", value, 0.0), whole, f.convert("fptoui", value, wide))
         value = f.define(wide, whole.lanes, f"freeze {whole}", whole)  # out of range, it would be poison
     return f.resize(value, element, source.is_signed)
+
+
+def nibble(f: Function, word: Value, dtype: DType, shift: Value | None = None) -> Value:
+    """The four bits of an i32 that start at `shift`."""
+    shift = shift or constant("i32", 0)
+    if dtype.is_signed:
+        return f.binary("ashr", f.binary("shl", word, f.binary("sub", 28, shift)), 28)
+    return f.binary("and", f.binary("lshr", word, shift), 15)
+
+
+def nearest_integer(f: Function, value: Value) -> Value:
+    """An x86 rounds a float32 as it converts it. NaN and all that is out of range give the lowest int32."""
+    lanes = value.lanes
+    if lanes < 4 or lanes & lanes - 1:
+        inside = f.binary("fcmp olt", f.intrinsic("fabs", value), 2.0**31)
+        return f.select(inside, f.convert("fptosi", f.intrinsic("rint", value), "i32"), -(2**31))
+    text = f.call_text(vector_type("i32", lanes), f"llvm.lrint.v{lanes}i32.{value.suffix}", value)
+    return f.define("i32", lanes, text, value)
+
+
+def saturated(f: Function, value: Value, dtype: DType) -> Value:
+    """A float32, rounded to the nearest of a narrow integer type, in the form that x86 does as it packs lanes."""
+    low, high = dtype.limits
+    whole = nearest_integer(f, f.select(f.binary("fcmp olt", high, value), high, value))
+    whole = f.intrinsic("smin", f.intrinsic("smax", whole, low), high)
+    return f.resize(whole, element_type(dtype), signed=True)
 
 
 def _round_to_odd(f: Function, double: Value) -> Value:

@@ -21,6 +21,7 @@ from compiler.ir.index import volume
 from compiler.ir.tensor import Tensor, Workload, reduce, topological
 
 _DEEPEST = 32
+_FINEST = 1 << 12  # with factors that are no multiples of its inverse, ties are as rare as errors of rounding
 _LARGEST_TABLE = 1 << 16  # of factors or offsets
 _MOST_SUMMED = 2**31 // 256
 _NOTHING, _ONE = arith.const(0, FLOAT64), arith.const(1, FLOAT64)
@@ -83,15 +84,27 @@ class _Folding:
             return None
         if (same := self._unchanged(form, shift)) is not None or form.is_maximum:
             return same
+        ends = [self._values(end + shift) for end in (form.low, form.high)]
+        is_whole = all((end == limit).all() for end, limit in zip(ends, dtype.limits))
+        if is_whole and not self._may_tie(form, zero):
+            form, zero = replace(form, offset=form.offset + shift), arith.const(0, dtype)
         terms = [arith.cast(term, FLOAT32) * self._table(factor) for term, factor in form.factors.items()]
         value = sum(terms, self._table(form.offset)) if self._values(form.offset).any() else sum(terms[1:], terms[0])
-        ends = [self._values(end) for end in (form.low, form.high)]
-        is_whole = all((end == limit).all() for end, limit in zip(ends, dtype.limits))
-        low, high = dtype.limits if is_whole else (self._table(form.low), self._table(form.high))
+        # Hardware saturates to a type's own limits as it converts.
+        low, high = (
+            dtype.limits
+            if is_whole and not self._values(zero).any()
+            else (self._table(form.low), self._table(form.high))
+        )
         whole = arith.cast(arith.apply("round", arith.clamp(value, low, high)), INT32)
         return arith.cast(
             whole + apart(arith.cast(zero, INT32), self.tensor) if self._values(zero).any() else whole, dtype
         )
+
+    def _may_tie(self, form: _Affine, zero: Expr) -> bool:
+        """Whether halves are common, as between equal scales, and an odd zero point would round them otherwise."""
+        is_round = ((self._values(factor) * _FINEST % 1 == 0).any() for factor in form.factors.values())
+        return bool((self._values(zero) % 2).any()) and all(is_round)
 
     def _unchanged(self, form: _Affine, shift: Expr) -> Expr | None:
         (term, factor), *others = form.factors.items()

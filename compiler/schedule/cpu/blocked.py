@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
-from compiler.ir import arith
+from compiler.ir import arith, dots
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
@@ -32,6 +32,7 @@ class _Side:
     group: tuple[Var, ...]
     width: int
     packed: Buffer | None = None
+    weights: Load | None = None  # the access of the narrow panels that `value` decodes
 
     @property
     def panels(self) -> int:
@@ -56,10 +57,11 @@ def _pack(
     """Packs one block, given as its number and size in panels and in steps. `place(panel, step)` says where to."""
     product, total = tiling.product, tiling.product.sizes[3]
     assert side.packed is not None
+    together = tiling.pack_group
     used = InUse.of(side.group, product.sum.kernel.limit).with_gaps.count
-    groups = pieces(_steps_in_use(tiling) * prod(tiling.digits[0][1:]), PACK_GROUP)
+    groups = pieces(_steps_in_use(tiling) * prod(tiling.digits[0][1:]), together)
     over_panels = loops.block(b, "panel", *panels, pieces(used, side.width))
-    over_groups = loops.block(b, "group", steps[0], ceil_div(steps[1], PACK_GROUP), groups)
+    over_groups = loops.block(b, "group", steps[0], ceil_div(steps[1], together), groups)
     along_panels = any(stride(load.index, axis) == 1 for load in loads(side.value) for axis in side.group[-1:])
     with ExitStack() as stack:
         # The loop that follows the source's memory goes inside.
@@ -68,7 +70,7 @@ def _pack(
         else:
             panel, group = stack.enter_context(over_panels), stack.enter_context(over_groups)
         for first, width in loops.tiles(b, panel, side.width, volume(side.group)):
-            for step, count in loops.tiles(b, group, PACK_GROUP, total):
+            for step, count in loops.tiles(b, group, together, total):
                 lanes = product.lanes if width >= product.lanes or along_panels else min(4, product.lanes)
                 for within, column in Tile(count, width, lanes).cells(b):
                     point = {**product.sum.at(batch=batch), **bind(product.k, step + within)}
@@ -76,13 +78,13 @@ def _pack(
                     for load in loops.far_loads((side.value,), product.k):
                         loops.prefetch(b, load.buffer, substitute(load.index, point))
                     value = substitute(side.value, point)
-                    b.store(side.packed, place(panel, group * PACK_GROUP + within) + column, value)
+                    b.store(side.packed, place(panel, group * together + within) + column, value)
 
 
 def _pack_launch(tiling: ProductTiling, side: _Side, target: Target) -> Launch:
     assert side.packed is not None
     b, (batches, _, _, total) = Builder(), tiling.product.sizes
-    panels, steps = min(side.panels, 16), min(ceil_div(total, PACK_GROUP), 64) * PACK_GROUP
+    panels, steps = min(side.panels, 16), min(ceil_div(total, tiling.pack_group), 64) * tiling.pack_group
     used = tiling.product.in_use("batch")
     grid = [used.count, ceil_div(side.panels, panels), ceil_div(total, steps)]
     with loops.shared_out(b, grid, 4 * target.threads) as (number, across, down):
@@ -120,7 +122,7 @@ class _Unit:
         )
         if tiling.b == "task":
             packed = b.allocate("panels", self.dtype, tiling.block_n * tiling.steps * tiling.width, Scope.SHARED)
-            self.right = _Side(self.right.value, self.right.group, tiling.width, packed)
+            self.right = replace(self.right, packed=packed)
 
     def emit(self) -> None:
         b, tiling = self.b, self.tiling
@@ -198,28 +200,31 @@ class _Unit:
 
     def _prefetch_weights(self, depth: Expr, tiles: tuple[Expr, Expr], digits: list[Expr]) -> None:
         """A model's weights come from main memory. The tiles that use a piece of a panel share out the next piece."""
-        tiling, packed, total = self.tiling, self.right.packed, self.product.sizes[3]
-        if packed is None or not tiling.fetches_weights:
+        tiling, total = self.tiling, self.product.sizes[3]
+        packed = self.right.packed if self.right.weights is None else self.right.weights.buffer
+        if packed is None or not tiling.fetches_weights or (self.product.decodes and self.product.is_shared):
             return
+        each = self.product.grouping.count if self.product.grouping and self.product.decodes else 1
         extents, (turns, turn) = tiling.digits[0], self._turns(tiles)
         iteration, iterations = flatten(digits, extents[: len(digits)]), tiling.steps // prod(extents[len(digits) :])
         share = ceil_div(tiling.steps * tiling.width, iterations * turns)
         step = arith.select(depth < self.k_blocks - 1, (depth + 1) * tiling.steps, as_index(tiling.block_n * total))
-        following = self._panel_place(self.right, depth, tiles[1], step)
+        following = self._panel_place(replace(self.right, packed=packed), depth, tiles[1], step)
         first = following + ((turn - depth) * iterations + iteration) * share
         if self.rows.varies:  # A lone tile streams its own weights at the full rate, and is only slowed by these.
             first = arith.select(as_index(self.rows.count) > tiling.rows, first, 0)
-        for offset in range(0, share, costs.CACHE_LINE // self.dtype.bytes):
-            loops.prefetch(self.b, packed, first + offset)
+        for offset in range(0, share * each, 8 * costs.CACHE_LINE // packed.dtype.bits):
+            loops.prefetch(self.b, packed, first * each + offset)
 
     def _prefetch_rows(self, tiles: tuple[Expr, Expr], digits: list[Expr]) -> None:
         """The tiles along a block share out the rows that the next line of tiles will read."""
         tiling, rows = self.tiling, self.left.value
-        if self.left.packed is None and isinstance(rows, Load) and stride(rows.index, self.product.k[-1]) == 1:
+        rows, step = (rows, 1) if (first := dots.neighbours(rows)) is None else (first, len(rows.args))
+        if self.left.packed is None and isinstance(rows, Load) and stride(rows.index, self.product.k[-1]) == step:
             share = ceil_div(tiling.rows, tiling.block_n)
-            first = (tiles[0] + 1) * tiling.rows + (tiles[1] - self.across * tiling.block_n) * share
+            top = (tiles[0] + 1) * tiling.rows + (tiles[1] - self.across * tiling.block_n) * share
             for row in range(share):
-                point = {**self.product.sum.at(batch=self.batch, m=self._row(first + row)), **tiling.k_point(digits)}
+                point = {**self.product.sum.at(batch=self.batch, m=self._row(top + row)), **tiling.k_point(digits)}
                 loops.prefetch(self.b, rows.buffer, substitute(rows.index, point))
 
     def _prefetch_epilogue(self, tile: Tile, corner: tuple[Expr, Expr]) -> None:
@@ -311,6 +316,12 @@ def lower(kernel: Kernel, target: Target, tiling: ProductTiling) -> Program:
         ("a", tiling.a, _Side(c.a.value, c.m, tiling.rows)),
         ("b", tiling.b, _Side(c.b.value, c.n, tiling.width)),
     ):
+        if name == "b" and product.decodes:
+            narrow = product.decoded(side.width)
+            copies += narrow.packings
+            weights = next(load for load in loads(narrow.value) if load.buffer in narrow.packings[0].outputs)
+            sides.append(_Side(narrow.value, side.group, side.width, weights=weights))
+            continue
         if mode == "staged":
             copy, value = product.staged(name)
             side = _Side(value, side.group, side.width)

@@ -6,15 +6,16 @@ from itertools import product as combinations
 from math import gcd, prod
 
 from compiler.ir import arith
-from compiler.ir.expr import TRUE
+from compiler.ir.expr import TRUE, Op
 from compiler.ir.index import stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Program
-from compiler.ir.rewrite import loads
+from compiler.ir.rewrite import loads, nodes
 from compiler.schedule.cpu import blocked, costs, tile, windows
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.convolution import convolution_of
-from compiler.schedule.cpu.product import Product, ProductTiling, product_of, shared_product, tiling_of
+from compiler.schedule.cpu.decoding import NIBBLES
+from compiler.schedule.cpu.product import SHARED_VECTORS, Product, ProductTiling, product_of, shared_product, tiling_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -22,20 +23,21 @@ from compiler.targets import Target
 _FEW_STEPS = 8
 _ROOMY_ROWS = 512  # Blocks shrink to fit the rows in use, so they may be planned for this many.
 _LAST_RESORT = 4  # makes shared filters go to Winograd's method at every size, unless that is excluded
+_DECODING = 0.25  # cycles for each instruction
 _IN_PLACE = 2.5  # the most cycles that reading one vector in place may cost
 
 
 def _placements(product: Product) -> tuple[list[str], list[str]]:
     """Where each operand may be read from."""
     c, (_, m, n, _) = product.sum, product.sizes
-    if c.a.load is c.a.value:
-        strided = stride(c.a.load.index, product.k[-1]) != 1 and not product.a_slides
+    if (load := product.a_in_place) is not None:
+        strided = stride(load.index, product.k[-1]) != 4 // min(load.dtype.bytes, 4) and not product.a_slides
         packs = m > 1 and (strided or (n >= 512 and not product.in_use("m").varies))
         left = ["direct", "panels"] if packs else ["direct"]
     else:
         left = ["staged", "direct"] if n <= 4 * product.lanes else ["staged"]
     if c.b.constant:
-        return left, ["panels"]
+        return left, ["panels", "task"][: 1 + (product.decodes and m > 16)]
     right = ["task", "panels"] if m > 16 else ["task"]
     if costs.vector_cycles([c.b.value], (), c.n, product.lanes) <= _IN_PLACE and c.b.stored is c.b.load:
         right.append("direct")
@@ -51,13 +53,22 @@ def _products(kernel: Kernel, target: Target) -> Iterator[tuple[bool, Product]]:
         yield shared
         return
     usual, swapped = product_of(kernel, target, False), product_of(kernel, target, True)
+    if usual is not None and swapped is not None and swapped.decodes and _is_quantised(swapped):
+        yield True, swapped  # only `b` is decoded
+        return
     if usual is not None:
         yield False, usual
     if usual is not None and swapped is not None:
         c, (_, m, n, _) = usual.sum, usual.sizes
         narrow = n < m and n < 8 * usual.lanes
+        if usual.decodes and _is_quantised(usual):
+            return
         if narrow or (c.a.constant and not c.b.constant) or windows.find_windows(c.b.value, c.n, c.k)[1]:
             yield True, swapped
+
+
+def _is_quantised(product: Product) -> bool:
+    return any(load.dtype.is_integer for load in loads(product.plain.b.value))
 
 
 def _blockings(product: Product, target: Target, rows: int, vectors: int) -> Iterator[tuple[int, int, int, str]]:
@@ -92,6 +103,11 @@ def _blockings(product: Product, target: Target, rows: int, vectors: int) -> Ite
 def _shapes(product: Product, target: Target) -> list[tuple[int, int]]:
     """The best tiles, and a narrower one if with those several threads would have to fetch the same weights."""
     _, m, n, _ = product.sizes
+    if product.decodes and product.is_shared:
+        best = tile.shapes(target, m, n, product.sum.dtype, 32)
+        fitting = [shape for shape in best if SHARED_VECTORS % shape[1] == 0][:3]
+        usual = tile.shared_shape(target, m, n, product.sum.dtype)
+        return list(dict.fromkeys([*fitting, *[usual] * (SHARED_VECTORS % usual[1] == 0)]))
     if shared_product(product.sum.kernel, target):
         return [tile.shared_shape(target, m, n, product.sum.dtype)]
     ranked = tile.shapes(target, m, n, product.sum.dtype, 8)
@@ -106,6 +122,7 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
         last = product.k[-1].extent
         # LLVM reorders unrolled integer sums, and then runs out of registers.
         unroll = 1 if not product.sum.dtype.is_float else 9 if last <= 9 else 4
+        unroll = NIBBLES if product.weight_bits == 4 and product.decodes else unroll
         placements = list(combinations(*_placements(product), (False, True)[: 1 + (kernel.traffic > target.l2_bytes)]))
         for rows, vectors in _shapes(product, target):
             for block_m, block_n, k_blocks, major in _blockings(product, target, rows, vectors):
@@ -115,6 +132,13 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
                     if not repacks and not (a == "panels" and b == "direct"):
                         order = {"k_blocks": k_blocks, "major": major, "unroll": unroll}
                         yield {**shape, **order, "a": a, "b": b, "prefetch": prefetch}
+
+
+def _decoding_steps(product: Product) -> int:
+    """Instructions for a vector of weights."""
+    if product.grouping:
+        return 1
+    return 4 if product.weight_bits == 4 else sum(isinstance(node, Op) for node in nodes(product.sum.b.value))
 
 
 @lru_cache(maxsize=1024)
@@ -128,6 +152,10 @@ def _reading(product: Product, target: Target, side: str, mode: str) -> tuple[fl
         share = batches * extent / (product.sizes[0] * volume(group))
         cycles = 0.0 if operand.constant else mapping.best(copy, target)[1]
         return cycles * share, 0.0, 0.0, round(copy.outputs[0].bytes * share)
+    if side == "b" and product.decodes:
+        each = _DECODING * _decoding_steps(product)
+        size = full * product.weight_bits * (product.grouping.count if product.grouping else 1) // c.dtype.bits
+        return 0.0, (each + 1) * (mode == "task"), each * (mode != "task"), size
     accesses = loads(operand.value)
     if mode == "direct":
         extra = costs.vector_cycles([operand.value], (), group if side == "b" else (), product.lanes) - 0.5
@@ -196,7 +224,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     batches, m, n, k = product.typical
     a_launch, _, a_extra, a_bytes = _reading(product, target, "a", tiling.a)
     b_launch, b_pack, b_extra, b_bytes = _reading(product, target, "b", tiling.b)
-    if tiling.k_blocks * _FEW_STEPS >= k:
+    if tiling.k_blocks * _FEW_STEPS >= k and not product.decodes:
         b_extra = 0.2 * tiling.prefetch
     if tiling.a == "direct" and rows > 4 and _rows_share_a_set(product):
         a_extra += 0.03
@@ -222,7 +250,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     )
     # Rows of the output that are written in short pieces cost a miss for each piece.
     ends += batches * m * across * (0 if product.transposed or across == 1 else 3 if tiling.prefetch else 6)
-    if b_pack and stride(loads(product.sum.b.value)[0].index, product.sum.n[-1]) == 1:
+    if b_pack and not product.decodes and stride(loads(product.sum.b.value)[0].index, product.sum.n[-1]) == 1:
         b_pack += 20 / (tiling.block_n * vectors) * (b_bytes > target.l2_bytes)  # a miss at the start of each short run
     packing = b_pack * batches * down * k * ceil_div(n, product.lanes)
     units = batches * down * across

@@ -138,6 +138,8 @@ def convolution_of(kernel: Kernel, target: Target) -> Convolution | None:
     found = recognise(kernel)
     if found is None or found.batch or found.dtype is not FLOAT32 or 0 in found.sizes:
         return None
+    if any(load.dtype.is_integer and load.buffer.constant for load in loads(found.a.value, found.b.value)):
+        return None  # its transformed filters would be many times the size of quantised ones
     for c in map(_unmerged, (found, found.swapped())):
         image, sliding = windows.find_windows(c.a.value, c.m, c.k)
         if [(w.tap.extent, w.stride, w.dilation) for w in sliding] == [(TAPS, 1, 1)] * 2 and not c.a.constant:

@@ -1,14 +1,16 @@
 """A rough model of a CPU core, which the families' estimates share. Work is counted in cycles of one thread."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from math import lcm, prod
 
+from compiler.ir import dots
 from compiler.ir.arith import MATHS
 from compiler.ir.dtype import BOOL, FLOAT32, INDEX, DType
 from compiler.ir.expr import Expr, Load, Op, Var
 from compiler.ir.index import bind, parts, stride, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import loads, nodes, substitute
+from compiler.ir.rewrite import loads, nodes, substitute, transform
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
@@ -66,6 +68,13 @@ def period(axes: Sequence[Var], lanes: int) -> int:
     return lcm(volume(axes[1:]), lanes)
 
 
+def _whole_word(node: Expr) -> Expr:
+    """Neighbours that make a word are one access."""
+    if (first := dots.neighbours(node)) is None:
+        return node
+    return replace(first.buffer, dtype=node.dtype)[first.index // len(node.args)]
+
+
 def vector_cycles(
     values: Sequence[Expr], stores: Sequence[Expr], axes: Sequence[Var], lanes: int, span: int = 0
 ) -> float:
@@ -76,9 +85,9 @@ def vector_cycles(
     lane = Var("lane", span or lanes)
     point = bind(axes, Var("piece", max(volume(axes) // lane.extent, 2)) * lane.extent + lane)
     total = 0.0
-    for node in nodes(*values):
+    for node in nodes(*[transform(value, _whole_word) for value in values]):
         if isinstance(node, Load):
-            total += access_cycles(substitute(node.index, point), lane, lanes)
+            total += access_cycles(substitute(node.index, point), lane, lanes) + 3 * node.dtype.is_nibble
         elif not node.vars.isdisjoint(axes):
             total += operation_cycles(node, lanes)
         elif node.dtype not in (INDEX, BOOL):

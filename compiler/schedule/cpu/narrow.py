@@ -1,15 +1,15 @@
-"""Products of narrow integers, several steps at a time.
+"""Products of narrow values, several steps at a time.
 
-x86 multiplies and adds pairs of int16 in one instruction and, with VNNI, four unsigned bytes by four signed ones.
+x86 multiplies and adds pairs of int16 in one instruction, which cannot saturate as that for pairs of bytes can. VNNI
+and Arm's dot products take four bytes, and AVX-512 BF16 two bfloat16.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import reduce
-from operator import or_
+from dataclasses import dataclass, replace
+from functools import partial
 
 from compiler.ir import arith, dots
-from compiler.ir.dtype import INT32, DType
+from compiler.ir.dtype import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from compiler.ir.expr import TRUE, Expr, Op, Var
 from compiler.ir.rewrite import substitute
 from compiler.schedule.contraction import Contraction, Operand
@@ -19,38 +19,54 @@ from compiler.targets import Target
 Multiply = Callable[[Expr, Expr], Expr]
 
 
-def _fits_int16(value: Expr) -> bool:
-    """As a byte does even after its zero point is subtracted."""
-    match value:
-        case Op("add" | "sub", terms):
-            return sum(max(-term.lo, term.hi) for term in terms) < 2**15
-    return arith.holds(DType.INT16, value)
+@dataclass(frozen=True)
+class Grouping:
+    """The steps along `axis` that fill a word of each operand are one step along `words`."""
+
+    axis: Var
+    types: tuple[DType, DType]
+    multiply: Multiply
+
+    @property
+    def count(self) -> int:
+        return 32 // self.types[0].bits
+
+    @property
+    def words(self) -> Var:
+        return Var("word", ceil_div(self.axis.extent, self.count))
+
+    def word(self, value: Expr, dtype: DType, is_padded: bool = False) -> Expr:
+        """An operand that `is_padded` may be read up to the end of its last word."""
+        if isinstance(value, Op) and value.op == "cast" and arith.holds(value.dtype, value.args[0]):
+            return self.word(value.args[0], dtype, is_padded)
+        if isinstance(value, Op) and value.op == "select" and self.axis not in value.args[0].vars:
+            return arith.select(value.args[0], *[self.word(arm, dtype, is_padded) for arm in value.args[1:]])
+        steps = [self.words * self.count + number for number in range(self.count)]
+        parts = [arith.cast(substitute(value, {self.axis: step}), dtype) for step in steps]
+        inside = [TRUE if is_padded else step < self.axis.extent for step in steps]
+        return arith.apply("word", *[arith.select(test, part, 0) for test, part in zip(inside, parts)])
+
+    def applied(self, c: Contraction) -> Contraction:
+        a, b = (self.word(one.value, dtype) for one, dtype in zip((c.a, c.b), self.types))
+        k = tuple(self.words if axis is self.axis else axis for axis in c.k)
+        return replace(c, k=k, a=Operand(a, a, TRUE), b=Operand(b, b, TRUE))
 
 
-def grouped(c: Contraction, axis: Var, target: Target) -> tuple[Contraction, Multiply]:
-    """The same sum with fewer steps along `axis` if its operands are narrow enough, and how to multiply them."""
-    if c.dtype is not INT32 or axis.extent < 4 or "sse2" not in target.features:
-        return c, arith.mul
+def grouping(c: Contraction, axis: Var, target: Target) -> Grouping | None:
+    """None unless the operands are narrow enough for one of the target's instructions."""
     a, b = c.a.value, c.b.value
-    if target.byte_dot_lanes and axis.extent >= 8:
-        if arith.holds(DType.UINT8, a) and arith.holds(DType.INT8, b):
-            return _packed(c, axis, 4), dots.of_bytes
-        if arith.holds(DType.INT8, a) and arith.holds(DType.UINT8, b):
-            return _packed(c, axis, 4), lambda left, right: dots.of_bytes(right, left)
-    return (_packed(c, axis, 2), dots.of_pairs) if _fits_int16(a) and _fits_int16(b) else (c, arith.mul)
+    if c.dtype is FLOAT32 and "avx512bf16" in target.features and c.a.stored.dtype is c.b.stored.dtype is BFLOAT16:
+        return None if c.a.decoded or c.b.decoded else Grouping(axis, (BFLOAT16, BFLOAT16), dots.of_bfloats)
+    if c.dtype is not INT32:
+        return None
+    for types in _byte_types(target) if axis.extent > 2 else ():
+        if arith.holds(types[0], a) and arith.holds(types[1], b):
+            return Grouping(axis, types, partial(dots.of_bytes, types=types))
+    if "sse2" in target.features and arith.holds(DType.INT16, a) and arith.holds(DType.INT16, b):
+        return Grouping(axis, (DType.INT16, DType.INT16), dots.of_pairs)
+    return None
 
 
-def _packed(c: Contraction, axis: Var, count: int) -> Contraction:
-    group, bits = Var("word", ceil_div(axis.extent, count)), 32 // count
-
-    def part(operand: Operand, number: int) -> Expr:
-        step = group * count + number
-        value = arith.select(step < axis.extent, substitute(operand.value, {axis: step}), 0)
-        value = value & (1 << bits) - 1 if number < count - 1 else value
-        return arith.apply("shl", value, bits * number) if number else value
-
-    def pack(operand: Operand) -> Operand:
-        value = reduce(or_, [part(operand, number) for number in range(count)])
-        return Operand(value, value, TRUE)
-
-    return replace(c, k=tuple(group if each is axis else each for each in c.k), a=pack(c.a), b=pack(c.b))
+def _byte_types(target: Target) -> list[tuple[DType, DType]]:
+    mixed = bool(target.byte_dot_lanes) or "i8mm" in target.features
+    return [(UINT8, INT8), (INT8, UINT8)] * mixed + [(INT8, INT8), (UINT8, UINT8)] * ("dotprod" in target.features)

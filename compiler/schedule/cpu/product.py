@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 
-from compiler.ir import arith, rewrite
-from compiler.ir.expr import Expr, Var
+from compiler.ir import arith, dots, rewrite
+from compiler.ir.expr import TRUE, Expr, Load, Var
 from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.schedule.contraction import Contraction, recognise
-from compiler.schedule.cpu import costs, narrow, windows
+from compiler.schedule.cpu import costs, decoding, narrow, windows
 from compiler.schedule.cpu.tile import unroll_factor
 from compiler.schedule.family import Knobs
 from compiler.schedule.in_use import InUse
@@ -18,6 +18,7 @@ from compiler.targets import Target
 
 PACK_GROUP = 4  # steps that are packed together, which is what one transposition yields
 _LEAST_SHARED = 1 << 10  # elements. Smaller weights may be stored in several forms.
+SHARED_VECTORS = 4  # of a panel that is decoded. With one row, fewer sums would wait for each other.
 _LINE_STEPS = costs.CACHE_LINE // 4
 
 
@@ -27,7 +28,12 @@ class Product:
 
     sum: Contraction
     lanes: int
-    multiply: narrow.Multiply
+    plain: Contraction  # `sum`, before its steps were grouped into words
+    grouping: narrow.Grouping | None
+
+    @property
+    def multiply(self) -> narrow.Multiply:
+        return self.grouping.multiply if self.grouping else arith.mul
 
     @property
     def k(self) -> tuple[Var, ...]:
@@ -48,6 +54,26 @@ class Product:
     @cached_property
     def constant_weights(self) -> bool:
         return self.sum.b.constant
+
+    @cached_property
+    def a_in_place(self) -> Load | None:
+        """The access of `a`, if a step reads it as it lies: an element, or the first of a word's."""
+        a = self.sum.a
+        if self.grouping is None:
+            return a.load if a.load is a.value else None
+        first = dots.neighbours(a.value)
+        return first if first is a.value.args[0] else None
+
+    @cached_property
+    def decodes(self) -> bool:
+        """Whether `b` is constant, and stays narrower than what is multiplied."""
+        b, bits = self.plain.b, self.grouping.types[1].bits if self.grouping else self.sum.dtype.bits
+        return b.constant and self.weight_bits < bits and decoding.is_packable(self.plain)
+
+    @cached_property
+    def weight_bits(self) -> int:
+        """Of an element of the largest buffer behind `b`."""
+        return max(rewrite.loads(self.plain.b.value), key=lambda load: load.buffer.size).dtype.bits
 
     @cached_property
     def a_slides(self) -> bool:
@@ -81,6 +107,21 @@ class Product:
             return windows.stage("staged_a", c.kernel, c.a.value, c.m, c.k, None)
         return windows.stage("staged_b", c.kernel, c.b.value, c.n, c.k, c.n[-1])
 
+    def decoded(self, width: int) -> decoding.Panels:
+        """`b` in panels of its own type. Shared weights have one width, whatever the tile."""
+        width = SHARED_VECTORS * self.lanes if self.is_shared else width
+        if (grouping := self.grouping) is None:
+            return decoding.panels(self.plain, width, self.k[-1], decoding.NIBBLES if self.weight_bits == 4 else 1)
+        found = decoding.panels(self.plain, width, grouping.axis, grouping.count)
+        is_padded = self.plain.b.load is not None and self.plain.b.mask is TRUE
+        return replace(found, value=grouping.word(found.value, grouping.types[1], is_padded))
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether `b` is weights that other sizes use too."""
+        weights = [load.buffer for load in rewrite.loads(self.plain.b.value)]
+        return self.constant_weights and any(one.shared and one.size >= _LEAST_SHARED for one in weights)
+
     def panels(self, side: str, width: int) -> Kernel:
         """Packs an operand as [batch][panel][k][width]."""
         c = self.sum
@@ -101,8 +142,10 @@ def product_of(kernel: Kernel, target: Target, swap: bool) -> Product | None:
     c = replace(c, k=tuple(windows.memory_order(leading.value, c.k)))
     taps = [window.tap for window in windows.find_windows(leading.value, c.m + c.n, c.k)[1]]
     axis = max(reversed(c.k), key=lambda axis: axis not in taps)
-    c, multiply = narrow.grouped(c, axis, target)
-    return Product(c, costs.lanes_of(target, [c.dtype]), multiply) if c.n else None
+    grouping = narrow.grouping(c, axis, target)
+    return (
+        Product(grouping.applied(c) if grouping else c, costs.lanes_of(target, [c.dtype]), c, grouping) if c.n else None
+    )
 
 
 @lru_cache(maxsize=512)
@@ -115,8 +158,7 @@ def shared_product(kernel: Kernel, target: Target) -> tuple[bool, Product] | Non
         return None
     for swap in (False, True):
         if (product := product_of(kernel, target, swap)) and product.constant_weights:
-            weights = [load.buffer for load in rewrite.loads(product.sum.b.value)]
-            return (swap, product) if any(one.shared and one.size >= _LEAST_SHARED for one in weights) else None
+            return (swap, product) if product.is_shared else None
     return None
 
 
@@ -161,7 +203,11 @@ class ProductTiling:
         """Whether the next block of constant weights is prefetched. Many rows make up for the wait on their own."""
         batches, _, n, k = self.product.sizes
         several = batches > 1 or self.k_blocks > 1 or self.block_n < self.tiles[1]
-        large = self.b == "panels" and self.product.constant_weights and batches * n * k >= 1 << 15
+        large = (
+            (self.b == "panels" or self.product.decodes)
+            and self.product.constant_weights
+            and batches * n * k >= 1 << 15
+        )
         return several and large and self.block_m > 1 and as_index(self.rows_in_use.count).lo <= 64 * self.rows
 
     @property
@@ -176,7 +222,7 @@ class ProductTiling:
         """The extents of the loops over `k`, and how many of the innermost are unrolled. The first is blocked."""
         *outer, last = [axis.extent for axis in self.product.k]
         if last > self.unroll or not outer:
-            factor = unroll_factor(last, min(self.unroll, 4))
+            factor = unroll_factor(last, self.unroll if self.unroll == decoding.NIBBLES else min(self.unroll, 4))
             if self.by_lines:
                 return (*outer, last // _LINE_STEPS, _LINE_STEPS // factor, factor), 1
             return (*outer, last // factor, factor), 1
@@ -188,9 +234,13 @@ class ProductTiling:
         """Iterations of the first loop over `k` in one block."""
         first, *inner = self.digits[0]
         depth = ceil_div(first, self.k_blocks)
-        while self.b == "task" and depth < first and depth * prod(inner) % PACK_GROUP:
+        while self.b == "task" and depth < first and depth * prod(inner) % self.pack_group:
             depth += 1
         return depth
+
+    @property
+    def pack_group(self) -> int:
+        return decoding.NIBBLES if self.product.weight_bits == 4 else PACK_GROUP
 
     @property
     def steps(self) -> int:

@@ -1,0 +1,127 @@
+"""Narrow types on CPUs: integer products are exact, and weights stay as small as they came."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from compiler import codegen, graph, link, reference, runtime, schedule, verify
+from compiler.ir.dtype import BFLOAT16, FLOAT32, INT8, INT32, UINT8
+from compiler.ir.tensor import Workload, constant
+from compiler.link.plan import used_buffers
+from compiler.ops import linalg
+from compiler.targets.cpus import CPUS, X86, cpu_target
+from compiler.targets.profiles import parse_target
+from tests.graph.quantised import DECODED, INTEGER, Network, assert_same, case
+from tests.link import models
+from tests.link.test_other_machines import ARM, ARM_CC, arm_tools  # noqa: F401
+from tests.schedule.test_cpu import conv, covering, given, kernel_of
+
+
+@pytest.fixture(scope="module")
+def host():
+    """Without AMX, whose family has its own tests."""
+    target = runtime.find_device("cpu").target
+    return replace(target, threads=2, features=tuple(name for name in target.features if "amx" not in name))
+
+
+def check_schedules(kernel, inputs, target, most=3):
+    (want,) = reference.run_kernel(kernel, inputs)
+    schedules = [one.schedule for one in schedule.candidates(kernel, target)]
+    for pick in dict.fromkeys([schedules[0], *covering(schedules, most)]):
+        program = schedule.lower(kernel, pick, target)
+        assert all(check.status not in ("failed", "undecided") for check in verify.verify(program, target).checks), pick
+        (got,) = runtime.run_program(program, target, inputs)
+        if want.dtype.itemsize == 1:
+            steps = abs(got.astype(int) - want)
+            assert steps.max() <= 1 and steps.mean() < 0.005, pick
+        else:
+            assert_same(got, want)
+    return want
+
+
+@pytest.mark.parametrize("name", INTEGER | DECODED)
+def test_every_kernel_is_proved_and_right(name, host):
+    workload, inputs, answer = case(name)
+    built = graph.build(workload, host)
+    arrays = {**built.constants, **{port.buffer: x for port, x in zip(built.inputs, inputs)}}
+    for call in built.calls:
+        operands = [arrays[buffer] for buffer in call.inputs]
+        arrays[call.outputs[0]] = check_schedules(call.kernel, operands, host, 2 * (call is built.calls[-1]))
+    assert_same(arrays[built.outputs[0].buffer], answer)
+
+
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_the_largest_bytes_do_not_saturate(weight, host):
+    y = linalg.matmul(given(7, 64, dtype=UINT8), constant(np.full((64, 32), weight, np.int8), "w"), dtype=INT32)
+    inputs = [np.full(7 * 64, 255, np.uint8), np.full(64 * 32, weight, np.int8)]
+    assert (check_schedules(kernel_of(y, host), inputs, host, 1) == 64 * 255 * weight).all()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: linalg.matmul(given(13, 71, dtype=BFLOAT16), given(71, 37, dtype=BFLOAT16), dtype=FLOAT32),
+        lambda: conv(
+            given(1, 9, 8, 6, dtype=BFLOAT16),
+            constant(np.zeros((3, 3, 6, 20), BFLOAT16.numpy), "w"),
+            channels_last=True,
+            dtype=FLOAT32,
+        ),
+    ],
+)
+def test_bfloat16_products_are_right(build, host):
+    kernel, rng = kernel_of(build(), host), np.random.default_rng(0)
+    check_schedules(kernel, [rng.standard_normal(b.size).astype(b.dtype.numpy) for b in kernel.inputs], host)
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "cascadelake"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda net: net.conv(net.image(64), 64),
+        lambda net: net.conv(net.input(1, 64, 14, 14), 64),
+        lambda net: linalg.matmul(net.input(40, 200), net.weights(128, 200, axis=1, block=32), transpose_b=True),
+    ],
+)
+def test_no_schedule_widens_quantised_weights(build, cpu):
+    target, net = cpu_target(cpu, X86, cpu, CPUS[X86][cpu]), Network()
+    y = build(net)
+    kernel = graph.build(Workload("test", tuple(net.given), (y,), ("y",)), target).calls[-1].kernel
+    for pick in covering([one.schedule for one in schedule.candidates(kernel, target)]):
+        read = used_buffers(schedule.lower(kernel, pick, target))
+        assert sum(b.bytes for b in read if b.constant) <= 1.3 * sum(b.bytes for b in kernel.inputs if b.constant), pick
+
+
+@pytest.mark.parametrize(
+    ("cpu", "types", "product"),
+    [
+        ("cooperlake", (BFLOAT16, BFLOAT16), "vdpbf16ps.*zmm"),
+        ("neoverse-n1", (INT8, INT8), r"\bsdot"),
+        ("neoverse-n1", (UINT8, UINT8), "udot"),
+        ("neoverse-v1", (INT8, UINT8), "usdot"),
+    ],
+)
+def test_a_cpu_uses_its_dot_product(cpu, types, product):
+    target, total = parse_target(f"llvm -mcpu={cpu}")[0], FLOAT32 if types[0].is_float else INT32
+    kernel = kernel_of(
+        linalg.matmul(given(61, 256, dtype=types[0]), given(256, 97, dtype=types[1]), dtype=total), target
+    )
+    source = codegen.emit(schedule.lower(kernel, schedule.default(kernel, target), target), target)
+    assert re.search(product, link.assemble(source, target, listing=True).assembly)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "name"),
+    [
+        ("neoverse-n1", "residual"),
+        ("neoverse-n1", "depthwise"),
+        ("cortex-a53", "padded"),
+        ("cortex-a53", "4 bits, by rows"),
+    ],
+)
+def test_arms_kernels_are_right(arm_tools, tmp_path, cpu, name):  # noqa: F811
+    workload, inputs, answer = case(name)
+    models.build(tmp_path, parse_target(f"llvm -mcpu={cpu}")[0], workload)
+    assert_same(models.run_example([*ARM, models.compile_example(tmp_path, ARM_CC)], tmp_path, inputs), answer)
