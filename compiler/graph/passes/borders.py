@@ -29,6 +29,7 @@ def by_border(mask: Expr, weight: Expr, product: Tensor, most: int) -> Read | No
     total = reduce("sum", substitute(arith.select(mask, weight, 0), examples), product.body.axes)
     if volume(total.vars) > most:
         return None
+    axes.sort(key=lambda axis: axis not in places)  # so that a pixel's channels lie together
     outline = Tensor(product.name, tuple(axis.extent for axis in axes), total.dtype, tuple(axes), origin=product.origin)
     table = apart(total, outline)
     return Read(table.tensor, tuple(substitute(index, places) for index in table.args), table.origin)
