@@ -1,11 +1,16 @@
-"""Greedy generation with SmolLM2-135M-Instruct and its cache: the tokens, the prompt's time and tokens a second.
+"""Greedy generation with a decoder and its cache: the tokens, the prompt's time and tokens a second.
 
     python benchmarks/generation.py all smollm2 --trials 0
     python benchmarks/generation.py all smollm2-random-fp16 --target cuda --torch --minutes 2
+    python benchmarks/generation.py all smollm2-q4 --trials 0
+    python benchmarks/generation.py all llama-1b-fp16-q4 --against llama-1b-fp16 --target cuda --prompts 5 --minutes 2
 
-decoders.py makes the model if --models lacks it. On a CPU the peer is ONNX Runtime, and the tokens must be its own. On
-a GPU, --torch adds the peer, torch.compile with a static cache, and no loop waits for a token. In float16 two close
-logits may swap, so there each token must be ONNX Runtime's best, or within MARGIN of it, after the same earlier tokens.
+A model that --models lacks is made. On a CPU the peer is ONNX Runtime, and the tokens must be its own. On a GPU,
+--torch adds the peer, torch.compile with a static cache, and no loop waits for a token. In narrow types two close
+logits may swap, so there each token must be within MARGIN of ONNX Runtime's best, after the same earlier tokens.
+
+With 4-bit weights on a CPU, ONNX Runtime also runs at accuracy_level 4, which rounds activations to int8. Every
+contender is then fed one text, and its logits are compared with those of the same weights multiplied out to floats.
 """
 
 import argparse
@@ -13,24 +18,33 @@ import json
 import statistics
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import decoders
 import harness
+import models
+import nbits
 import numpy as np
+import quantized
 
 OURS, ORT, TORCH = "Tuneyard", "ONNX Runtime", "torch.compile"
+ORT_INT8 = f"{ORT}, accuracy_level 4"
 PROMPTS, TOKENS, CAPACITY = (5, 700), 64, 1024
 OPENING = (6403, 1980, 253, 655, 28)  # "Once upon a time,"
 MARGIN = 0.02  # of the logits' largest magnitude
-FLAGS = (
-    *("--dim", f"{decoders.BATCH}=1", "--dim", f"{decoders.NEW}=1..{CAPACITY}"),
-    *("--dim", f"{decoders.PAST}=0..{CAPACITY}", "--state", "past_key_values.*=present.*"),
-)
 # A contender fills `tokens[prompt:]`, and pauses twice: when the first new token is there, and the last.
 Contender = Callable[[np.ndarray, int], Iterator[None]]
+
+
+def flags(longest_prompt: int) -> list[str]:
+    most = 1 << (longest_prompt - 1).bit_length()
+    sizes = (f"{decoders.BATCH}=1", f"{decoders.NEW}=1..{most}", f"{decoders.PAST}=0..{CAPACITY}")
+    return [*(word for size in sizes for word in ("--dim", size)), "--state", "past_key_values.*=present.*"]
 
 
 def prompt_of(length: int) -> np.ndarray:
@@ -45,31 +59,47 @@ def steps(tokens: Any, prompt: int, ones: Any, positions: Any) -> Iterator[tuple
         yield end, {"input_ids": ids, "attention_mask": ones[None, :end], "position_ids": places}
 
 
-def on_host(reset: Callable[[], None], run: Callable[[dict[str, Any]], np.ndarray]) -> Contender:
-    def generate(tokens: np.ndarray, prompt: int) -> Iterator[None]:
-        reset()
+class OnHost(ABC):
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    @abstractmethod
+    def run(self, inputs: dict[str, Any]) -> np.ndarray: ...
+
+    def predictions(self, tokens: np.ndarray, prompt: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The place of each new token, and its logits given what `tokens` holds by then."""
+        self.reset()
         for place, inputs in steps(tokens, prompt, np.ones_like(tokens), np.arange(len(tokens))):
-            tokens[place] = run(inputs)[0, -1].argmax()
+            yield place, self.run(inputs)[0, -1]
+
+    def __call__(self, tokens: np.ndarray, prompt: int) -> Iterator[None]:
+        for place, logits in self.predictions(tokens, prompt):
+            tokens[place] = logits.argmax()
             if place in (prompt, len(tokens) - 1):
                 yield
 
-    return generate
+
+class OursOnHost(OnHost):
+    def __init__(self, folder: Path) -> None:
+        self.model = harness.load(folder)
+
+    def reset(self) -> None:
+        self.model.reset()
+
+    def run(self, inputs: dict[str, Any]) -> np.ndarray:
+        return self.model.run(inputs)["logits"]
 
 
-def ours_on_host(folder: Path) -> Contender:
-    model = harness.load(folder)
-    return on_host(model.reset, lambda inputs: model.run(inputs)["logits"])
-
-
-class OnnxRuntime:
+class OnnxRuntime(OnHost):
     """With every optimisation and spinning threads. The cache stays in its own values from one run to the next."""
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, model: Path | bytes, threads: int) -> None:
         import onnxruntime
 
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.log_severity_level = threads, 3
-        self.session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+        settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")  # as the file is written
+        self.session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
         self.value = onnxruntime.OrtValue.ortvalue_from_numpy
         self.past = [port for port in self.session.get_inputs() if port.name.startswith("past_")]
         self.outputs = [port.name for port in self.session.get_outputs()]
@@ -85,11 +115,15 @@ class OnnxRuntime:
         self.cache = dict(zip(self.cache, present))
         return self.logits.numpy()
 
-    def shortfall(self, tokens: np.ndarray, prompt: int) -> float:
-        """How far below the best logit a new token's is at most, given the tokens before it."""
+    def at_once(self, tokens: np.ndarray, prompt: int) -> np.ndarray:
+        """The logits of every new token, given the tokens before it."""
         self.reset()
         _, inputs = next(steps(tokens, len(tokens) - 1, np.ones_like(tokens), np.arange(len(tokens))))
-        logits = self.run(inputs)[0, prompt - 1 :].astype(np.float32)
+        return self.run(inputs)[0, prompt - 1 :].astype(np.float32)
+
+    def shortfall(self, tokens: np.ndarray, prompt: int) -> float:
+        """How far below the best logit a new token's is at most."""
+        logits = self.at_once(tokens, prompt)
         chosen = logits[np.arange(len(logits)), tokens[prompt:]]
         return float(((logits.max(1) - chosen) / abs(logits).max(1)).max())
 
@@ -135,10 +169,10 @@ def ours_on_device(folder: Path) -> Contender:
     return on_device(stream, fill)
 
 
-def compiled_torch(name: decoders.Name) -> Contender:
+def compiled_torch(name: decoders.Name, longest_prompt: int) -> Contender:
     """The prompt runs eagerly. Each further token is one CUDA graph, with its mask, argmax and next position."""
     torch = harness.strict_torch()
-    model, room = decoders.llama(name, "sdpa").cuda(), -(-(max(PROMPTS) + TOKENS) // 64) * 64
+    model, room = decoders.llama(name, "sdpa").cuda(), -(-(longest_prompt + TOKENS) // 64) * 64
     config, places = model.config, torch.arange(room, device="cuda")
     shape = (1, config.num_key_value_heads, room, config.hidden_size // config.num_attention_heads)
     cache = [torch.zeros(shape, dtype=model.dtype, device="cuda") for _ in range(2 * config.num_hidden_layers)]
@@ -183,51 +217,104 @@ def timed(contender: Contender, prompt: np.ndarray) -> tuple[np.ndarray, float, 
     return tokens, (first - began) * 1e3, (TOKENS - 1) / (last - first)
 
 
-def compare(path: Path, folder: Path, args: argparse.Namespace) -> list[dict[str, Any]]:
-    name, judge = decoders.Name.of(args.model), OnnxRuntime(path, args.threads)
-    if args.target == "cpu":
-        contenders = {OURS: ours_on_host(folder), ORT: on_host(judge.reset, judge.run)}
-    else:
-        contenders = {OURS: ours_on_device(folder)} | ({TORCH: compiled_torch(name)} if args.torch else {})
-    rows = []
-    for length in PROMPTS:
+def folder_of(model: str, args: argparse.Namespace) -> Path:
+    return args.work.resolve() / f"generation-{args.target}" / model
+
+
+def tune(model: str, args: argparse.Namespace) -> str:
+    path, folder = (args.models / f"{model}.onnx").resolve(), folder_of(model, args)
+    line = harness.tuning_line(model, harness.tuned(path, folder, flags(max(args.prompts)), args))
+    return f"{line}; weights.bin is {harness.weights_share(folder, path):.2f}x the file"
+
+
+def entrants(args: argparse.Namespace) -> tuple[dict[str, Contender], dict[str, OnnxRuntime]]:
+    """Each contender, and the judge of its tokens."""
+    path, (base, recipe) = args.models / f"{args.model}.onnx", quantized.split(args.model)
+    on_cpu = args.target == "cpu"
+    ours, judge = OursOnHost if on_cpu else ours_on_device, OnnxRuntime(path, args.threads)
+    contenders: dict[str, Contender] = {OURS: ours(folder_of(args.model, args))}
+    if on_cpu:
+        contenders[ORT] = judge
+        if recipe and (rounding := nbits.at_accuracy_level(path, 4)):
+            contenders[ORT_INT8] = OnnxRuntime(rounding, args.threads)
+            judge = OnnxRuntime(nbits.multiplied_out(path), args.threads)
+    elif args.torch:
+        contenders[TORCH] = compiled_torch(decoders.Name.of(base), max(args.prompts))
+    judges = dict.fromkeys(contenders, judge)
+    if args.against:
+        label = f"{OURS}, {args.against}"
+        contenders[label] = ours(folder_of(args.against, args))
+        judges[label] = OnnxRuntime(args.models / f"{args.against}.onnx", args.threads)
+    return contenders, judges
+
+
+def accuracy(contender: OnHost, judge: OnnxRuntime, tokens: np.ndarray, prompt: int) -> dict[str, float]:
+    """Of logits that come a token at a time, as they do when timed."""
+    exact = judge.at_once(tokens, prompt)
+    got = np.stack([logits.astype(np.float32) for _, logits in contender.predictions(tokens, prompt)])
+    return {"error": harness.relative_error(got, exact), "same_best": float(np.mean(got.argmax(1) == exact.argmax(1)))}
+
+
+def compare(args: argparse.Namespace) -> list[dict[str, Any]]:
+    (contenders, judges), (base, recipe) = entrants(args), quantized.split(args.model)
+    narrow, rows = bool(recipe or args.against) or decoders.Name.of(base).half, []
+    for length in args.prompts:
         prompt = prompt_of(length)
         tokens = {label: timed(contender, prompt)[0] for label, contender in contenders.items()}
-        expected = tokens.get(ORT) if not name.half else None
+        expected = None if narrow else tokens.get(ORT)
         for label, own in tokens.items():
             if expected is not None and not np.array_equal(own, expected):
                 raise RuntimeError(f"{label} gives {own[length:]}, and {ORT} {expected[length:]}")
-            if expected is None and not (gap := judge.shortfall(own, length)) <= MARGIN * name.half + 1e-5:
+            judged = expected is None and label != ORT_INT8
+            if judged and not (gap := judges[label].shortfall(own, length)) <= MARGIN * narrow + 1e-5:
                 raise RuntimeError(f"{label} chose a token whose logit is {gap:.3g} below the best of {ORT}")
         print(f"prompt of {length}: the tokens agree with {ORT}: {tokens[OURS][length:].tolist()}", flush=True)
-        turns = [{label: timed(each, prompt)[1:] for label, each in contenders.items()} for _ in range(args.rounds)]
-        for label in contenders if turns else ():
+        with nullcontext() if args.target == "cpu" else harness.device_lock():
+            turns = [{label: timed(one, prompt)[1:] for label, one in contenders.items()} for _ in range(args.rounds)]
+        for label, contender in contenders.items() if turns else ():
             first, rate = (statistics.median(column) for column in zip(*[turn[label] for turn in turns]))
             rows.append({"prompt": length, "contender": label, "prompt_ms": first, "tokens_a_second": rate})
+            if recipe and isinstance(contender, OnHost):
+                rows[-1] |= accuracy(contender, judges[label], tokens[OURS], length)
     return rows
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    ours = {row["prompt"]: row["tokens_a_second"] for row in rows if row["contender"] == OURS}
+    lines = [["Prompt", "Contender", "Prompt, ms", "Tokens a second", f"{OURS}'s speed"]]
+    lines[0] += ["Logits' error", "Same best token"] if "error" in rows[0] else []
+    for prompt, label, first, rate, *errors in (row.values() for row in rows):
+        lines.append([str(prompt), label, f"{first:.4g}", f"{rate:.4g}", f"{ours[prompt] / rate:.2f}x"])
+        lines[-1] += [f"{errors[0]:.1e}", f"{errors[1]:.0%}"] if errors else []
+    return harness.markdown(lines)
 
 
 def main() -> int:
     parser = harness.tuning_arguments(__doc__)
-    parser.add_argument("model", nargs="?", default="smollm2", help="as decoders.py names it")
+    parser.add_argument("model", nargs="?", default="smollm2", help="as decoders.py or quantized.py names it")
     parser.add_argument("--models", type=Path, default=Path("models"), help="the folder of exports")
     parser.add_argument("--torch", action="store_true", help="on a GPU, also time torch.compile")
+    parser.add_argument("--against", metavar="MODEL", help="also time Tuneyard's build of this model")
+    parser.add_argument("--prompts", type=int, nargs="+", default=PROMPTS, metavar="N", help="lengths, in tokens")
     args = parser.parse_intermixed_args()
+    if not all(0 < length <= CAPACITY - TOKENS for length in args.prompts):
+        parser.error(f"a prompt has from 1 to {CAPACITY - TOKENS} tokens")
+    if args.torch and quantized.split(args.model)[1]:
+        parser.error("torch.compile is a peer only for a float model")
+    names = [args.model, *filter(None, [args.against])]
     try:
-        path, folder = decoders.make(args.model, args.models), args.work / f"generation-{args.target}" / args.model
-        if args.step != "time":
-            print(harness.tuning_line(args.model, harness.tuned(path.resolve(), folder.resolve(), FLAGS, args)))
-        rows = [] if args.step == "tune" else compare(path, folder, args)
+        for name in names:
+            models.provide(args.models / f"{name}.onnx")
+        with ThreadPoolExecutor(1 if args.target == "cpu" else len(names)) as threads:
+            for line in threads.map(lambda name: tune(name, args), names if args.step != "time" else ()):
+                print(line, flush=True)
+        rows = [] if args.step == "tune" else compare(args)
     except (RuntimeError, ValueError, OSError) as error:
         print(f"{args.model}: FAILED: {error}")
         return 1
     if rows:
-        ours = {row["prompt"]: row["tokens_a_second"] for row in rows if row["contender"] == OURS}
-        table = [("Prompt", "Contender", "Prompt, ms", "Tokens a second", f"{OURS}'s speed")]
-        for prompt, label, first, rate in (row.values() for row in rows):
-            table.append((str(prompt), label, f"{first:.4g}", f"{rate:.4g}", f"{ours[prompt] / rate:.2f}x"))
-        print(harness.markdown(table))
-        (folder / "times.json").write_text(json.dumps(rows, indent=1))
+        print(table(rows))
+        (folder_of(args.model, args) / "times.json").write_text(json.dumps(rows, indent=1))
     return 0
 
 

@@ -121,6 +121,15 @@ def sample_inputs(ports: list[dict[str, Any]], seed: int = 0) -> dict[str, np.nd
     return {port["name"]: values(**port).astype(port["dtype"]) for port in ports}
 
 
+def file_bytes(model: Path) -> int:
+    return sum(path.stat().st_size for path in (model, model.with_suffix(".onnx.data")) if path.exists())
+
+
+def weights_share(folder: Path, model: Path) -> float:
+    """The artifact's weights.bin over the model's file."""
+    return (folder / "artifact/weights.bin").stat().st_size / file_bytes(model)
+
+
 def host_timer(run: Callable[[], object], seconds: float = 0.15) -> Timer:
     def sample() -> float:
         wait_until_idle()
@@ -210,14 +219,24 @@ def onnx_runtime(model: bytes | Path, inputs: Mapping[str, Any], threads: int) -
     return run
 
 
-def openvino(
-    model: Path, inputs: Mapping[str, Any], threads: int, hyper_threading: bool = False
-) -> Callable[[], list[Any]]:
-    """A run at OpenVINO's lowest latency in float32, in place. Left to itself it would use bfloat16 where it can."""
+def _openvino() -> Any:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino as ov
+    import openvino
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    return openvino
+
+
+def openvino_default() -> str:
+    """The precision that OpenVINO takes on this CPU when left to itself."""
+    return _openvino().Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+
+
+def openvino(
+    model: Path, inputs: Mapping[str, Any], threads: int, hyper_threading: bool = False, precision: str = "f32"
+) -> Callable[[], list[Any]]:
+    """A run at OpenVINO's lowest latency, in place."""
+    ov = _openvino()
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
     core = ov.Core()
     graph = core.read_model(model)
     graph.reshape({name: list(array.shape) for name, array in inputs.items()})

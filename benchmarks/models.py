@@ -2,13 +2,18 @@
 
     python benchmarks/models.py all h100 --minutes 2 --jobs 11
     python benchmarks/models.py all cpu --trials 0
+    python benchmarks/models.py all quantized --trials 0
+    python benchmarks/models.py all bf16 --trials 0
     python benchmarks/models.py tune MODELS/minilm.onnx --dim batch_size=1 --dim sequence_length=128 --minutes 5
     python benchmarks/models.py time MODELS/resnet50.onnx MODELS/minilm.onnx
 
-A suite's name stands for its models, its target and its peers; model_zoo.py makes those that --models lacks.
-`tune` skips what it has already done. On a CPU the peers are ONNX Runtime and, if it is installed, OpenVINO. On a GPU,
-ONNX Runtime on the CPU only checks the answers; --torch adds the peer, torch.compile with frozen weights in a CUDA
-graph, for the models that model_zoo.py exports from PyTorch.
+A suite's name stands for its models, its target and its peers; those that --models lacks are made. `tune` skips what
+it has already done. On a CPU the peers are ONNX Runtime and, if it is installed, OpenVINO, which in narrow types also
+runs at its default precision. On a GPU, ONNX Runtime on the CPU only checks the answers; --torch adds the peer,
+torch.compile with frozen weights in a CUDA graph, for the models that model_zoo.py exports from PyTorch.
+
+Errors are from ONNX Runtime with exact byte products. A quantised model has no one right answer, since a rounding that
+falls the other way spreads through the later layers, so the peer's error is given beside ours.
 """
 
 import argparse
@@ -26,6 +31,8 @@ from typing import Any
 import harness
 import model_zoo
 import numpy as np
+import onnx
+import quantized
 import side_by_side
 
 OURS, ORT, OPENVINO, TORCH = "Tuneyard", "ONNX Runtime", "OpenVINO", "torch.compile"
@@ -36,8 +43,17 @@ SUITES = {
         *("resnet50", "resnet50-fp16", "bert-base", "bert-base-fp16"),
     ),
     "cpu": ("resnet50", "convnext-t", "vit-base", "bert-base", "bert-base-512", "whisper-tiny"),
+    "quantized": ("resnet50-qdq", "mobilenetv2-qdq", "minilm-quantized"),
+    "bf16": ("resnet50", "bert-base"),
 }
-HEADINGS = ("Model", "Tuneyard, ms", "Fastest peer", "Peer, ms", "Speed", "Error", "Trials", "Tune and build", "Memory")
+PRECISIONS = ("fp16", "bf16")
+SIZES = {"batch_size": 1, "sequence_length": model_zoo.TOKENS}  # unless --dim gives others
+QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
+LEAST_COSINE, LEAST_NARROW_PEER_COSINE = 0.99, 0.9  # On AVX2 the peers' byte products saturate.
+HEADINGS = (
+    *("Model", "Tuneyard, ms", "Fastest peer", "Peer, ms", "Speed", "Error", "Peer's error", "Weights over file"),
+    *("Trials", "Tune and build", "Memory"),
+)
 PROFILED = 16  # kernels of each contender
 SMT = Path("/sys/devices/system/cpu/smt/active")
 Arrays = dict[str, np.ndarray]
@@ -47,11 +63,31 @@ def results_folder(args: argparse.Namespace) -> Path:
     return args.work.resolve() / f"models-{args.target}{f'-{args.precision}' if args.precision else ''}"
 
 
+def open_sizes(path: Path, args: argparse.Namespace) -> dict[str, str]:
+    ports = onnx.load(path, load_external_data=False).graph.input
+    names = {dim.dim_param for port in ports for dim in port.type.tensor_type.shape.dim}
+    return {name: str(size) for name, size in SIZES.items() if name in names} | dict(x.split("=", 1) for x in args.dim)
+
+
+def rounds_activations(path: Path) -> bool:
+    return any(node.op_type in QUANTIZERS for node in onnx.load(path, load_external_data=False).graph.node)
+
+
+def provide(path: Path) -> None:
+    """Makes a missing model, in a process that takes PyTorch's threads and memory away with it."""
+    if not path.exists() and subprocess.call([sys.executable, quantized.__file__, path.parent, path.stem]):
+        raise RuntimeError(f"{path} is missing, and could not be made")
+
+
+def tolerance_of(path: Path, report: dict[str, Any]) -> float:
+    return np.inf if rounds_activations(path) else report["comparisons"][0]["outputs"][0]["tolerance"]
+
+
 def tune(path: Path, args: argparse.Namespace, cores: Sequence[int]) -> None:
-    flags = [word for size in args.dim for word in ("--dim", size)]
+    flags = [word for name, size in open_sizes(path, args).items() for word in ("--dim", f"{name}={size}")]
     flags += ["--precision", args.precision] if args.precision else []
     result = harness.tuned(path, results_folder(args) / path.stem, flags, args, cores=cores)
-    weights = f"{path.stat().st_size >> 20} MB file, {result['largest_process_mb']} MB in the largest process"
+    weights = f"{harness.file_bytes(path) >> 20} MB file, {result['largest_process_mb']} MB in the largest process"
     print(f"{harness.tuning_line(path.stem, result)}; {weights}", flush=True)
 
 
@@ -62,8 +98,10 @@ def reference(path: Path, args: argparse.Namespace, threads: int) -> tuple[Array
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 3
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    settings.add_session_config_entry("session.x64quantprecision", "1")  # Else pairs of products saturate on AVX2.
+    settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
-    sizes = {name: int(size) for name, size in (one.split("=") for one in args.dim)}
+    sizes = {name: int(size) for name, size in open_sizes(path, args).items()}
     types = {"float": "float32", "double": "float64"}
     ports = [(port.name, port.shape, port.type[len("tensor(") : -1]) for port in session.get_inputs()]
     inputs = harness.sample_inputs(
@@ -75,11 +113,13 @@ def reference(path: Path, args: argparse.Namespace, threads: int) -> tuple[Array
     return inputs, dict(zip((port.name for port in session.get_outputs()), session.run(None, inputs)))
 
 
-def checked(label: str, got: Sequence[np.ndarray], expected: Arrays, tolerance: float) -> dict[str, float]:
+def checked(
+    label: str, got: Sequence[np.ndarray], expected: Arrays, tolerance: float, least_cosine: float = LEAST_COSINE
+) -> dict[str, float]:
     pairs = [(x.astype(np.float64), want.astype(np.float64)) for x, want in zip(got, expected.values(), strict=True)]
     error = float(np.max([harness.relative_error(x, want) for x, want in pairs]))
     cosine = float(np.min([np.vdot(x, want) / np.linalg.norm(x) / np.linalg.norm(want) for x, want in pairs]))
-    if not (cosine > 0.99 and error <= tolerance):
+    if not (cosine > least_cosine and error <= tolerance):
         raise RuntimeError(f"{label} differs from {ORT}: relative error {error:.3g}, cosine similarity {cosine:.5f}")
     return {"error": error, "cosine": cosine}
 
@@ -126,8 +166,7 @@ def own_profile(tasks: Sequence[dict[str, Any]]) -> list[str]:
 def ready(file: str, cores: list[int], args: argparse.Namespace) -> Callable[[], dict[str, Any] | None]:
     """Tunes a model while its reference runs and its peers compile. Returns what times them all."""
     path, on_gpu = Path(file).resolve(), args.target != "cpu"
-    if not path.exists() and model_zoo.Name.of(path.stem):
-        subprocess.run([sys.executable, model_zoo.__file__, path.parent, path.stem], check=True)
+    provide(path)
     threads = ThreadPoolExecutor()
     tuning = threads.submit(tune, path, args, cores if on_gpu else ()) if args.step != "time" else None
     if tuning and not (on_gpu and args.step == "all"):
@@ -143,14 +182,15 @@ def ready(file: str, cores: list[int], args: argparse.Namespace) -> Callable[[],
         tuning.result()
     folder = results_folder(args) / path.stem
     record = json.loads((folder / "tuning.json").read_text())
-    tolerance = np.inf if "quantized" in path.stem else record["report"]["comparisons"][0]["outputs"][0]["tolerance"]
+    tolerance, peer_errors = tolerance_of(path, record["report"]), {}
     if on_gpu:
         with harness.device_lock():
             timers[OURS], outputs = gpu_timer(folder, inputs)
     else:
-        run, peers = harness.load(folder, threads=args.threads).bind(inputs), cpu_peers(path, inputs, args)
-        for label, peer in peers.items():
-            checked(label, peer(), expected, tolerance)
+        narrow = bool(args.precision) or rounds_activations(path)
+        run, peers = harness.load(folder, threads=args.threads).bind(inputs), cpu_peers(path, inputs, narrow, args)
+        limits = (np.inf, LEAST_NARROW_PEER_COSINE) if narrow else (tolerance,)
+        peer_errors = {label: checked(label, peer(), expected, *limits) for label, peer in peers.items()}
         timers = {label: harness.host_timer(one, args.seconds) for label, one in {OURS: run, **peers}.items()}
         outputs = lambda: list(run().values())  # noqa: E731
 
@@ -167,8 +207,10 @@ def ready(file: str, cores: list[int], args: argparse.Namespace) -> Callable[[],
             "peer_ms": peer and times[peer],
             "speed": peer and times[peer] / times[OURS],
             **errors,
+            "peer_errors": peer_errors,
+            "weights_share": harness.weights_share(folder, path),
             "trials": sum(task["trials"] for task in record["report"]["tasks"]),
-            "file_mb": path.stat().st_size >> 20,
+            "file_mb": harness.file_bytes(path) >> 20,
             **{name: record[name] for name in ("seconds", "peak_mb", "largest_process_mb")},
             "profiles": {OURS: own_profile(record["report"]["tasks"]), **profiles} if args.profile else {},
         }
@@ -176,20 +218,29 @@ def ready(file: str, cores: list[int], args: argparse.Namespace) -> Callable[[],
     return measure
 
 
-def cpu_peers(path: Path, inputs: Arrays, args: argparse.Namespace) -> dict[str, Callable[[], list[np.ndarray]]]:
+def cpu_peers(
+    path: Path, inputs: Arrays, narrow: bool, args: argparse.Namespace
+) -> dict[str, Callable[[], list[np.ndarray]]]:
     peers = {ORT: harness.onnx_runtime(path, inputs, args.threads)}
-    if importlib.util.find_spec("openvino"):
-        peers[OPENVINO] = harness.openvino(path, inputs, args.threads)
+    if not importlib.util.find_spec("openvino"):
+        return peers
+    # Between a quantised model's integer layers, either of its float types may be the faster.
+    precisions = ([] if args.precision else ["f32"]) + ([harness.openvino_default()] if narrow else [])
+    for precision in dict.fromkeys(precisions):
+        label = OPENVINO if precision == "f32" else f"{OPENVINO}, {precision}"
+        peers[label] = harness.openvino(path, inputs, args.threads, precision=precision)
         if SMT.exists() and SMT.read_text().strip() == "1":  # For latency it leaves each core's second thread idle.
-            peers[f"{OPENVINO}, hyper-threading"] = harness.openvino(path, inputs, args.threads, hyper_threading=True)
+            peers[f"{label}, hyper-threading"] = harness.openvino(path, inputs, args.threads, True, precision)
     return peers
 
 
 def row(one: dict[str, Any]) -> list[str]:
+    theirs = one["peer_errors"].get(one["peer"])
     return [
         *(one["name"], f"{one['times_ms'][OURS]:.4g}"),
         *((one["peer"], f"{one['peer_ms']:.4g}", f"{one['speed']:.2f}x") if one["speed"] else ("-", "-", "-")),
-        *(f"{one['error']:.1e}", str(one["trials"]), f"{one['seconds']:.0f} s", f"{one['peak_mb']} MB"),
+        *(f"{one['error']:.1e}", f"{theirs['error']:.1e}" if theirs else "-", f"{one['weights_share']:.2f}x"),
+        *(str(one["trials"]), f"{one['seconds']:.0f} s", f"{one['peak_mb']} MB"),
     ]
 
 
@@ -204,11 +255,11 @@ def report(results: list[dict[str, Any]], args: argparse.Namespace) -> None:
 
 def arguments() -> argparse.Namespace:
     parser = harness.tuning_arguments(__doc__)
-    parser.add_argument("files", nargs="+", metavar="MODEL.onnx|SUITE", help=f"the suites are {' and '.join(SUITES)}")
+    parser.add_argument("files", nargs="+", metavar="MODEL.onnx|SUITE", help=f"the suites are {', '.join(SUITES)}")
     parser.add_argument("--models", type=Path, default=Path("models"), help="the folder of a suite's files")
     parser.add_argument("--layers", type=int, metavar="N", help="cut a suite's transformers to N layers")
     parser.add_argument("--dim", action="append", default=[], metavar="NAME=SIZE")
-    parser.add_argument("--precision", choices=["fp16"])
+    parser.add_argument("--precision", choices=PRECISIONS)
     parser.add_argument("--torch", action="store_true", help="on a GPU, time torch.compile too")
     side_by_side.add_arguments(parser)
     parser.add_argument("--seconds", type=float, default=0.4, help="of each turn on a CPU")
@@ -216,8 +267,10 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_intermixed_args()
     if "h100" in args.files:
         args.target, args.torch = "cuda", True
-    if "cpu" in args.files and not importlib.util.find_spec("openvino"):
-        parser.error("the cpu suite needs its peer: pip install openvino")
+    if "bf16" in args.files:
+        args.precision = "bf16"
+    if args.target == "cpu" and SUITES.keys() & args.files and not importlib.util.find_spec("openvino"):
+        parser.error("on a CPU a suite needs its peer: pip install openvino")
     files = {
         suite: [str(args.models / f"{model_zoo.cut(name, args.layers)}.onnx") for name in names]
         for suite, names in SUITES.items()

@@ -56,7 +56,7 @@ def main() -> int:
     parser.add_argument("before", type=Path, help="the earlier checkout")
     parser.add_argument("names", nargs="*", metavar="KERNEL|MODEL.onnx")
     parser.add_argument("--dim", action="append", default=[], metavar="NAME=SIZE")
-    parser.add_argument("--precision", choices=["fp16"])
+    parser.add_argument("--precision", choices=models.PRECISIONS)
     parser.set_defaults(rounds=21)
     args = parser.parse_intermixed_args()
     names = args.names or [name for name, case in CASES.items() if args.target == "cuda" or not case.gpu_only]
