@@ -76,10 +76,10 @@ def _operand(call: Call[Kernel]) -> Buffer | None:
     read = loads(*kernel.reductions[0].sources)
     varying = {theirs[load.buffer] for load in read if not load.buffer.constant}
     weights = [load for load in read if load.buffer.constant and load.buffer.size >= _LEAST_WEIGHTS]
-    if len(varying) != 1 or len(weights) != 1:
+    if len(varying) != 1 or not weights:
         return None
     rows = {axis for load in read if not load.buffer.constant for axis in kernel.axes if axis in load.vars}
-    return varying.pop() if rows.isdisjoint(weights[0].vars) and volume(rows) <= FEW_ROWS else None
+    return varying.pop() if all(rows.isdisjoint(load.vars) for load in weights) and volume(rows) <= FEW_ROWS else None
 
 
 def _attends_with_few_rows(kernel: Computation) -> bool:

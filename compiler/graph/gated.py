@@ -7,7 +7,6 @@ from compiler.graph.axes import canonical
 from compiler.graph.links import Mismatch, is_product, point_at
 from compiler.graph.traits import FEW_ROWS
 from compiler.ir.chain import Chain
-from compiler.ir.dtype import FLOAT16
 from compiler.ir.expr import Expr, Load, Op, Var
 from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel, Reduction
@@ -33,8 +32,9 @@ def pays(kernel: Kernel, target: Target) -> bool:
     operands = _operands(source)
     if target.is_gpu and operands and volume(operands[0].vars & {*kernel.axes}) <= FEW_ROWS:
         return True
-    is_half = all(load.dtype is FLOAT16 and not load.buffer.shared for load in loads(source))
-    return is_half and find_instruction("wgmma", FLOAT16, source.dtype, target) is not None
+    dtype = loads(source)[0].dtype
+    is_half = dtype.is_narrow_float and all(load.dtype is dtype and not load.buffer.shared for load in loads(source))
+    return is_half and find_instruction("wgmma", dtype, source.dtype, target) is not None
 
 
 @lru_cache(maxsize=64)

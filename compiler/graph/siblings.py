@@ -4,8 +4,8 @@ At small batches a launch costs more than its arithmetic, and the shared operand
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import accumulate, product
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
@@ -18,21 +18,18 @@ from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Const, Expr, Load, Op, Var
 from compiler.ir.index import as_index, flatten, parts, stride, volume
 from compiler.ir.kernel import Kernel, Write
-from compiler.ir.rewrite import guarded, loads, substitute, transform
+from compiler.ir.rewrite import buffers_in, guarded, loads, nodes, substitute, transform
 
 _MOST_JOINED = 64  # each deepens the joined epilogue by a select
-_MOST_MERGED = 4  # constants in an epilogue that is matched with the others
+_MOST_MERGED, _MOST_LACKING = 10, 4  # constants in an epilogue that is matched with the others; those that one lacks
 
 
 def join_siblings(graph: Graph) -> Graph:
     ports = {port.buffer for port in graph.outputs}
     groups: dict[object, list[Call[Kernel]]] = {}
     for call in _calls(graph):
-        if (weight := _weight(call)) is not None and call.outputs[0] not in ports:
-            (reduction,) = call.kernel.reductions
-            source = _rebuffer(_without(reduction.sources[0], weight), _given(call))
-            key = (call.kernel.axes[:-1], reduction.axes, source, call.outputs[0].dtype, *_limits(call).items())
-            groups.setdefault(key, []).append(call)
+        if (weights := _weights(call)) and call.outputs[0] not in ports:
+            groups.setdefault(_key(call, weights), []).append(call)
     for outputs in (batch for calls in groups.values() for batch in _batches(calls)):
         if len(outputs) > 1:
             graph = _join(graph, [call for call in _calls(graph) if call.outputs[0] in outputs])
@@ -60,27 +57,50 @@ def _calls(graph: Graph) -> Sequence[Call[Kernel]]:
     return cast(Sequence[Call[Kernel]], graph.calls)
 
 
-def _weight(call: Call[Kernel]) -> Load | None:
-    """The constant operand, if the call is a sum over it whose columns are its own and whose epilogue is constant."""
+def _weights(call: Call[Kernel]) -> list[Load]:
+    """What the constant operand loads, if the call is a sum over that, and only constants vary along its columns."""
     kernel = call.kernel
     if len(kernel.reductions) != 1 or len(kernel.writes) != 1 or not kernel.axes or kernel.writes[0].axes:
-        return None
+        return []
     (reduction,), (write,), column = kernel.reductions, kernel.writes, kernel.axes[-1]
-    wide = [load for load in loads(*reduction.sources) if column in load.vars]
-    if reduction.reducer.name != "sum" or len(wide) != 1 or write.index is not _row_major(kernel.axes):
-        return None
-    (weight,), (terms, offset) = wide, parts(wide[0].index)
-    is_plain = not offset and {atom for atom, step in terms if step > 0} == {*reduction.axes, column} == weight.vars
-    is_constant = rewrite.is_constant(weight, write.value) and column not in kernel.limits
-    return weight if is_plain and is_constant and column not in _without(reduction.sources[0], weight).vars else None
+    if reduction.reducer.name != "sum" or write.index is not _row_major(kernel.axes) or column in kernel.limits:
+        return []
+    source, axes = reduction.sources[0], {*reduction.axes, column}
+    weights = loads(*[node for node in nodes(source) if column in node.vars and rewrite.is_constant(node)])
+    is_plain = all(_is_plain(load, column) and load.vars <= axes for load in weights)
+    if not is_plain or not any(load.vars == axes for load in weights) or column in _without(source, weights).vars:
+        return []
+    return [] if any(column in load.vars and not load.buffer.constant for load in loads(write.value)) else weights
+
+
+def _is_plain(load: Load, column: Var) -> bool:
+    """Whether it is a number, or has an element for each column and each value of its index's other terms."""
+    terms, offset = parts(load.index)
+    reach = offset + sum(atom.hi * step for atom, step in terms)
+    is_inside = offset >= 0 and reach < load.buffer.size and all(atom.lo == 0 < step for atom, step in terms)
+    return is_inside and not buffers_in(load.index) and (not terms or (not offset and bool(stride(load.index, column))))
+
+
+def _key(call: Call[Kernel], weights: Sequence[Load]) -> object:
+    """Equal for siblings. Their epilogues read the same run-time values, which are thus there when the first runs."""
+    kernel, given = call.kernel, _given(call)
+    source = _rebuffer(_without(kernel.reductions[0].sources[0], weights), given)
+    terms = tuple(frozenset(atom for atom, _ in parts(load.index)[0]) - {kernel.axes[-1]} for load in weights)
+    varying = frozenset(given[buffer] for buffer in buffers_in(kernel.writes[0].value) if not buffer.constant)
+    axes = kernel.axes[:-1], kernel.reductions[0].axes
+    return axes, source, terms, varying, call.outputs[0].dtype, *_limits(call).items()
 
 
 def _limits(call: Call[Kernel]) -> dict[Var, Expr]:
     return {axis: _rebuffer(limit, _given(call)) for axis, limit in call.kernel.limits.items()}
 
 
-def _without(source: Expr, weight: Load) -> Expr:
-    return rewrite.replace(source, {weight: Var("w", dtype=weight.dtype)})
+def _without(value: Expr, taken: Sequence[Load]) -> Expr:
+    return rewrite.replace(value, {load: _blank(number, load) for number, load in enumerate(taken)})
+
+
+def _blank(number: int, load: Load) -> Var:
+    return Var("w", dtype=load.dtype, uid=number)
 
 
 def _row_major(axes: Sequence[Var]) -> Expr:
@@ -165,32 +185,15 @@ def _wider(
     calls: list[Call[Kernel]], places: Sequence[Columns], constants: Mapping[Buffer, np.ndarray]
 ) -> tuple[Call[Kernel], dict[Buffer, np.ndarray]]:
     kernel, (reduction,) = calls[0].kernel, calls[0].kernel.reductions
-    column, result = kernel.axes[-1], places[0].buffer
-    wide = Var(column.name, places[0].row)
-    weight = _weight(calls[0])
-    assert weight is not None
-    # The weights keep their order in memory, so that a layout that suited one product suits the joined one.
-    order = sorted([*reduction.axes, column], key=lambda axis: -(stride(weight.index, axis) or 0))
-    sources, views = [], []
-    for call in calls:
-        own, axes = _weight(call), [call.kernel.axes[-1] if axis is column else axis for axis in order]
-        assert own is not None
-        sources.append(call.inputs[call.kernel.inputs.index(own.buffer)])
-        flat = np.ascontiguousarray(constants[sources[-1]])
-        steps = [(stride(own.index, axis) or 0) * flat.itemsize for axis in axes]
-        views.append(np.lib.stride_tricks.as_strided(flat, [axis.extent for axis in axes], steps))
-    data = np.concatenate(views, order.index(column))
-    weights = replace(sources[0], name=f"{sources[0].name}_{result.name}", size=data.size)
-
-    load, whole = (
-        weights[_row_major([wide if axis is column else axis for axis in order])],
-        Var("w", dtype=weight.dtype),
-    )
-    source = substitute(_rebuffer(_without(reduction.sources[0], weight), _given(calls[0])), {whole: load})
+    result, wide = places[0].buffer, Var(kernel.axes[-1].name, places[0].row)
+    columns, own = [call.kernel.axes[-1] for call in calls], _weights(calls[0])
+    joiner = _Joiner(columns, wide, constants, result.name)
+    alike = zip(*[[_given(call)[load.buffer][load.index] for load in _weights(call)] for call in calls])
+    filled = {_blank(number, own[number]): joiner.joined(each) for number, each in enumerate(alike)}
+    source = substitute(_rebuffer(_without(reduction.sources[0], own), _given(calls[0])), filled)
     ends = [_rebuffer(call.kernel.writes[0].value, _given(call)) for call in calls]
-    columns = [call.kernel.axes[-1] for call in calls]
-    value, made = _merged(ends, columns, wide, constants, result.name) or (_selected(ends, columns, wide, places), {})
-    made |= {weights: (data, sources[0])}
+    merged, made = _merged(ends, joiner), joiner.made
+    value = _selected(ends, columns, wide, places) if merged is None else merged
 
     known = {_given(c)[own]: c.kernel.labels[own.name] for c in calls for own in c.kernel.inputs}
     known |= {buffer: known[first] for buffer, (_, first) in made.items()}
@@ -203,7 +206,8 @@ def _wider(
     reductions = (replace(reduction, sources=(_rebuffer(source, inputs),)),)
     writes = (Write(output, _row_major(outer), _rebuffer(value, inputs)),)
     joined = Kernel(kernel.name, tuple(inputs.values()), (output,), outer, reductions, writes, origins, labels)
-    joined = replace(joined, limits={axis: _rebuffer(limit, inputs) for axis, limit in limits.items()})
+    fallback = next((call.kernel.fallback for call in calls if call.kernel.fallback), "")
+    joined = replace(joined, limits={a: _rebuffer(limit, inputs) for a, limit in limits.items()}, fallback=fallback)
     return Call(joined, tuple(inputs), (result,)), {buffer: array for buffer, (array, _) in made.items()}
 
 
@@ -220,40 +224,72 @@ def _selected(ends: Sequence[Expr], columns: Sequence[Var], wide: Var, places: S
     return value
 
 
-def _merged(
-    ends: Sequence[Expr], columns: Sequence[Var], wide: Var, constants: Mapping[Buffer, np.ndarray], name: str
-) -> tuple[Expr, dict[Buffer, tuple[np.ndarray, Buffer]]] | None:
-    """One epilogue for all, if they differ only in biases and scales: where one has none, it gets zeros or ones.
+@dataclass
+class _Joiner:
+    """Puts the siblings' constants side by side."""
 
-    With it come its constants, each with its data and the buffer that it is named after.
-    """
-    model = max(ends, key=lambda end: len(loads(end)))
-    slots = [load for load in loads(model) if load.vars or any(load not in loads(end) for end in ends)]
-    is_plain = all(load.index is column or not load.vars for end, column in zip(ends, columns) for load in loads(end))
-    blank = rewrite.replace(model, {slot: Var("slot", dtype=slot.dtype, uid=n) for n, slot in enumerate(slots)})
-    if not is_plain or len(slots) > _MOST_MERGED or blank.vars & {*columns} or all(end is model for end in ends):
+    columns: Sequence[Var]
+    wide: Var
+    constants: Mapping[Buffer, np.ndarray]
+    name: str
+    # The new buffers, each with its data and the buffer that it is named after.
+    made: dict[Buffer, tuple[np.ndarray, Buffer]] = field(default_factory=dict)
+
+    def joined(self, values: Sequence[Expr]) -> Expr:
+        """A load that gives each sibling's value, a load or a number, in its columns."""
+        model, column = max(zip(values, self.columns), key=lambda one: (len(one[0].vars), isinstance(one[0], Load)))
+        assert isinstance(model, Load)
+        # Weights keep their order in memory, so that a layout that suited one product suits the joined one.
+        order = [atom for atom, _ in parts(model.index)[0]] or [column]
+        views = [
+            self._view(value, [own if atom is column else atom for atom in order])
+            for value, own in zip(values, self.columns)
+        ]
+        if not model.vars and len({view[:1].tobytes() for view in views}) == 1:
+            return model
+        data = np.concatenate(views, order.index(column))
+        buffer = replace(model.buffer, name=f"{model.buffer.name}_{self.name}_{len(self.made)}", size=data.size)
+        self.made[buffer] = data, model.buffer
+        return buffer[flatten([self.wide if atom is column else atom for atom in order], data.shape)]
+
+    def _view(self, value: Expr, order: Sequence[Expr]) -> np.ndarray:
+        shape = [atom.hi + 1 for atom in order]
+        if isinstance(value, Const):
+            return np.full(shape, value.value, value.dtype.numpy)
+        assert isinstance(value, Load)
+        terms, offset = parts(value.index)
+        flat = np.ascontiguousarray(self.constants[value.buffer]).reshape(-1)
+        steps = [dict(terms).get(atom, 0) * flat.itemsize for atom in order]
+        return np.ndarray(shape, flat.dtype, flat.view(np.uint8).data, offset * flat.itemsize, steps)
+
+
+def _merged(ends: Sequence[Expr], joiner: _Joiner) -> Expr | None:
+    """One epilogue for all, if they differ only in their constants. Where one lacks some, it gets zeros or ones."""
+    common = {x for x in loads(ends[0]) if x.vars.isdisjoint(joiner.columns) and all(x in loads(end) for end in ends)}
+    owned = [[load for load in loads(end) if load not in common] for end in ends]
+    model, slots = max(zip(ends, owned), key=lambda one: len(one[1]))
+    is_plain = all(
+        load.buffer.constant and (load.index is column or isinstance(load.index, Const))
+        for own, column in zip(owned, joiner.columns)
+        for load in own
+    )
+    if not is_plain or len(slots) > _MOST_MERGED or _without(model, slots).vars & {*joiner.columns}:
         return None
-    pieces: list[list[np.ndarray]] = []
-    for end, column in zip(ends, columns):
-        options = [[*[x for x in loads(end) if x.dtype is slot.dtype], *_neutral(slot)] for slot in slots]
-        fills = next((one for one in product(*options) if rewrite.replace(model, dict(zip(slots, one))) is end), None)
-        if fills is None:
+    fills = []
+    for end, own in zip(ends, owned):
+        fitting = (one for one in _fillings(slots, own) if rewrite.replace(model, dict(zip(slots, one))) is end)
+        if (found := next(fitting, None)) is None:
             return None
-        pieces.append([np.broadcast_to(_values(fill, constants), column.extent) for fill in fills])
-    buffers = [
-        replace(slot.buffer, name=f"{slot.buffer.name}_{name}_{n}", size=wide.extent) for n, slot in enumerate(slots)
-    ]
-    value = rewrite.replace(model, {slot: buffer[wide] for slot, buffer in zip(slots, buffers)})
-    arrays = [np.concatenate(parts) for parts in zip(*pieces)]
-    return value, {buffer: (array, slot.buffer) for buffer, array, slot in zip(buffers, arrays, slots)}
+        fills.append(found)
+    return rewrite.replace(model, {slot: joiner.joined(each) for slot, each in zip(slots, zip(*fills))})
 
 
-def _neutral(slot: Load) -> list[Expr]:
-    return [arith.const(value, slot.dtype) for value in (0, 1)]
-
-
-def _values(fill: Expr, constants: Mapping[Buffer, np.ndarray]) -> np.ndarray:
-    if isinstance(fill, Load):
-        return constants[fill.buffer].reshape(-1)[fill.index.lo : fill.index.hi + 1]
-    assert isinstance(fill, Const)
-    return np.array(fill.value, fill.dtype.numpy)
+def _fillings(slots: Sequence[Load], own: Sequence[Load]) -> Iterator[tuple[Expr, ...]]:
+    """The ways to put `own` into the slots in order, with zeros or ones in the others."""
+    if not slots:
+        yield ()
+        return
+    if own and own[0].dtype is slots[0].dtype:
+        yield from ((own[0], *rest) for rest in _fillings(slots[1:], own[1:]))
+    for value in (0, 1) if 0 < len(slots) - len(own) <= _MOST_LACKING else ():
+        yield from ((arith.const(value, slots[0].dtype), *rest) for rest in _fillings(slots[1:], own))

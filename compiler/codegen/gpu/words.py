@@ -6,7 +6,6 @@ from functools import partial
 from compiler.codegen.gpu.spellings import NARROW_FLOATS
 from compiler.codegen.gpu.writer import Writer
 from compiler.ir import words
-from compiler.ir.dtype import DType
 from compiler.ir.intrinsics import Signature
 from compiler.ir.loop import Intrinsic
 

@@ -9,8 +9,8 @@ from typing import cast
 from compiler.ir import arith, intrinsics, rewrite
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT16, FLOAT32, DType
-from compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Load
+from compiler.ir.dtype import FLOAT32, DType
+from compiler.ir.expr import TRUE, ZERO, Expr, Load
 from compiler.ir.index import bind, flatten, unflatten
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Region
@@ -18,7 +18,7 @@ from compiler.ir.rewrite import loads, substitute
 from compiler.ir.tensor import reducer
 from compiler.ir.tensor_cores import WARP
 from compiler.schedule.gpu import cost, row
-from compiler.schedule.gpu.access import always_safe, vector_width
+from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.accumulation import Team, start_totals
 from compiler.schedule.gpu.fetch import fetch
 from compiler.schedule.gpu.reduce import vector_widths
@@ -146,7 +146,9 @@ class Block:
                 builder.loop("tile", tiles, Loop.UNROLL) as tile,
             ):
                 for own, held in zip(sums, ready):
-                    a, b = (arith.cast(x, FLOAT32) for x in (run[lane], held.buffer[held.offset + tile * run.size + lane]))
+                    a, b = (
+                        arith.cast(x, FLOAT32) for x in (run[lane], held.buffer[held.offset + tile * run.size + lane])
+                    )
                     builder.store(own, tile * self.rows + number, own[tile * self.rows + number] + a * b)
 
     def _multiply_on_cores(self, sums: Sequence[Buffer], step: Expr, slot: Expr, piece: Expr) -> None:

@@ -46,7 +46,9 @@ class Problem:
     @property
     def is_packed(self) -> bool:
         """Weights are read as they lie if other sizes' kernels share them, or if packing would enlarge them."""
-        return not any(buffer.shared for buffer in buffers_in(*self.weights)) and not any(map(is_enlarged, self.weights))
+        return not any(buffer.shared for buffer in buffers_in(*self.weights)) and not any(
+            map(is_enlarged, self.weights)
+        )
 
     @property
     def vector(self) -> int:

@@ -6,7 +6,6 @@ from operator import or_
 from typing import cast
 
 from compiler.ir import arith, intrinsics, rewrite, words
-from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Load
@@ -183,7 +182,10 @@ class Coded(Weights):
         """`value` for one of the thread's codes, from its registers."""
         for load, held in self.parameters.items():
             place, source = self._parameter(load, slot, tile, step, lane)
-            given = {**given, load: _field(held[place], source.index, load.dtype) if _is_in_words(load) else held[place]}
+            given = {
+                **given,
+                load: _field(held[place], source.index, load.dtype) if _is_in_words(load) else held[place],
+            }
         return self._at(rewrite.replace(value, given), tile, self._first(step) + lane)
 
     def _planted(self, word: Expr, shift: Expr, dtype: DType) -> Expr:
@@ -244,7 +246,9 @@ class Coded(Weights):
             builder.intrinsic(words.fma_pairs(dtype), [to], [planted, one * copies, offset * copies])
             if not (isinstance(scale, Const) and scale.value == 1):
                 factor = arith.cast(arith.bitcast(scale, DType.UINT16), WORD)
-                builder.intrinsic(words.fma_pairs(dtype), [to], [to.buffer[to.offset], factor * copies, nothing * copies])
+                builder.intrinsic(
+                    words.fma_pairs(dtype), [to], [to.buffer[to.offset], factor * copies, nothing * copies]
+                )
 
 
 def _is_in_words(load: Load) -> bool:
