@@ -28,7 +28,8 @@ def coded(x, width, codes=UINT4, block=32, zeros="each", scales=None, by_rows=Tr
     counts = (width, -(-depth // block))[order] if block else (width,)
     size = (1 + rng.random(counts)) / 2**codes.bits / depth**0.5
     scale = tensor.constant(size.astype((scales or x.dtype).numpy), "scale")
-    zero = zeros and integers(() if zeros == "one" else counts, codes, rng)
+    zero = zeros and integers(counts, codes, rng)
+    zero = tensor.constant(np.array(7 - seed % 3, codes.numpy), "zero") if zeros == "one" else zero
     zero = tensor.constant(zero.data.astype(np.float32) / 2, "zero") if zeros == "floats" else zero
     axis = int(by_rows == bool(block))
     w = dequantize(integers((width, depth)[order], codes, rng), scale, zero, axis, block, x.dtype)

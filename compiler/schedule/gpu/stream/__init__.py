@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from compiler.ir import arith
+from compiler.ir import arith, rewrite
 from compiler.ir.builder import Builder
 from compiler.ir.chain import Chain
 from compiler.ir.expr import Expr, Load, Var
@@ -33,15 +33,14 @@ def space(whole: Kernel | Chain, target: Target) -> Iterator[Knobs]:
     if (problem := analyse(whole, target)) is None:
         return
     count = ceil_div(problem.n.extent, COLUMNS)
-    spans = {1, 2, 4} | {ceil_div(count, target.cores * waves) for waves in (1, 2)}
+    spans = {1, 2, 4, *(8, 16) * bool(problem.codings)} | {ceil_div(count, target.cores * waves) for waves in (1, 2)}
     shapes = {(ceil_div(span, groups), groups) for span in spans for groups in (1, 2, 4) if groups <= span <= count}
+    loads = (4, 8, 16) if problem.codings else (8, 16, _MOST_HELD)
     for (tiles, groups), slices in product(sorted(shapes), (1, 2, 4, 8, 16)):
         threads, turns = groups * slices * WARP, ceil_div(problem.steps, slices)
         if threads > min(cost.most_threads(target), 512) or slices > problem.steps or (threads < 128 and turns > 4):
             continue
-        most = [
-            held // (tiles * len(problem.weights)) for held in (8, 16, _MOST_HELD)[: 1 + 2 * (target.kind == "cuda")]
-        ]
+        most = [held // (tiles * len(problem.weights)) for held in loads[: len(loads) if target.kind == "cuda" else 1]]
         depths = {ceil_div(turns, ceil_div(turns, depth)) for depth in most if depth}
         for depth, staged in product(sorted(depths), (True,) if problem.norm else (False, True)):
             plan = Plan(problem, tiles, groups, slices, depth, staged)
@@ -57,14 +56,25 @@ def _plan(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Plan:
     return Plan(problem, **knobs)
 
 
+def _instructions(problem: Problem, target: Target) -> tuple[float, float]:
+    """For 16 bytes of weights, and the reads of the rows that go with them."""
+    rows, vector, on_cores = problem.m.extent, problem.vector, problem.instruction(target) is not None
+    reads = (ceil_div(rows, 8) if on_cores else rows) * vector / problem.run
+    if not problem.codings:
+        return 3.0 if on_cores else vector * (rows + (vector > 4)) + 1, reads
+    coding = problem.codings[0]
+    in_place = len(rewrite.loads(coding.value)) - 1 - len(coding.parameters)
+    decoding = 1.7 if on_cores and coding.scale is not None else 3.5 + 3 * in_place
+    return 8 + vector * (decoding + (0.25 if on_cores else rows)), reads * (3 if on_cores else 1)
+
+
 def estimate(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate:
     plan = _plan(whole, target, knobs)
     problem, rows = plan.problem, plan.problem.m.extent
     if plan.blocks > target.max_grid[0]:
         return cost.IMPOSSIBLE
     turns = plan.rounds * plan.depth
-    each = 3.0 if problem.instruction(target) else problem.vector * (rows + (problem.vector > 4)) + 1
-    reads = ceil_div(rows, 8) if problem.instruction(target) else rows
+    each, reads = _instructions(problem, target)
     issued = 40 + turns * (plan.width * each + 2 * reads) + plan.posts(target) * len(problem.weights)
     chain = cost.LATENCY * (1 + plan.rounds + (0 if plan.staged else turns / 16)) + cost.BARRIER * (1 + plan.staged)
     if problem.norm:
