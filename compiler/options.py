@@ -32,6 +32,7 @@ FAMILIES = (
     "row",
     "contract",
     "winograd",
+    "tiles",
     "window",
     "window_rows",
     "patch",

@@ -50,19 +50,20 @@ def aligned(accesses: Sequence[Access], target: Target, report: Reporter) -> Che
     for access in accesses:
         if access.buffer.scope is Scope.LOCAL:
             continue
-        element = access.buffer.dtype.bytes
+        element = access.buffer.dtype.bits / 8 if access.buffer.scope is Scope.GLOBAL else access.buffer.dtype.bytes
         lanes = next((loop.var for loop in access.site.loops if loop.kind is Loop.VECTOR), None)
         if isinstance(access.site.statement, Intrinsic) and access.count * element in (4, 8, _WIDEST_ACCESS):
             wide += 1
             if alignment(access.index, access.count) < access.count:
                 message = (
-                    f"{access.site.statement.name} moves {access.count * element} bytes of {report.name(access.buffer)}"
-                    f" at element {format_expr(access.index)}, which is not always a multiple of {access.count}."
+                    f"{access.site.statement.name} moves {access.count * element:g} bytes of"
+                    f" {report.name(access.buffer)} at element {format_expr(access.index)}, which is not always a"
+                    f" multiple of {access.count}."
                 )
                 hint = "Use a narrower access, or pad the rows to a multiple of its width."
                 faults.setdefault(access.buffer, report.at(access.site.statement, Code.MISALIGNED, message, hint))
         elif lanes is not None and stride(access.index, lanes) == 1:
-            width = min(lanes.extent & -lanes.extent, _WIDEST_ACCESS // element)
+            width = min(lanes.extent & -lanes.extent, int(_WIDEST_ACCESS / element))
             is_aligned = alignment(substitute(access.index, {lanes: ZERO}), width) == width
             wide, narrowed = wide + is_aligned, narrowed + (not is_aligned)
     detail = f"{wide} wide accesses are aligned" + (f"; {narrowed} are not, and are split." if narrowed else ".")

@@ -111,7 +111,7 @@ def check(kernel, records, target, device, shares=(1, 0.37, 0)):
     for record in records:
         program = schedule.lower(kernel, record, target)
         assert not errors(verify(program, target, quick=True).findings), record
-        binary = link.assemble(codegen.emit(program, target), device.target)
+        binary = link.assemble(codegen.emit(program, target), device.target if target.is_gpu else target)
         with runtime.KernelTimer(device, kernel, trials[0][0]) as timer, timer.load(program, binary) as candidate:
             for share, (inputs, expected) in zip(shares, trials):
                 timer.rewrite(dict(zip(kernel.inputs, inputs)))

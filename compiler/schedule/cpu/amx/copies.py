@@ -1,0 +1,99 @@
+"""Copies run-time operands into the forms that tiles load: into a task's scratch space, or in a launch of their own."""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import or_
+
+from compiler.ir import amx, arith
+from compiler.ir.buffer import Buffer
+from compiler.ir.builder import Builder
+from compiler.ir.dtype import INT32, DType
+from compiler.ir.expr import Expr
+from compiler.ir.index import as_index, flatten, volume
+from compiler.ir.loop import Launch, Loop
+from compiler.ir.rewrite import substitute
+from compiler.schedule.cpu import loops
+from compiler.schedule.cpu.amx.layout import GROUP, Rows, TileProduct
+from compiler.schedule.in_use import pieces
+from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
+
+
+def _lines(b: Builder, length: int, lanes: int, used: Expr | None = None) -> Iterator[Expr]:
+    for start, count, width in loops.spans(length, lanes):
+        stop = None if used is None else (used - start + lanes - 1) // lanes
+        kind = Loop.UNROLL if count <= 4 and stop is None else Loop.SERIAL
+        with b.loop("line", count, kind, stop) as line, b.loop("lane", width, Loop.VECTOR) as lane:
+            yield start + line * lanes + lane
+
+
+def copy_entry(b: Builder, rows: Rows, batch: Expr, plane: Expr, entry: Expr, to: Buffer, start: Expr) -> None:
+    product = rows.product
+    lanes, count = amx.ROW_BYTES // to.dtype.bytes, volume(product.channels)
+    is_cut = len(product.channels) == 1 and not isinstance(product.steps_in_use, int)
+    used = as_index(product.steps_in_use) * product.depth if is_cut else None
+    with b.loop("pixel", rows.pixels, Loop.UNROLL if rows.pixels <= 2 else Loop.SERIAL) as pixel:
+        is_read, value = rows.element(plane, entry, pixel)
+        value, first = substitute(value, product.sum.at(batch=batch)), start + pixel * product.padded
+        with b.when(is_read):
+            with loops.nest(b, product.channels[:-1]) as outer:
+                for lane in _lines(b, volume(product.channels[-1:]), lanes, used):
+                    point = {**outer, **dict.fromkeys(product.channels[-1:], lane)}
+                    channel = flatten(list(point.values()), [axis.extent for axis in point])
+                    b.store(to, first + channel, substitute(value, point))
+            for lane in _lines(b, product.padded - count, lanes):
+                b.store(to, first + count + lane, 0)
+
+
+def word_of(elements: list[Expr]) -> Expr:
+    """The first is in the low bits."""
+    bits = elements[0].dtype.bits
+    parts = [arith.cast(arith.bitcast(each, DType(f"uint{bits}")), INT32) for each in elements]
+    return reduce(or_, [arith.apply("shl", part, bits * n) if n else part for n, part in enumerate(parts)])
+
+
+def pack_panel(b: Builder, product: TileProduct, batch: Expr, panel: Expr, to: Buffer, start: Expr) -> None:
+    """As `TileProduct.packing`, in whole words. Columns past the last stay as they are."""
+    columns, each = product.columns, product.depth // product.words
+    for first, width in loops.tiles(b, panel, columns, volume(product.sum.n)):
+        held = b.allocate("group", product.b.dtype, GROUP * width)
+        with (
+            b.loop("step", product.steps, stop=as_index(product.steps_in_use)) as step,
+            b.loop("group", product.depth // GROUP) as group,
+        ):
+            with b.loop("term", GROUP, Loop.UNROLL) as term, b.loop("lane", width, Loop.VECTOR) as lane:
+                value = product.weight(step, group * GROUP + term, first + lane)
+                b.store(held, term * width + lane, substitute(value, product.sum.at(batch=batch)))
+            with b.loop("word", GROUP // each, Loop.UNROLL) as word, b.loop("lane", width, Loop.VECTOR) as lane:
+                place = start + (step * product.words + group * (GROUP // each) + word) * columns + lane
+                b.store(to, place, word_of([held[(word * each + n) * width + lane] for n in range(each)]))
+
+
+def staging(rows: Rows, target: Target) -> tuple[Buffer, Launch]:
+    """All of `a` as [batch][plane][entry]."""
+    b, batches, entries = Builder(), rows.product.in_use("batch"), rows.capacity + rows.halo
+    shape = [volume(batches.axes), rows.planes, entries]
+    staged = Buffer("staged_a", rows.product.a.dtype, shape[0] * shape[1] * entries * rows.pitch)
+    size = ceil_div(entries, 4 * target.threads)
+    with (
+        loops.shared_out(b, [batches.count, pieces(rows.count + rows.halo, size)], 4 * target.threads) as (
+            number,
+            part,
+        ),
+        loops.block(b, "entry", part, size, rows.count + rows.halo) as entry,
+        b.loop("plane", rows.planes) as plane,
+    ):
+        batch = batches.place(number)
+        copy_entry(b, rows, batch, plane, entry, staged, flatten([batch, plane, entry], shape) * rows.pitch)
+    return staged, b.finish("stage_a")
+
+
+def packing(product: TileProduct, target: Target) -> tuple[Buffer, Launch]:
+    """All of `b` as [batch][panel]."""
+    b, batches, size = Builder(), product.in_use("batch"), product.steps * product.words * product.columns
+    packed = Buffer("packed_b", INT32, volume(batches.axes) * product.panels * size)
+    panels = pieces(product.in_use("n").with_gaps.count, product.columns)
+    with loops.shared_out(b, [batches.count, panels], 4 * target.threads) as (number, panel):
+        batch = batches.place(number)
+        pack_panel(b, product, batch, panel, packed, (batch * product.panels + panel) * size)
+    return packed, b.finish("pack_b")
