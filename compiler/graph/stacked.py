@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from compiler.graph.links import is_product
 from compiler.ir.chain import Chain
-from compiler.ir.dtype import FLOAT16, FLOAT32
+from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import Expr, Load, Op, Var
 from compiler.ir.index import flatten, volume
 from compiler.ir.kernel import Kernel
@@ -17,7 +17,7 @@ _ROWS_A_CORE = 32  # with fewer, too few blocks would each read all the weights
 
 
 def _operand(kernel: Kernel) -> Load | None:
-    """What a product multiplies by its weights, which give the innermost axis, if all of it is in float16.
+    """What a product multiplies by its weights, which give the innermost axis, if both are in one narrow float.
 
     The family packs the weights in an order of its own, and takes every row: so the sizes must be fixed.
     """
@@ -29,7 +29,7 @@ def _operand(kernel: Kernel) -> Load | None:
         case Op("mul", (Op("cast", (Load() as left,)), Op("cast", (Load() as right,)))):
             data, weight = sorted((left, right), key=lambda load: load.buffer.constant)
             by_columns = weight.vars.intersection(kernel.axes) == set(kernel.axes) - data.vars == {kernel.axes[-1]}
-            is_half = data.dtype is weight.dtype is FLOAT16
+            is_half = data.dtype is weight.dtype and data.dtype.is_narrow_float
             return data if by_columns and is_half and weight.buffer.constant and not data.buffer.constant else None
     return None
 
@@ -70,7 +70,9 @@ def _is_combined(other: Kernel, first: Kernel) -> bool:
 
 
 def holds(chain: Chain, target: Target) -> bool:
-    if find_instruction("wgmma", FLOAT16, FLOAT32, target) is None or not is_stacked(chain):
+    if not is_stacked(chain):
+        return False
+    if find_instruction("wgmma", chain.parts[-2].writes[0].buffer.dtype, FLOAT32, target) is None:
         return False
     depths = [volume(part.reductions[0].axes) for part in chain.parts[:-1]]
     is_tall = volume(chain.parts[0].axes[:-1]) >= _ROWS_A_CORE * target.cores

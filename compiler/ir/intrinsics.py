@@ -8,6 +8,8 @@ from compiler.ir.buffer import Scope
 from compiler.ir.tensor_cores import NEWEST, WARP, WARP_GROUP, MatrixInstruction
 from compiler.targets import Kind, Target
 
+LINES = (128, 64)  # bytes; the copy engine and wgmma swizzle lines of these lengths, in groups of eight
+
 
 class Use(Enum):
     READ = auto()
@@ -79,6 +81,7 @@ class Signature:
     queue: Queue | None = None  # the one that `sync` acts on; with no `sync`, the one that the call's own work joins
     sync: Sync | None = None
     matrix: MatrixInstruction | None = None
+    line: int = LINES[0]  # of a wgmma: the bytes over which its tiles are swizzled
 
     def runs_on(self, target: Target) -> bool:
         return target.kind in self.kinds and target.sm in self.architectures
@@ -123,6 +126,8 @@ SHUFFLE_XOR = Signature(
     (Argument("mask"),),
     threads=WARP,
 )
+# Four floats, each rounded to the nearest byte that there is. NaN gives 0.
+ROUND_TO_BYTES = Signature("round_to_bytes", (Operand("to", Use.WRITE, _LOCAL), Operand("from", Use.READ, _LOCAL)))
 WARP_BARRIER = Signature("warp_barrier", threads=WARP, sync=Sync.BARRIER)
 AWAIT_INPUTS = Signature("await_inputs", architectures=_HOPPER, sync=Sync.WAIT_LAUNCH)
 # Once every block has passed this or AWAIT_INPUTS, the next launch may start, and run as far as its own wait.
@@ -238,11 +243,11 @@ RELEASE_REGISTERS, CLAIM_REGISTERS = (
 
 
 @cache
-def multiply(matrix: MatrixInstruction, from_registers: bool = False) -> Signature:
+def multiply(matrix: MatrixInstruction, from_registers: bool = False, line: int = LINES[0]) -> Signature:
     """The row that issues a matrix instruction.
 
-    An mma takes this lane's fragments. A wgmma takes where its operands start in tiles swizzled over 128 bytes, whether
-    to add to the sums, and each operand's pitch: 0 if k is contiguous, else the bytes between runs of 64 rows.
+    An mma takes this lane's fragments. A wgmma takes where its operands start in tiles swizzled over `line` bytes,
+    whether to add to the sums, and each operand's pitch: 0 if k is contiguous, else the bytes between runs of 64 rows.
     `from_registers` has it take this lane's fragment of the left operand instead.
     """
     shared = matrix.kind == "wgmma"
@@ -257,4 +262,5 @@ def multiply(matrix: MatrixInstruction, from_registers: bool = False) -> Signatu
         threads=matrix.threads,
         queue=Queue.PRODUCTS if shared else None,
         matrix=matrix,
+        line=line,
     )

@@ -125,7 +125,7 @@ class Intrinsic:
             fits = (sums.count, a.count, b.count) == (unit, matrix.a_registers, matrix.b_registers)
         else:
             left = a.count == matrix.a_registers if a.buffer.scope is Scope.LOCAL else a.buffer.dtype is matrix.operand
-            fits = sums.count % unit == 0 and left and b.buffer.dtype is matrix.operand
+            fits = sums.count % unit == 0 and left and b.buffer.dtype is matrix.right
         if not fits or sums.buffer.dtype is not matrix.accumulator:
             raise TypeError(f"{self.name} was given fragments of the wrong size or type")
 

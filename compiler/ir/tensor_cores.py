@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Literal
 
-from compiler.ir.dtype import FLOAT16, FLOAT32, DType
+from compiler.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from compiler.targets import Precision, Target
 
 WARP, WARP_GROUP = 32, 128  # threads
@@ -21,6 +22,7 @@ class MatrixInstruction:
     n: int  # one wgmma takes any multiple of this, up to 256
     k: int
     operand: DType
+    right: DType  # the second operand's, which may differ in its sign
     accumulator: DType
     threads: int
     architectures: range  # the compute capabilities that have it
@@ -47,21 +49,28 @@ class MatrixInstruction:
         return self.speedup_by_sm.get(target.sm, self.speedup)
 
 
+_HALVES, _BYTES = {FLOAT16: "f16", BFLOAT16: "bf16"}, {INT8: "s8", UINT8: "u8"}  # with their names in PTX
+_BYTE_PAIRS = [(a, b, _BYTES[a], _BYTES[b]) for a, b in product(_BYTES, repeat=2)]
+
 # Where several rows fit, the first is used.
 INSTRUCTIONS = (
-    MatrixInstruction(
-        name="mma_f16",
-        kind="mma",
-        m=16,
-        n=8,
-        k=16,
-        operand=FLOAT16,
-        accumulator=FLOAT32,
-        threads=WARP,
-        architectures=range(80, NEWEST),
-        ptx="mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32",
-        speedup=4.0,
-        speedup_by_sm={80: 15.0, 87: 8.0, 90: 9.0, 100: 9.0, 103: 9.0},
+    *(
+        MatrixInstruction(
+            name=f"mma_{name}",
+            kind="mma",
+            m=16,
+            n=8,
+            k=16,
+            operand=half,
+            right=half,
+            accumulator=FLOAT32,
+            threads=WARP,
+            architectures=range(80, NEWEST),
+            ptx=f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32",
+            speedup=4.0,
+            speedup_by_sm={80: 15.0, 87: 8.0, 90: 9.0, 100: 9.0, 103: 9.0},
+        )
+        for half, name in _HALVES.items()
     ),
     MatrixInstruction(
         name="mma_f16",
@@ -70,6 +79,7 @@ INSTRUCTIONS = (
         n=8,
         k=8,
         operand=FLOAT16,
+        right=FLOAT16,
         accumulator=FLOAT32,
         threads=WARP,
         architectures=range(75, NEWEST),
@@ -84,6 +94,7 @@ INSTRUCTIONS = (
         n=8,
         k=8,
         operand=FLOAT32,
+        right=FLOAT32,
         accumulator=FLOAT32,
         threads=WARP,
         architectures=range(80, NEWEST),
@@ -92,32 +103,76 @@ INSTRUCTIONS = (
         speedup_by_sm={80: 7.5, 87: 4.0, 90: 4.5, 100: 4.5, 103: 4.5},
         precision="tf32",
     ),
-    MatrixInstruction(
-        name="wgmma",
-        kind="wgmma",
-        m=64,
-        n=8,
-        k=16,
-        operand=FLOAT16,
-        accumulator=FLOAT32,
-        threads=WARP_GROUP,
-        architectures=range(90, 91),
-        ptx="wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16",
-        speedup=12.0,
+    *(
+        MatrixInstruction(
+            name=f"mma_{first}_{second}",
+            kind="mma",
+            m=m,
+            n=8,
+            k=k,
+            operand=a,
+            right=b,
+            accumulator=INT32,
+            threads=WARP,
+            architectures=range(least, NEWEST),
+            ptx=f"mma.sync.aligned.m{m}n8k{k}.row.col.s32.{first}.{second}.s32",
+            speedup=8.0,
+            speedup_by_sm={75: 12.0, 80: 30.0, 87: 16.0, 90: 18.0},
+        )
+        for m, k, least in ((16, 32, 80), (8, 16, 75))
+        for a, b, first, second in _BYTE_PAIRS
+    ),
+    *(
+        MatrixInstruction(
+            name="wgmma" if half is FLOAT16 else f"wgmma_{name}",
+            kind="wgmma",
+            m=64,
+            n=8,
+            k=16,
+            operand=half,
+            right=half,
+            accumulator=FLOAT32,
+            threads=WARP_GROUP,
+            architectures=range(90, 91),
+            ptx=f"wgmma.mma_async.sync.aligned.m64n{{n}}k16.f32.{name}.{name}",
+            speedup=12.0,
+        )
+        for half, name in _HALVES.items()
+    ),
+    *(
+        MatrixInstruction(
+            name=f"wgmma_{first}_{second}",
+            kind="wgmma",
+            m=64,
+            n=16,
+            k=32,
+            operand=a,
+            right=b,
+            accumulator=INT32,
+            threads=WARP_GROUP,
+            architectures=range(90, 91),
+            ptx=f"wgmma.mma_async.sync.aligned.m64n{{n}}k32.s32.{first}.{second}",
+            speedup=24.0,
+        )
+        for a, b, first, second in _BYTE_PAIRS
     ),
 )
 
 # The cards' nominal peaks as multiples of their float32 peak, by operand type and least compute capability.
 _PEAKS = {
     FLOAT16: {90: 14.8, 86: 4.0, 80: 16.0, 75: 8.0},
+    BFLOAT16: {90: 14.8, 86: 4.0, 80: 16.0},
+    **{byte: {90: 29.6, 86: 8.0, 80: 32.0, 75: 16.0} for byte in _BYTES},
     FLOAT32: {90: 7.4, 86: 2.0, 80: 8.0},
 }
 
 
-def find_instruction(kind: str, operand: DType, accumulator: DType, target: Target) -> MatrixInstruction | None:
-    """The instruction that the target has, and that its precision allows, for these types."""
+def find_instruction(
+    kind: str, operand: DType, accumulator: DType, target: Target, right: DType | None = None
+) -> MatrixInstruction | None:
+    """The instruction that the target has, and that its precision allows. The operands are alike without `right`."""
     for row in INSTRUCTIONS:
-        fits = row.kind == kind and row.operand is operand and row.accumulator is accumulator
+        fits = (row.kind, row.operand, row.right, row.accumulator) == (kind, operand, right or operand, accumulator)
         if fits and target.sm in row.architectures and row.precision in (None, target.precision):
             return row
     return None

@@ -1,7 +1,7 @@
-"""Makes a CUDA kernel's arithmetic cheaper where its result is about to be rounded to float16.
+"""Makes a CUDA kernel's arithmetic cheaper where its result is about to be rounded to a narrow float.
 
-The hardware's approximate functions are good to about 2^-22, against the 2^-11 of that rounding, and take one
-instruction rather than ten to thirty. Its float16 instructions round exactly as float32 and a cast do, two at a time.
+The hardware's approximate functions are good to about 2^-22, against the 2^-11 of float16's rounding, and take one
+instruction rather than ten to thirty. Its 16-bit instructions round exactly as float32 and a cast do, two at a time.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from compiler.ir import arith
-from compiler.ir.dtype import FLOAT16, FLOAT32
+from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import Const, Expr, Op
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import nodes, rebuild
@@ -48,23 +48,23 @@ def _roughened(kernel: Kernel) -> Kernel:
 
 
 def _is_rounding(node: Expr) -> bool:
-    return isinstance(node, Op) and node.op == "cast" and node.dtype is FLOAT16 and node.args[0].dtype is FLOAT32
+    return isinstance(node, Op) and node.op == "cast" and node.dtype.is_narrow_float and node.args[0].dtype is FLOAT32
 
 
 def _in_halves(rounding: Expr) -> Expr:
-    half = _half(rounding.args[0], ("add", "sub", "mul", "min", "max"))
+    half = _half(rounding.args[0], rounding.dtype, ("add", "sub", "mul", "min", "max"))
     return rounding if half is None else half
 
 
-def _half(value: Expr, operations: tuple[str, ...] = ("min", "max")) -> Expr | None:
-    """A float32 value as float16, if it is one of the operations on values that float16 holds exactly."""
+def _half(value: Expr, dtype: DType, operations: tuple[str, ...] = ("min", "max")) -> Expr | None:
+    """A float32 value in a narrow type, if it is one of the operations on values that the type holds exactly."""
     match value:
-        case Op("cast", (inner,)) if inner.dtype is FLOAT16:
+        case Op("cast", (inner,)) if inner.dtype is dtype:
             return inner
-        case Const(number) if arith.const(number, FLOAT16).value == number:
-            return arith.const(number, FLOAT16)
+        case Const(number) if arith.const(number, dtype).value == number:
+            return arith.const(number, dtype)
         case Op(op, (left, right)) if op in operations:
-            a, b = _half(left), _half(right)
+            a, b = _half(left, dtype), _half(right, dtype)
             return None if a is None or b is None else arith.apply(op, a, b)
     return None
 

@@ -56,10 +56,10 @@ def _as_data(access: Access, shape: Pattern) -> Pattern:
         return replace(shape, writes=False)
     if not operand.partial or (matrix := call.signature.matrix) is None:
         return shape
-    # A wgmma names only where an operand starts, in a tile whose lines of 128 bytes are swizzled.
+    # A wgmma names only where an operand starts, in a tile whose lines are swizzled.
     side, size = "ab".index(operand.name), shape.buffer.dtype.bytes
     rows = call.regions[0].count // matrix.sums(matrix.n) * matrix.n if side else matrix.m
-    pitch, line = call.args[side - 2].hi // size, 128 // size
+    pitch, line = call.args[side - 2].hi // size, call.signature.line // size
     if not pitch:
         return replace(shape, index=shape.index // line * line, count=rows * line)
     return replace(shape, index=shape.index + Var("run", -(-rows // line)) * pitch, count=matrix.k * line)

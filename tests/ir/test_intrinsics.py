@@ -27,8 +27,11 @@ def region_for(builder, row, operand):
     dtype, count, scope = DType.UINT32, 1 if row == intrinsics.SHUFFLE_XOR else 4, operand.scopes[0]
     if operand.name == "sums":
         dtype = row.matrix.accumulator if row.matrix else FLOAT32
+        count = row.matrix.sums(row.matrix.n) if row.matrix else count
+    elif row == intrinsics.ROUND_TO_BYTES:
+        dtype = DType.UINT8 if operand.writes else FLOAT32
     elif row.matrix and scope is Scope.SHARED:
-        dtype = row.matrix.operand
+        dtype = row.matrix.operand if operand.name == "a" else row.matrix.right
     elif row.matrix:
         count = row.matrix.a_registers if operand.name == "a" else row.matrix.b_registers
     return Region(MEMORY if scope is Scope.GLOBAL else builder.allocate("held", dtype, 1024, scope), ZERO, count)

@@ -165,7 +165,7 @@ class _LaunchPrinter:
     def _loop(self, loop: For, alone: bool) -> None:
         writer, name = self.writer, self.writer.name(loop.var)
         if loop.kind is Loop.VECTOR:
-            registers, body = split_vector(loop, len(writer.lines), self.numbers)
+            registers, body = split_vector(loop, len(writer.lines), self.numbers, self.target)
             for buffer in registers:
                 self._allocate(buffer)
             self._body(body)

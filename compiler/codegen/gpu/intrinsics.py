@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from compiler.codegen.gpu import byte_casts
 from compiler.codegen.gpu.spellings import FLOATS
 from compiler.codegen.gpu.writer import Writer
 from compiler.ir import intrinsics
@@ -106,6 +107,13 @@ def _shuffle_xor(writer: Writer, call: Intrinsic) -> None:
     writer.line(f"{to} = __shfl_xor_sync(0xffffffff, {source}, {writer.value(call.args[0])});")
 
 
+def _round_to_bytes(writer: Writer, call: Intrinsic) -> None:
+    to, source = _pointers(writer, call.regions)
+    writer.line(
+        f"*(unsigned int *){to} = {byte_casts.packing(writer.dialect, call.regions[0].buffer.dtype)}({source});"
+    )
+
+
 def _prefetch(writer: Writer, call: Intrinsic) -> None:
     asm = _asm("prefetch.global.L2 [%0];", inputs=['"l"(line)'], memory=False)
     _invoke(writer, call.name, "const void *line", asm, _pointers(writer, call.regions))
@@ -192,19 +200,20 @@ def _mma(matrix: MatrixInstruction, writer: Writer, call: Intrinsic) -> None:
     _invoke(writer, f"{call.name}_k{matrix.k}", parameters, asm, _pointers(writer, call.regions))
 
 
-def _descriptor(writer: Writer, tile: Region, pitch: int) -> str:
-    """In units of 16 bytes: the start, the pitch of 64-row runs, and the pitch of 8-line groups, which is 1024 bytes.
+def _descriptor(writer: Writer, tile: Region, pitch: int, line: int) -> str:
+    """In units of 16 bytes: the start, the pitch of 64-row runs, and the pitch of 8-line groups; then the swizzle.
 
     The offset is added last, so that the descriptors of one tile differ by constants.
     """
     fields = f"(({_shared_address(writer, 'ring')} & 0x3ffff) >> 4) + (pitch >> 4 << 16) + offset"
     # Joined by the assembler, lest each sum be made in 64 bits.
+    mode = intrinsics.LINES.index(line)
+    upper = (mode + 1) << 30 | 8 * line >> 4
     result = (
-        f'unsigned long long both; asm("mov.b64 %0, {{%1, 0x40000040}};" : "=l"(both) : "r"({fields})); return both;'
+        f'unsigned long long both; asm("mov.b64 %0, {{%1, {upper:#x}}};" : "=l"(both) : "r"({fields})); return both;'
     )
-    describe = writer.dialect.define(
-        "describe", "unsigned long long", "const void *ring, int offset, int pitch", result
-    )
+    name = f"describe{line}" if mode else "describe"
+    describe = writer.dialect.define(name, "unsigned long long", "const void *ring, int offset, int pitch", result)
     offset = writer.value(tile.offset // (16 // tile.buffer.dtype.bytes))
     return f"{describe}({writer.name(tile.buffer)}, {offset}, {pitch or 16})"
 
@@ -212,7 +221,8 @@ def _descriptor(writer: Writer, tile: Region, pitch: int) -> str:
 def _wgmma(matrix: MatrixInstruction, writer: Writer, call: Intrinsic) -> None:
     pitches = [pitch.lo for pitch in call.args[1:]]  # of the operands in shared memory
     held, tiles = call.regions[: -len(pitches)], call.regions[-len(pitches) :]
-    passed = [*_pointers(writer, held), *[_descriptor(writer, *pair) for pair in zip(tiles, pitches)]]
+    descriptors = [_descriptor(writer, *pair, call.signature.line) for pair in zip(tiles, pitches)]
+    passed = [*_pointers(writer, held), *descriptors]
     count = call.regions[0].count
     n = count * matrix.threads // matrix.m
     # PTX has signs only for float operands, and transposes only for those of 16 bits.
@@ -264,6 +274,7 @@ _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     intrinsics.FETCH: _fetch,
     intrinsics.PREFETCH: _prefetch,
     intrinsics.SHUFFLE_XOR: _shuffle_xor,
+    intrinsics.ROUND_TO_BYTES: _round_to_bytes,
     intrinsics.WARP_BARRIER: partial(_inline, "bar.warp.sync 0xffffffff;"),
     intrinsics.AWAIT_INPUTS: partial(_inline, "griddepcontrol.wait; griddepcontrol.launch_dependents;"),
     intrinsics.START_NEXT: partial(_inline, "griddepcontrol.launch_dependents;"),
@@ -294,8 +305,9 @@ _PRINTERS: dict[intrinsics.Signature, Callable[[Writer, Intrinsic], None]] = {
     intrinsics.RELEASE_REGISTERS: partial(_inline, "setmaxnreg.dec.sync.aligned.u32 {};"),
     intrinsics.CLAIM_REGISTERS: partial(_inline, "setmaxnreg.inc.sync.aligned.u32 {};"),
     **{
-        intrinsics.multiply(row, from_registers): partial(_mma if row.kind == "mma" else _wgmma, row)
+        intrinsics.multiply(row, from_registers, line): partial(_mma if row.kind == "mma" else _wgmma, row)
         for row in INSTRUCTIONS
         for from_registers in (False, True)
+        for line in intrinsics.LINES
     },
 }

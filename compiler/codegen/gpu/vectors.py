@@ -10,13 +10,15 @@ from compiler.ir.dtype import DType
 from compiler.ir.expr import ZERO, Expr, Load, Var
 from compiler.ir.index import alignment, as_index, stride
 from compiler.ir.loop import Body, For, If, Intrinsic, Let, Loop, Region, Statement, Store, expressions, walk
+from compiler.ir.saturation import saturated_source
+from compiler.targets import Target
 
 WIDEST = 16  # bytes in one access
 _MOST_LANES = 64
 _NIBBLES = 8  # in a word
 
 
-def split_vector(loop: For, serial: int, numbers: dict[object, int]) -> tuple[tuple[Buffer, ...], Body]:
+def split_vector(loop: For, serial: int, numbers: dict[object, int], target: Target) -> tuple[tuple[Buffer, ...], Body]:
     """The registers to declare, and statements to run in place of `loop`. `serial` keeps the registers' names apart.
 
     A statement that is rewritten keeps its line in `numbers`.
@@ -33,7 +35,7 @@ def split_vector(loop: For, serial: int, numbers: dict[object, int]) -> tuple[tu
         case (Store(buffer, index, Load(source, start)),) if source != buffer and not is_paired(source):
             if (width := min(_width(buffer, index, lane), _width(source, start, lane))) > 1:
                 return (), _copies(buffer, index, source, start, lane, width)
-    return _through_registers(loop, serial, numbers)
+    return _through_registers(loop, serial, numbers, target)
 
 
 def _uniform(value: Expr, loop: For) -> bool:
@@ -70,7 +72,14 @@ def _word_copies(held: Buffer, source: Buffer, start: Expr, width: int) -> Body:
     )
 
 
-def _through_registers(loop: For, serial: int, numbers: dict[object, int]) -> tuple[tuple[Buffer, ...], Body]:
+def _roundings(to: Buffer, source: Buffer) -> Body:
+    firsts = map(as_index, range(0, to.size, 4))
+    return tuple(Intrinsic(intrinsics.ROUND_TO_BYTES, (Region(to, n, 4), Region(source, n, 4))) for n in firsts)
+
+
+def _through_registers(
+    loop: For, serial: int, numbers: dict[object, int], target: Target
+) -> tuple[tuple[Buffer, ...], Body]:
     lane, registers = loop.var, list[Buffer]()
     inner = list(walk(loop.body))
     if any(isinstance(statement, Intrinsic) for statement in inner):
@@ -119,8 +128,14 @@ def _through_registers(loop: For, serial: int, numbers: dict[object, int]) -> tu
         if isinstance(statement, Store):
             buffer, index = statement.buffer, statement.index
             if buffer not in read and stores.count(buffer) == 1 and (staged := stage(buffer, index)):
+                held, value = staged[0], statement.value
+                unrounded = saturated_source(value) if intrinsics.ROUND_TO_BYTES.runs_on(target) else None
+                if unrounded is not None and lane.extent % 4 == 0:
+                    held, value = replace(held, name=f"{held.name}_floats", dtype=unrounded.dtype), unrounded
+                    registers.append(held)
+                    after += _roundings(staged[0], held)
                 after += _copies(buffer, index, staged[0], lane, lane, staged[1])
-                statement = replace(statement, buffer=staged[0], index=lane)
+                statement = replace(statement, buffer=held, index=lane, value=value)
         body.append(statement)
         numbers[statement] = number
     return tuple(registers), (*before, For(lane, tuple(body), Loop.UNROLL), *after)

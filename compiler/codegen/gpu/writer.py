@@ -4,7 +4,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from compiler.codegen.gpu import operations
+from compiler.codegen.gpu import byte_casts, operations
 from compiler.codegen.gpu.dialect import Dialect, Names
 from compiler.codegen.gpu.operations import LOOSE, Text, machine_type
 from compiler.ir.buffer import Buffer, Scope
@@ -141,6 +141,8 @@ class _Evaluation:
                 return operations.linear(writer.dialect, node, [(atom, weight, known[atom]) for atom, weight in ranked])
             case Op("select", (condition, a, b)) if a not in known or b not in known:
                 return self._branch(node, known[condition], known)
+            case Op("cast") if text := byte_casts.spell(writer.dialect, writer.names, node, known):
+                return text
             case Op(_, args):
                 return operations.operation(writer.dialect, node, [known[arg] for arg in args])
         raise TypeError(f"{type(node).__name__} cannot appear in the loop IR")

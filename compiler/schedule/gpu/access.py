@@ -39,7 +39,7 @@ def at_flat(value: Expr, groups: Sequence[Sequence[Var]], positions: Sequence[Ex
 
 def vector_width(access: Load, mask: Expr, axes: Sequence[Var]) -> int:
     """How many neighbours along the flattened `axes` one aligned access of up to 16 bytes can take."""
-    width = min(16 // access.dtype.bytes, 8)
+    width = 16 // access.dtype.bytes
     while width > 1:
         if volume(axes) % width == 0:
             lane = Var("lane", width, uid=1)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from compiler.ir import arith, intrinsics
 from compiler.ir.builder import Builder
+from compiler.ir.dtype import INT8, INT32, UINT8
 from compiler.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Load, Var
 from compiler.ir.index import alignment, stride
 from compiler.ir.loop import Loop, Region
@@ -38,6 +39,7 @@ def fetch(
 
 def _is_one_access(first: Load, value: Callable[[Expr], Expr], count: int) -> bool:
     lane = Var("lane", count, uid=1)
-    if not first.dtype.is_float or first.dtype.bytes > 4 or count * first.dtype.bytes > 16 or loads(first.index):
+    is_plain = first.dtype.bytes <= 4 if first.dtype.is_float else first.dtype in (INT8, UINT8, INT32)
+    if not is_plain or count * first.dtype.bytes not in (2, 4, 8, 16) or loads(first.index):
         return False
     return count == 1 or (stride(value(lane).args[0], lane) == 1 and alignment(first.index, count) == count)

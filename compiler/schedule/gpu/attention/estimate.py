@@ -1,8 +1,6 @@
 """An analytic guess at the time of attention: the steps of the busiest core, and what one step costs it."""
 
-from compiler.ir.dtype import FLOAT16, FLOAT32
 from compiler.ir.rewrite import loads
-from compiler.ir.tensor_cores import find_instruction
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.attention import hopper, pipeline
@@ -48,7 +46,7 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> tuple[float,
         issued += 1.5 * max(area * (depth + columns) + reading / 6, reading)
     else:
         reading = tiling.block_m / tiling.tile_m * tiling.block_n * (depth + columns) * 2
-        issued = 0.9 * issued + max(area * (depth + columns) / _mma_speedup(target), reading)
+        issued = 0.9 * issued + max(area * (depth + columns) / _mma_speedup(problem, target), reading)
     needs = pipeline.registers(problem, target, tiling), pipeline.shared_bytes(problem, target, tiling)
     per_core = ceil_div(tiling.tiles(problem), target.cores)
     resident = min(cost.resident_blocks(target, threads, *needs), per_core)
@@ -61,8 +59,8 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling) -> tuple[float,
     return seconds * (1 + 0.2 * (needs[0] > 248)), {"registers": needs[0], "shared_kb": needs[1] / 1024, "warps": warps}
 
 
-def _mma_speedup(target: Target) -> float:
-    instruction = find_instruction("mma", FLOAT16, FLOAT32, target)
+def _mma_speedup(problem: Problem, target: Target) -> float:
+    instruction = problem.matrix_instruction("mma", target)
     return instruction.speedup_on(target) if instruction else 1.0
 
 

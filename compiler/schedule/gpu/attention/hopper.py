@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 from compiler.ir import arith, intrinsics
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT16, FLOAT32, INDEX, DType
+from compiler.ir.dtype import INDEX, DType
 from compiler.ir.expr import TRUE, ZERO, Expr
 from compiler.ir.index import as_index, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program, Region
-from compiler.ir.tensor_cores import WARP_GROUP, find_instruction
+from compiler.ir.tensor_cores import WARP_GROUP
 from compiler.schedule.gpu.accumulation import Team
 from compiler.schedule.gpu.attention.softmax import Softmax, matrix_fragment, round_weights, weight_registers
 from compiler.schedule.gpu.attention.tiling import Problem, Tile, Tiling, rounded_up
@@ -26,7 +26,7 @@ from compiler.schedule.gpu.walk import span
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
-RUN = LINE // FLOAT16.bytes  # elements in a line of a tile
+RUN = LINE // 2  # narrow floats in a line of a tile
 
 
 def shapes(problem: Problem, tiling: Tiling) -> list[tuple[Matrix, int, int]]:
@@ -49,7 +49,7 @@ def blocks(problem: Problem, target: Target, tiling: Tiling) -> tuple[int, bool]
 
 def query_slots(problem: Problem, target: Target, tiling: Tiling) -> int:
     """0 if the tiles do not fit."""
-    q, k, v = (rows * depth * FLOAT16.bytes for _, rows, depth in shapes(problem, tiling))
+    q, k, v = (rows * depth * problem.operand_type.bytes for _, rows, depth in shapes(problem, tiling))
     room = min(target.shared_bytes, target.shared_bytes_per_core // tiling.resident - 1024) - 512
     wanted = 1 + (tiling.tiles(problem) > blocks(problem, target, tiling)[0])
     return max(min((room - tiling.stages * (k + v)) // q, wanted), 0)
@@ -70,7 +70,7 @@ def program(problem: Problem, target: Target, tiling: Tiling) -> Program:
         if boxes(matrix, rows, depth) is None:
             tall, deep = (rounded_up(volume(axes), RUN) for axes in (matrix.rows, matrix.k))
             matrix, filler = packed(
-                matrix, f"{name}_packed", FLOAT16, tall, deep, name != "v", _needed(problem, tiling, name)
+                matrix, f"{name}_packed", problem.operand_type, tall, deep, name != "v", _needed(problem, tiling, name)
             )
             copies.append(filler)
         matrices.append((matrix, rows, depth))
@@ -165,7 +165,7 @@ class _Roles:
 
     def consume(self) -> None:
         builder, tiling, thread, (q, k, v) = self.builder, self.tiling, self.thread, self.tiles
-        instruction = find_instruction("wgmma", FLOAT16, FLOAT32, self.target)
+        instruction = self.problem.matrix_instruction("wgmma", self.target)
         assert instruction is not None, "the space offers only the instructions that there are"
         scores = matrix_fragment(builder, "scores", thread, 16, tiling.block_n)
         results = matrix_fragment(builder, "results", thread, 16, v.rows)
@@ -206,7 +206,7 @@ class _Roles:
             finish(all_scores, 0, 1, steps)
             softmax.update(tile.key(ZERO))
             self.slots[2].wait(steps)
-            round_weights(builder, scores, weights)
+            round_weights(builder, scores, weights, instruction.operand)
             with builder.loop("step", tile.most_steps - 1, stop=tile.steps - 1) as step:
                 softmax.fetch(tile.key(step + 1))
                 multiply_keys(tiles, steps + step + 1)
@@ -216,7 +216,7 @@ class _Roles:
                 # The assembler moves nothing across this wait. It would put the next one ahead of the softmax.
                 self.slots[2].wait(steps + step + 1)
                 finish(all_results, 0, 2, steps + step)
-                round_weights(builder, scores, weights)
+                round_weights(builder, scores, weights, instruction.operand)
             self.slots[0].release(tiles, thread)
             multiply_values(steps + tile.steps - 1)
             finish(all_results, 0, 2, steps + tile.steps - 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from compiler.ir import intrinsics
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT16, FLOAT32, DType
+from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import ZERO, Expr
 from compiler.ir.loop import Loop, Region
 from compiler.ir.tensor_cores import WARP, find_instruction
@@ -82,7 +82,7 @@ class Mma:
     def __init__(
         self, builder: Builder, target: Target, tiling: Tiling, thread: Expr, q: Ring, k: Ring, v: Ring
     ) -> None:
-        instruction = find_instruction("mma", FLOAT16, FLOAT32, target)
+        instruction = find_instruction("mma", q.feed.dtype, FLOAT32, target)
         assert instruction is not None, "the space offers only the instructions that there are"
         self.builder, self.instruction, self.q, self.k, self.v = builder, instruction, q, k, v
         self.lane, self.first_row, self.down = thread % WARP, thread // WARP * tiling.tile_m, tiling.tile_m // 16
@@ -128,6 +128,6 @@ class Mma:
 
     def multiply_values(self, slot: Expr) -> None:
         builder, weights, runs = self.builder, weight_registers(self.builder, self.scores), self.v.feed.depth // 16
-        round_weights(builder, self.scores, weights)
+        round_weights(builder, self.scores, weights, self.instruction.operand)
         with builder.loop("k", runs, Loop.UNROLL) as k:
             self._multiply(self.results, weights, lambda i: (i * runs + k) * 4, self.v, slot, k * 16)

@@ -5,7 +5,7 @@ from math import gcd
 from compiler.ir import intrinsics
 from compiler.ir.buffer import Scope
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT16, FLOAT32
+from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import ZERO, Expr
 from compiler.ir.index import unflatten
 from compiler.ir.loop import Program
@@ -37,16 +37,14 @@ def feeds(problem: Problem, target: Target, tiling: Tiling) -> list[Feed]:
         (problem.v, columns, tiling.block_n),
     ]
     on_tensor_cores = tiling.instruction == "mma"
+    dtype = problem.operand_type if on_tensor_cores else FLOAT32
     return [
-        _feed(
-            matrix, rows, deep, matrix.along_k if on_tensor_cores else matrix is not problem.v, on_tensor_cores, target
-        )
+        _feed(matrix, rows, deep, matrix.along_k if on_tensor_cores else matrix is not problem.v, dtype, target)
         for matrix, rows, deep in shapes
     ]
 
 
-def _feed(matrix: Matrix, rows: int, depth: int, k_major: bool, is_half: bool, target: Target) -> Feed:
-    dtype = FLOAT16 if is_half else FLOAT32
+def _feed(matrix: Matrix, rows: int, depth: int, k_major: bool, dtype: DType, target: Target) -> Feed:
     unit, (line, lines) = 16 // dtype.bytes, (depth, rows) if k_major else (rows, depth)
     width = gcd(unit, matrix.vector, depth if matrix.along_k else rows)
     as_stored = matrix.plain and matrix.stored.dtype is dtype and k_major == matrix.along_k

@@ -68,12 +68,12 @@ def matrix_fragment(builder: Builder, name: str, thread: Expr, height: int, widt
     )
 
 
-def round_weights(builder: Builder, scores: Fragment, weights: Buffer) -> None:
-    """A matrix fragment as float16. Each run of four registers is then the left operand of a product over 16 keys."""
-    halves = builder.allocate("halves", FLOAT16, 8)
+def round_weights(builder: Builder, scores: Fragment, weights: Buffer, dtype: DType) -> None:
+    """A matrix fragment in a narrow float. Each run of four registers is then a left operand over 16 keys."""
+    halves = builder.allocate("halves", dtype, 8)
     with builder.loop("run", weights.size // 4, Loop.UNROLL) as run:
         with builder.loop("at", 8, Loop.UNROLL) as at:
-            builder.store(halves, at, arith.cast(scores.sums[run * 8 + at], FLOAT16))
+            builder.store(halves, at, arith.cast(scores.sums[run * 8 + at], dtype))
         builder.intrinsic(COPY, [Region(weights, run * 4, 4), Region(halves, ZERO, 8)])
 
 
@@ -140,7 +140,7 @@ class Softmax:
             builder.store(self.top, row, top)
         with scores.each(builder) as at:
             # One instruction, where no score can be so large that its product with the rate overflows or loses units.
-            is_small = scale is not None and self.problem.is_half
+            is_small = scale is not None and self.problem.operand_type is FLOAT16
             power = scores[at] * rate - bases[at[0]] * rate if is_small else (scores[at] - bases[at[0]]) * rate
             scores.store(builder, at, arith.apply("rough_exp2", power))
         for row, total in enumerate(self._folded("add", lambda at: scores[at])):

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from itertools import product
 
-from compiler.ir.dtype import FLOAT16, FLOAT32
-from compiler.ir.tensor_cores import find_instruction
 from compiler.schedule.attention import Attention
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.attention import hopper, pipeline
@@ -15,9 +13,7 @@ from compiler.targets import Target
 
 def tilings(attention: Attention, target: Target) -> Iterator[Tiling]:
     problem = analyse(attention, False)
-    has_mma, has_wgmma = (
-        problem.is_half and find_instruction(one, FLOAT16, FLOAT32, target) for one in ("mma", "wgmma")
-    )
+    has_mma, has_wgmma = (problem.matrix_instruction(kind, target) for kind in ("mma", "wgmma"))
     if has_wgmma:
         yield from _wgmma(analyse(attention, True), target)
     on_tensor_cores = _fitting(problem, target, _mma(problem)) if has_mma else []

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 from compiler.graph.links import is_product
 from compiler.ir import arith
-from compiler.ir.dtype import FLOAT16
+from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import Expr, Var
 from compiler.ir.index import volume
 from compiler.ir.rewrite import loads
-from compiler.ir.tensor_cores import WARP, WARP_GROUP
+from compiler.ir.tensor_cores import WARP, WARP_GROUP, MatrixInstruction, find_instruction
 from compiler.schedule.attention import Attention
 from compiler.schedule.contraction import Operand, recognise
 from compiler.schedule.gpu.access import at_flat
 from compiler.schedule.gpu.contract.matrix import Matrix
 from compiler.schedule.gpu.walk import Tiled, Walk, extents
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 _UNIT = (Var("unit", 1, uid=1),)
 
@@ -36,11 +37,16 @@ class Problem:
         return self.attention.sizes
 
     @cached_property
-    def is_half(self) -> bool:
-        """Whether both products take float16 operands, the softmax's weights among them."""
+    def operand_type(self) -> DType:
+        """The narrow float that both products take, as the softmax's weights too, or else float32."""
         second = recognise(next(filter(is_product, reversed(self.attention.chain.parts))))
         operands = [self.q, self.k, self.v, *((second.a, second.b) if second else ())]
-        return second is not None and all(one.stored.dtype is FLOAT16 for one in operands)
+        first, *others = {one.stored.dtype for one in operands}
+        return first if second is not None and first.is_narrow_float and not others else FLOAT32
+
+    def matrix_instruction(self, kind: str, target: Target) -> MatrixInstruction | None:
+        dtype = self.operand_type
+        return find_instruction(kind, dtype, FLOAT32, target) if dtype.is_narrow_float else None
 
     def at(self, value: Expr, batch: Expr, row: Expr, **others: Expr) -> Expr:
         """`value` at a flat position in the batch, in the queries, and in the `keys` or the `columns`."""

@@ -20,7 +20,7 @@ from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.matrix import Problem, analyse_merged, analyse_pair, packed
 from compiler.schedule.gpu.contract.repacking import packed_for_groups, with_copies
 from compiler.schedule.gpu.contract.space import tilings
-from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k
+from compiler.schedule.gpu.contract.tiling import Tiling, lies_along_k, packed_type
 from compiler.schedule.gpu.walk import span
 from compiler.schedule.rough import with_rough_maths
 from compiler.targets import Target
@@ -55,13 +55,14 @@ def _estimate(subject: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate
 
 
 def _lower(subject: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
-    problem, tiling = _problem(subject, target), Tiling(**knobs)
-    dtype, depth = tiling.operand_type(problem, target), tiling.steps(problem) * tiling.split * tiling.block_k
+    tiling = Tiling(**knobs)
+    problem = tiling.view(_problem(subject, target))
+    dtypes, depth = tiling.operand_types(problem, target), tiling.steps(problem) * tiling.split * tiling.block_k
     matrices, fillers = [], list[Kernel]()
     found, reach = problem.contraction, tiling.steps_used(problem) * tiling.split * tiling.block_k
-    for name, matrix, axes, side in zip("ab", (problem.a, problem.b), (found.m, found.n), tiling[1:3]):
+    for name, matrix, axes, side, held in zip("ab", (problem.a, problem.b), (found.m, found.n), tiling[1:3], dtypes):
         if matrix.constant or name in tiling.repacked:
-            along_k = lies_along_k(matrix, tiling.instruction != "fma")
+            along_k, dtype = lies_along_k(matrix, tiling.instruction != "fma"), packed_type(matrix, held)
             if tiling.instruction == "wgmma" and name == "b" and matrix.constant:
                 matrix, filler = packed_for_groups(Groups(problem, tiling), dtype, depth)
             else:

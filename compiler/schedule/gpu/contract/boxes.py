@@ -5,14 +5,14 @@ from functools import lru_cache
 from typing import ClassVar
 
 from compiler.ir import intrinsics
-from compiler.ir.dtype import FLOAT32
+from compiler.ir.dtype import BOOL
 from compiler.ir.expr import TRUE, Expr, Var
 from compiler.ir.index import parts, stride
 from compiler.ir.loop import TensorMap
 from compiler.ir.rewrite import sizes_in
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 
-LINE = 128  # bytes; the engine swizzles lines of this length, in groups of eight
+LINE, SHORT_LINE = intrinsics.LINES
 STRIP = 16  # rows of the output that one warp holds
 
 
@@ -27,6 +27,11 @@ class Boxes:
 
     def coordinates(self, batch: Expr, row: Expr, k: Expr) -> list[Expr]:
         return [self.matrix.at(axis, batch, row, k) for axis in self.axes]
+
+
+def line_of(matrix: Matrix, depth: int) -> int:
+    """The bytes in each line of its tiles."""
+    return SHORT_LINE if matrix.along_k and depth * matrix.stored.dtype.bytes == SHORT_LINE else LINE
 
 
 @lru_cache(maxsize=1024)
@@ -44,11 +49,12 @@ def boxes(matrix: Matrix, rows: int, depth: int) -> Boxes | None:
     first, *strides = [(stride(matrix.main.index, axis) or 0) * size for axis in axes]
     if len(axes) > 5 or first != size or any(step <= 0 or step % 16 for step in strides):
         return None
-    if offset < 0 or offset % 16 or tiled[inner] * size % LINE or max(axis.extent for axis in axes) >= 2**31:
+    line = line_of(matrix, depth)
+    if offset < 0 or offset % 16 or tiled[inner] * size % line or max(axis.extent for axis in axes) >= 2**31:
         return None
-    box = (LINE // size, tiled[outer], *[1] * (len(axes) - 2))
+    box = (line // size, tiled[outer], *[1] * (len(axes) - 2))
     extents = tuple(axis.extent for axis in axes)
-    return Boxes(matrix, axes, TensorMap(matrix.main.buffer, extents, tuple(strides), box, LINE, offset))
+    return Boxes(matrix, axes, TensorMap(matrix.main.buffer, extents, tuple(strides), box, line, offset))
 
 
 @lru_cache(maxsize=256)
@@ -59,6 +65,6 @@ def output_boxes(problem: Problem) -> Boxes | None:
     matrix = Matrix(found.batch, found.m, found.n, write.buffer[write.index]).merged
     # The engine writes whole units of 16 bytes, which must not reach into the next row.
     whole = problem.out_vector * write.buffer.dtype.bytes == 16
-    if others or write.buffer.dtype.working is not FLOAT32 or not whole:
+    if others or write.buffer.dtype.bytes > 4 or write.buffer.dtype is BOOL or not whole:
         return None
     return boxes(matrix, STRIP, LINE // write.buffer.dtype.bytes)

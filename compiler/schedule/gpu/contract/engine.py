@@ -5,11 +5,11 @@ from typing import NamedTuple
 from compiler.ir import intrinsics
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT16, DType
+from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr
 from compiler.ir.loop import Loop, Region
 from compiler.ir.tensor_cores import WARP_GROUP
-from compiler.schedule.gpu.contract.boxes import LINE, Boxes
+from compiler.schedule.gpu.contract.boxes import LINE, Boxes, line_of
 from compiler.schedule.gpu.contract.matrix import Matrix
 
 _REGISTERS = 512  # that each of a core's four schedulers has, for one thread of each of its warps
@@ -57,11 +57,10 @@ class Tiles:
         self, builder: Builder, name: str, matrix: Matrix, rows: int, depth: int, count: int, spare: int = 0
     ) -> None:
         self.builder, self.matrix, self.rows, self.depth, self.count = builder, matrix, rows, depth, count
-        self.bytes, self.run = rows * depth * FLOAT16.bytes, LINE // FLOAT16.bytes
+        dtype, self.line = matrix.stored.dtype, line_of(matrix, depth)
+        self.bytes, self.run = rows * depth * dtype.bytes, self.line // dtype.bytes
         self.pitch = 0 if matrix.along_k else depth * LINE  # as `intrinsics.multiply` takes it
-        self.ring = builder.allocate(
-            name, FLOAT16, (count * self.bytes + spare) // FLOAT16.bytes, Scope.SHARED, 8 * LINE
-        )
+        self.ring = builder.allocate(name, dtype, (count * self.bytes + spare) // dtype.bytes, Scope.SHARED, 8 * LINE)
 
     def _start(self, turn: Expr, row: Expr, k: Expr) -> Expr:
         along, across, lines = (k, row, self.rows) if self.matrix.along_k else (row, k, self.depth)

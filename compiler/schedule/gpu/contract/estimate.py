@@ -7,13 +7,13 @@ from math import ceil
 import numpy as np
 
 from compiler.ir import arith
-from compiler.ir.dtype import FLOAT16, INDEX
+from compiler.ir.dtype import INDEX
 from compiler.ir.expr import TRUE, Op
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import nodes
+from compiler.ir.saturation import saturated_source
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu import cost
-from compiler.schedule.gpu.contract.boxes import LINE
 from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.space import tilings
@@ -51,6 +51,7 @@ def _even_tilings(problem: Problem, target: Target) -> dict[Tiling, float]:
 
 
 def _at_height(problem: Problem, target: Target, tiling: Tiling, height: float) -> Estimate:
+    problem = tiling.view(problem)
     model, kernel = _wgmma if tiling.instruction == "wgmma" else _pipelined, problem.contraction.kernel
     tiles, traffic, used = tiling.tiles(problem), float(kernel.traffic), 1.0
     if height < 1:
@@ -167,11 +168,13 @@ def _pipelined(problem: Problem, target: Target, tiling: Tiling, tiles: int, tra
 
 @lru_cache(maxsize=256)
 def _epilogue(kernel: Kernel, target: Target) -> float:
-    """The slots that one output takes. Float16 goes in pairs, and a unit that takes eight works beside the others."""
+    """The slots that one output takes. Narrow floats go in pairs, and a unit that takes eight works alongside."""
     order = nodes(*[write.value for write in with_rough_maths(kernel, target).writes])
     operations = [node for node in order if isinstance(node, Op) and node.dtype is not INDEX]
-    paired = sum(node.dtype is FLOAT16 or node.op in ("abs", "neg", "mul") for node in operations)
-    issued = cost.instructions(*order) - paired / 2 + 0.5
+    paired = sum(node.dtype.is_narrow_float or node.op in ("abs", "neg", "mul") for node in operations)
+    # One instruction does the work of a clamp, a rounding and a cast.
+    saturated = sum(saturated_source(node) is not None for node in operations)
+    issued = cost.instructions(*order) - paired / 2 - 18 * saturated + 0.5
     return max(issued, 8 * sum(node.op in arith.ROUGH for node in operations))
 
 
@@ -182,11 +185,11 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling, tiles: int, traffic
     # An instruction reads all of a however narrow it is, and one group alone leaves gaps between its own.
     columns = (14.0 + 0.97 * groups.width) * (1.15 if tiling.block_m * tiling.resident == instruction.m else 1)
     multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
-    fetching = (tiling.block_m + groups.width) * LINE / (1.7 * cost.cache_rate(target))
+    fetching = groups.stage_bytes / (1.7 * cost.cache_rate(target))
     if tiling.gathered:
         fetching *= 1.2
     waiting = 1.1 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)
-    size = kernel.writes[0].buffer.dtype.bytes
+    size = problem.out_bytes
     scattered = 20.0 * problem.out_scatter * (2 if problem.out_vector == 1 else 1)
     # A thread's run of float32 takes two stores, each of which fills half of every sector.
     spread = size if tiling.tensor_store else size * (1.0 if size <= 2 else 5.0) if groups.run > 2 else scattered

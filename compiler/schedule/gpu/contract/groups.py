@@ -36,10 +36,14 @@ class Groups:
         return self.tiling.tile_m * self.width // WARP_GROUP
 
     @property
+    def stage_bytes(self) -> int:
+        return (self.tiling.block_m + self.width) * self.tiling.block_k * self.problem.a.stored.dtype.bytes
+
+    @property
     def shared_bytes(self) -> int:
         tiling = self.tiling
         strips = 2 * self.count * WARP_GROUP // WARP * STRIP * LINE if tiling.tensor_store else 0
-        return tiling.stages * (tiling.block_m + self.width) * LINE + strips + 16 * tiling.stages + 64
+        return tiling.stages * self.stage_bytes + strips + 16 * tiling.stages + 64
 
     @cached_property
     def run(self) -> int:
@@ -50,7 +54,9 @@ class Groups:
         problem, tiling = self.problem, self.tiling
         if not problem.b.constant or problem.out_vector < 4 or tiling.block_n % 32 or problem.sizes[2] % 8:
             return 2
-        return LINE // problem.contraction.kernel.writes[0].buffer.dtype.bytes // 4 if tiling.tensor_store else 8
+        if tiling.tensor_store:
+            return LINE // problem.out_bytes // 4
+        return 16 if problem.out_vector == 16 and tiling.block_n % 64 == 0 else 8
 
     def column(self, position: Expr) -> Expr:
         """The column whose weights are packed at a position."""

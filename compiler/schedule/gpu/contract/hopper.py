@@ -16,7 +16,7 @@ from compiler.ir.loop import Launch, Loop, Region
 from compiler.ir.tensor_cores import WARP_GROUP
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.accumulation import Split
-from compiler.schedule.gpu.contract.boxes import LINE, Boxes, output_boxes
+from compiler.schedule.gpu.contract.boxes import Boxes, output_boxes
 from compiler.schedule.gpu.contract.engine import Slots, Tiles, share_registers
 from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.im2col import addressed
@@ -149,7 +149,7 @@ class _Roles:
 
     def _copy(self, tile: Tile, step: Expr, turn: Expr, sides: Sequence[int], announce: bool) -> None:
         if announce and self.copied:
-            self.slots.expect(turn, sum(self.tiles[side].rows for side in self.copied) * LINE)
+            self.slots.expect(turn, sum(self.tiles[side].bytes for side in self.copied))
         for side in sides:
             place = tile.batch, self._first_row(tile, side), (tile.first_step + step) * self.depth
             self.tiles[side].load(self.maps[side], self.copied.index(side), self.slots, turn, *place)
@@ -199,5 +199,5 @@ class _Roles:
         ):
             operands = a.at(turn, first_row + i * instruction.m, k * instruction.k), b.at(turn, ZERO, k * instruction.k)
             regions = [Region(self.sums.buffer, i * each, each), *operands]
-            builder.intrinsic(intrinsics.multiply(instruction), regions, [step + k, a.pitch, b.pitch])
+            builder.intrinsic(intrinsics.multiply(instruction, line=a.line), regions, [step + k, a.pitch, b.pitch])
         builder.intrinsic(intrinsics.WGMMA_COMMIT)

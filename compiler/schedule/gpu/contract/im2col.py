@@ -9,7 +9,7 @@ from compiler.ir.expr import Expr
 from compiler.ir.index import stride, volume
 from compiler.ir.loop import TensorMap, Walk
 from compiler.ir.sliding import Image, image
-from compiler.schedule.gpu.contract.boxes import LINE, Boxes, boxes
+from compiler.schedule.gpu.contract.boxes import Boxes, boxes, line_of
 from compiler.schedule.gpu.contract.matrix import Matrix
 
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial dimensions; a tap's distance has as many
@@ -77,5 +77,7 @@ def _pixels(matrix: Matrix, rows: int, depth: int) -> Pixels | None:
         return None
     extents = (channel.extent, *[each.extent for each in spatial], last[0])
     strides = (*[each.pitch * size for each in spatial], last[1])
-    box, offset = (LINE // size, rows), found.start * size
-    return Pixels(matrix, (), TensorMap(load.buffer, extents, strides, box, LINE, offset, tuple(walks)), found)
+    line, offset = line_of(matrix, depth), found.start * size
+    return Pixels(
+        matrix, (), TensorMap(load.buffer, extents, strides, (line // size, rows), line, offset, tuple(walks)), found
+    )

@@ -19,7 +19,7 @@ from compiler.targets import Target
 
 @dataclass(frozen=True)
 class Ring:
-    """One operand's stages within the block's pool, whose elements may each hold two of the operand's."""
+    """One operand's stages within the block's pool, whose elements may each hold several of the operand's."""
 
     pool: Buffer
     feed: Feed
@@ -88,16 +88,24 @@ class Loader:
             if self.feed.direct:
                 source = Region(self.matrix.main.buffer, first.args[0], width, when=inside)
                 builder.intrinsic(intrinsics.COPY_ASYNC, [self.ring.region(slot, *self._place(item), width), source])
-            elif width > self.matrix.vector:
+            elif self.matrix.vector == 1 < width:
                 with builder.loop("lane", width, Loop.UNROLL) as lane:
                     value, wanted = self._element(step, item, lane, reach)
                     builder.store(self.held, item * width + lane, arith.select(wanted, value, 0))
             else:
-                with builder.either(inside) as sides:
-                    for wanted_all in sides:
-                        with builder.loop("lane", width, Loop.VECTOR) as lane:
-                            value = self._element(step, item, lane, reach)[0]
-                            builder.store(self.held, item * width + lane, value if wanted_all else 0)
+                self._fetch_vectors(step, item, reach)
+
+    def _fetch_vectors(self, step: Expr, item: Expr, reach: int) -> None:
+        builder, width = self.builder, min(self.feed.width, self.matrix.vector)
+        with (
+            builder.loop("piece", self.feed.width // width, Loop.UNROLL) as piece,
+            builder.either(self._element(step, item, piece * width, reach)[1]) as sides,
+        ):
+            for wanted in sides:
+                with builder.loop("lane", width, Loop.VECTOR) as lane:
+                    at = piece * width + lane
+                    value = self._element(step, item, at, reach)[0]
+                    builder.store(self.held, item * self.feed.width + at, value if wanted else 0)
 
     def finish(self, slot: Expr) -> None:
         builder, feed, ring = self.builder, self.feed, self.ring
@@ -127,7 +135,7 @@ def warm_tile(
         buffer = matrix.main.buffer
         if not intrinsics.AWAIT_INPUTS.runs_on(target) or not matrix.constant or buffer.bytes > target.l2_bytes // 4:
             continue
-        line = 128 // buffer.dtype.bytes
+        line = 1024 // buffer.dtype.bits
         lines, across = (rows, ceil_div(depth, line)) if matrix.along_k else (depth, ceil_div(rows, line))
         with builder.when(other < 1), builder.loop("line", ceil_div(lines * across, threads)) as item:
             number = item * threads + thread

@@ -15,7 +15,7 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import buffers_in, loads, substitute
 from compiler.ir.sliding import weights_in
 from compiler.ir.tensor_cores import MatrixInstruction, find_instruction
-from compiler.schedule.contraction import Contraction, Operand, recognise
+from compiler.schedule.contraction import Contraction, Operand, is_enlarged, recognise
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import FAR, at_flat, step_of, vector_width
 from compiler.schedule.gpu.walk import at_height, extents
@@ -33,6 +33,7 @@ class Matrix:
     k: tuple[Var, ...]
     stored: Expr
     mask: Expr = TRUE
+    deep: bool = False  # it is fetched along k, whichever way it lies
 
     def at(self, value: Expr, batch: Expr, row: Expr, k: Expr) -> Expr:
         return at_flat(value, (self.batch, self.rows, self.k), (batch, row, k))
@@ -45,12 +46,16 @@ class Matrix:
     @cached_property
     def plain(self) -> bool:
         """Whether elements are copied as they are, from addresses that do not depend on data."""
-        return isinstance(self.stored, Load) and not loads(self.stored.index)
+        return isinstance(self.stored, Load) and not loads(self.stored.index) and not self.stored.dtype.is_nibble
 
     @cached_property
     def constant(self) -> bool:
-        """Whether it is packed at build time. Weights that other sizes' kernels share are read as they lie instead."""
-        return all(buffer.constant and not buffer.shared for buffer in buffers_in(self.stored, self.mask))
+        """Whether it is packed at build time.
+
+        Weights that other sizes' kernels share are read as they lie instead, and so are those that decoding enlarges.
+        """
+        is_own = all(buffer.constant and not buffer.shared for buffer in buffers_in(self.stored, self.mask))
+        return is_own and not is_enlarged(self.stored)
 
     @cached_property
     def prologue(self) -> int:
@@ -60,6 +65,8 @@ class Matrix:
     @cached_property
     def along_k(self) -> bool:
         """Whether neighbouring threads should fetch neighbours along k, rather than along the rows."""
+        if self.deep:
+            return True
         by_k, by_rows = (vector_width(self.main, self.mask, axes) for axes in (self.k, self.rows))
         return by_k > by_rows if by_k != by_rows else self._step(self.rows) > max(self._step(self.k), 2)
 
@@ -114,6 +121,10 @@ class Problem:
     def products(self) -> int:
         return 1 if self.twin is None else 2
 
+    @property
+    def out_bytes(self) -> int:
+        return self.contraction.kernel.writes[0].buffer.dtype.bytes
+
     @cached_property
     def rows_in_use(self) -> InUse | None:
         """Where unused rows lie between them, as in a batch of short sequences, and each row is fetched by itself."""
@@ -134,9 +145,16 @@ class Problem:
 
     def matrix_instruction(self, kind: str, target: Target) -> MatrixInstruction | None:
         """The one of this kind that takes the operands as they are stored, or else widened to the sums' type."""
-        stored, dtype = self.a.stored.dtype, self.contraction.dtype
-        as_stored = find_instruction(kind, stored, dtype, target) if self.b.stored.dtype is stored else None
+        dtype = self.contraction.dtype
+        as_stored = find_instruction(kind, self.a.stored.dtype, dtype, target, self.b.stored.dtype)
         return as_stored or find_instruction(kind, dtype, dtype, target)
+
+    @cached_property
+    def on_tensor_cores(self) -> "Problem":
+        """They transpose no bytes, so those are fetched along k."""
+        if self.contraction.dtype.is_float:
+            return self
+        return replace(self, a=replace(self.a, deep=True), b=replace(self.b, deep=True))
 
 
 @lru_cache(maxsize=256)

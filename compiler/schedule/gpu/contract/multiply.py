@@ -4,7 +4,7 @@ from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import DType
-from compiler.ir.expr import Expr
+from compiler.ir.expr import Expr, Load
 from compiler.ir.index import unflatten
 from compiler.ir.loop import Loop, Region
 from compiler.ir.tensor_cores import MatrixInstruction
@@ -18,6 +18,18 @@ def _zeros(builder: Builder, dtype: DType, count: int) -> Buffer:
     with builder.loop("at", count, Loop.UNROLL) as at:
         builder.store(sums, at, 0)
     return sums
+
+
+def multiply_piece(builder: Builder, instruction: MatrixInstruction, piece: Expr, sums: Load, a: Load, b: Load) -> None:
+    """Adds one instruction's depth of a product of 16 rows, 32 bytes and 8 columns. The loads name first registers."""
+    halves, count = 16 // instruction.m, instruction.sums(instruction.n)
+    with builder.loop("half", halves, Loop.UNROLL) as half:
+        regions = [
+            Region(sums.buffer, sums.index + half * count, count),
+            Region(a.buffer, a.index + (piece * halves + half) * instruction.a_registers, instruction.a_registers),
+            Region(b.buffer, b.index + piece * instruction.b_registers, instruction.b_registers),
+        ]
+        builder.intrinsic(intrinsics.multiply(instruction), regions)
 
 
 class Fma:
@@ -95,9 +107,9 @@ class Mma:
         self.slice, y, x, self.lane = unflatten(thread, warps)
         self.firsts = y * tiling.tile_m, x * tiling.tile_n
         self.counts = tiling.tile_m // 16, tiling.tile_n // 16  # of fragments
-        self.grid = tiling.tile_m // instruction.m, tiling.tile_n // instruction.n  # of instructions
+        self.grid = self.counts[0], tiling.tile_n // instruction.n  # of products
         self.depth = fragment_depth(instruction)
-        self.sums = _zeros(builder, instruction.accumulator, self.grid[0] * instruction.sums(tiling.tile_n))
+        self.sums = _zeros(builder, instruction.accumulator, tiling.tile_m * tiling.tile_n // instruction.threads)
 
     def _read(self, side: int, held: Buffer, slot: Expr, k: Expr) -> None:
         builder, ring, lane = self.builder, self.rings[side], self.lane
@@ -127,7 +139,6 @@ class Mma:
     def multiply(self, slot: Expr) -> None:
         builder, depth = self.builder, self.tiling.block_k // self.tiling.slices
         instruction, (down, across) = self.instruction, self.grid
-        sums = instruction.sums(instruction.n)
         a, b = (builder.allocate(f"{name}_part", DType.UINT32, 4 * count) for name, count in zip("ab", self.counts))
         with builder.loop("k", depth // self.depth, Loop.UNROLL) as k:
             for side, held in enumerate((a, b)):
@@ -137,14 +148,9 @@ class Mma:
                 builder.loop("i", down, Loop.UNROLL) as i,
                 builder.loop("j", across, Loop.UNROLL) as j,
             ):
-                regions = [
-                    Region(self.sums, (i * across + j) * sums, sums),
-                    Region(a, i * 4 + piece * instruction.a_registers, instruction.a_registers),
-                    Region(b, j * 2 + piece * instruction.b_registers, instruction.b_registers),
-                ]
-                builder.intrinsic(intrinsics.multiply(instruction), regions)
+                multiply_piece(builder, instruction, piece, self.sums[(i * across + j) * 4], a[i * 4], b[j * 2])
 
     def place(self, item: Expr) -> tuple[Expr, Expr]:
         i, j, lower = unflatten(item, [*self.grid, 2])
-        row, column = self.firsts[0] + i * self.instruction.m, self.firsts[1] + j * self.instruction.n
+        row, column = self.firsts[0] + i * 16, self.firsts[1] + j * self.instruction.n
         return row + lower * 8 + self.lane // 4, column + self.lane % 4 * 2

@@ -121,7 +121,7 @@ class _Staging:
 
     def __init__(self, builder: Builder, tiling: Tiling, tile: Tile, pool: Buffer, thread: Expr) -> None:
         self.builder, self.tiling, self.pool, self.thread = builder, tiling, pool, thread
-        self.width = tile.problem.out_vector
+        self.width = min(tile.problem.out_vector, tiling.block_n)
         while self.width > 2 and tiling.block_m * tiling.block_n < self.width * tiling.threads:
             self.width //= 2
         self.chunks = tiling.block_m * tiling.block_n // self.width

@@ -7,7 +7,7 @@ from math import prod
 from compiler.ir import intrinsics
 from compiler.ir.tensor_cores import MatrixInstruction
 from compiler.schedule.gpu import cost
-from compiler.schedule.gpu.contract.boxes import LINE, output_boxes
+from compiler.schedule.gpu.contract.boxes import LINE, SHORT_LINE, output_boxes
 from compiler.schedule.gpu.contract.groups import OVERHEAD, Groups
 from compiler.schedule.gpu.contract.im2col import addressed
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
@@ -33,9 +33,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     found = [(offer, problem.matrix_instruction(kind, target)) for kind, offer in offers]
     for offer, instruction in found:
         if instruction is not None:
-            yield from offer(problem, target, instruction)
-    # Plain arithmetic can compete only with an instruction that must round its operands first.
-    if problem.twin is None and all(instruction is None or instruction.precision for _, instruction in found):
+            yield from offer(problem.on_tensor_cores, target, instruction)
+    # Plain arithmetic can compete only with an instruction that must round its operands first, or transpose its bytes.
+    if problem.twin is None and all(one is None or one.operand.bits != 16 for _, one in found):
         yield from _fma(problem, target)
 
 
@@ -165,8 +165,8 @@ def _mma(problem: Problem, target: Target, instruction: MatrixInstruction) -> It
 
 def _wgmma(problem: Problem, target: Target, instruction: MatrixInstruction) -> Iterator[Tiling]:
     batch, m, n, _ = problem.sizes
-    sink, depth = output_boxes(problem), LINE // instruction.operand.bytes
-    for (rows, height, teams), width in product(_GROUPINGS, (16, 32, 64, 96, 128, 160, 192, 224, 256)):
+    sink, widths = output_boxes(problem), (16, 32, 64, 96, 128, 160, 192, 224, 256)
+    for depth, (rows, height, teams), width in product(_line_depths(problem, instruction), _GROUPINGS, widths):
         columns = width // problem.products
         blocks = batch * ceil_div(m, rows) * ceil_div(n, columns)
         few = _few_blocks(problem, rows, columns)
@@ -190,6 +190,14 @@ def _wgmma(problem: Problem, target: Target, instruction: MatrixInstruction) -> 
                     target,
                     Tiling("wgmma", *shape, 2, "", repacked, True, gathered, resident, tensor_store, teams),
                 )
+
+
+def _line_depths(problem: Problem, instruction: MatrixInstruction) -> list[int]:
+    """A tile is one line deep. Bytes take short lines where long ones would be half empty, or would span taps."""
+    if instruction.operand.bits > 8:
+        return [LINE // instruction.operand.bytes]
+    is_ragged = 0 < problem.a.merged.k[-1].extent % LINE <= SHORT_LINE
+    return [LINE] * (problem.sizes[3] > SHORT_LINE) + [SHORT_LINE] * (is_ragged or problem.sizes[3] <= SHORT_LINE)
 
 
 def _staged(problem: Problem, target: Target, tiling: Tiling) -> Iterator[Tiling]:

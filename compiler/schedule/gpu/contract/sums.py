@@ -3,7 +3,6 @@
 from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Scope
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import Expr
 from compiler.ir.index import flatten, unflatten
 from compiler.ir.loop import Loop, Region
@@ -20,7 +19,7 @@ class Sums:
 
     def __init__(self, builder: Builder, groups: Groups, thread: Expr) -> None:
         self.builder, self.groups, self.thread, tiling = builder, groups, thread, groups.tiling
-        self.buffer = builder.allocate("sums", FLOAT32, groups.sums)
+        self.buffer = builder.allocate("sums", groups.problem.contraction.dtype, groups.sums)
         dtype = groups.problem.contraction.kernel.writes[0].buffer.dtype
         self.line = LINE // dtype.bytes if tiling.tensor_store else 4 * groups.run
         self.digits = [tiling.block_n // self.line, tiling.tile_m // _HEIGHT, self.line // (4 * groups.run), 2]

@@ -46,11 +46,15 @@ class Tiling(NamedTuple):
         assert found is not None, "the space offers only the instructions that there are"
         return found
 
-    def operand_type(self, problem: Problem, target: Target) -> DType:
+    def operand_types(self, problem: Problem, target: Target) -> tuple[DType, DType]:
         """What the operands' tiles hold."""
         if self.instruction == "fma":
-            return problem.contraction.dtype
-        return self.matrix_instruction(problem, target).operand
+            return problem.contraction.dtype, problem.contraction.dtype
+        instruction = self.matrix_instruction(problem, target)
+        return instruction.operand, instruction.right
+
+    def view(self, problem: Problem) -> Problem:
+        return problem if self.instruction == "fma" else problem.on_tensor_cores
 
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.sizes[3], self.block_k * self.split)
@@ -98,7 +102,8 @@ class Feed:
     def offset(self, row: Expr, k: Expr) -> Expr:
         if self.swizzled:
             unit = 16 // self.dtype.bytes
-            k = ((k // unit) ^ (row % 8)) * unit + k % unit
+            units = self.pitch // unit
+            k = ((k // unit) ^ (row // (8 // units) % units)) * unit + k % unit
         return row * self.pitch + k if self.k_major else k * self.pitch + row
 
 
@@ -109,10 +114,10 @@ def fragment_depth(instruction: MatrixInstruction) -> int:
 
 def feeds(problem: Problem, target: Target, tiling: Tiling) -> tuple[Feed, Feed]:
     narrowest = 32 if not intrinsics.COPY_ASYNC.runs_on(target) else 4 if tiling.asynchronous else 16
-    common = (tiling.block_k, tiling.operand_type(problem, target), tiling.instruction != "fma", narrowest)
+    (a, b), common = tiling.operand_types(problem, target), (tiling.block_k, tiling.instruction != "fma", narrowest)
     return (
-        _feed(problem.a, tiling.block_m, "a" in tiling.repacked, "a" in tiling.transposed, *common),
-        _feed(problem.b, tiling.block_n, "b" in tiling.repacked, "b" in tiling.transposed, *common),
+        _feed(problem.a, tiling.block_m, "a" in tiling.repacked, "a" in tiling.transposed, a, *common),
+        _feed(problem.b, tiling.block_n, "b" in tiling.repacked, "b" in tiling.transposed, b, *common),
     )
 
 
@@ -121,25 +126,31 @@ def lies_along_k(matrix: Matrix, tensor_cores: bool) -> bool:
     return tensor_cores if matrix.constant else matrix.along_k
 
 
+def packed_type(matrix: Matrix, dtype: DType) -> DType:
+    """Of a dense copy for tiles of `dtype`. Weights stay as narrow as they are, and are widened as they are fetched."""
+    stored = matrix.stored.dtype
+    return stored if matrix.constant and stored.bits < dtype.bits else dtype
+
+
 @lru_cache(maxsize=4096)
 def _feed(
     matrix: Matrix,
     rows: int,
     repacked: bool,
     transposed: bool,
-    depth: int,
     dtype: DType,
+    depth: int,
     tensor_cores: bool,
     narrowest: int,
 ) -> Feed:
     """`narrowest` is the fewest bytes to copy asynchronously, which is possible for 4, 8 and 16."""
     is_packed, along_k = repacked or matrix.constant, lies_along_k(matrix, tensor_cores)
     k_major = along_k and not transposed
-    most = 16 // dtype.bytes if dtype.is_narrow_float else min(16 // dtype.bytes, 4)
+    most = 16 // dtype.bytes if tensor_cores else min(16 // dtype.bytes, 4)
     width = gcd(most, most if is_packed else matrix.vector, depth if along_k else rows)
-    copied = is_packed or (matrix.plain and matrix.stored.dtype is dtype)
+    copied = packed_type(matrix, dtype) is dtype if is_packed else matrix.plain and matrix.stored.dtype is dtype
     direct = copied and width * dtype.bytes >= narrowest and (k_major == along_k or width == 1)
-    if dtype.is_narrow_float and not direct:
+    if tensor_cores and dtype.bytes < 4 and not direct:
         width = most
     # Lines are padded so that those which a warp reads or writes together start in different banks.
     if tensor_cores:
@@ -175,7 +186,7 @@ def footprint(problem: Problem, target: Target, tiling: Tiling, a: Feed, b: Feed
         fragments = tiling.tile_m * (5 if a.k_major else 2) + tiling.tile_n * (5 if b.k_major else 2)
         registers = words * (tiling.tile_m * tiling.tile_n + fragments) + 22
     else:
-        wanted = problem.out_vector != 4
+        wanted = problem.out_vector != 4 or problem.out_bytes < 2
         registers = tiling.tile_m * tiling.tile_n // WARP + (tiling.tile_m + tiling.tile_n) // 2 + 28
     for feed in (a, b):
         chunks = ceil_div(feed.rows * feed.depth, feed.width * threads)

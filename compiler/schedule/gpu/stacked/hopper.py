@@ -10,7 +10,7 @@ from dataclasses import replace
 from compiler.ir import arith, intrinsics
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import FLOAT16, FLOAT32, DType
+from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import TRUE, ZERO, Expr, Var
 from compiler.ir.index import as_index, bind, volume
 from compiler.ir.kernel import Kernel
@@ -63,7 +63,7 @@ def _packed(b: Matrix, name: str, rows: int, depth: int, is_passed: bool) -> tup
     values = {**bind(b.rows, column), **bind(b.k, term)}
     inside = (column < volume(b.rows)) & (term < volume(b.k))
     reordered = replace(b, rows=(row,), k=(k,), stored=substitute(b.stored, values), mask=inside)
-    return packed(reordered, name, FLOAT16, rows, depth, along_k=True)
+    return packed(reordered, name, b.stored.dtype, rows, depth, along_k=True)
 
 
 class _Roles:
@@ -245,7 +245,7 @@ class _Roles:
     def _finish_chunk(self, epilogue: Epilogue, to: Buffer) -> None:
         """Each run of four registers of `to` is then the left operand of a product over 16 columns."""
         builder, tile = self.builder, epilogue.tile
-        (write,), values = tile.writes, builder.allocate("values", FLOAT16, RUN)
+        (write,), values = tile.writes, builder.allocate("values", self.stack.second.a.stored.dtype, RUN)
         with builder.loop("item", epilogue.count, Loop.UNROLL) as item:
             row, column = self._place(item)
             # Columns past the last must be zeros. Rows past the last harm nothing, unless they would be loaded from.

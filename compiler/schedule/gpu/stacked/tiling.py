@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from compiler.graph.stacked import is_stacked
 from compiler.ir.chain import Chain
-from compiler.ir.dtype import FLOAT16, FLOAT32
+from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import Var
 from compiler.ir.index import bind
 from compiler.ir.kernel import Kernel
@@ -117,7 +117,7 @@ class Tiling:
 
     def shared_bytes(self, target: Target) -> int:
         elements = self.slots(target) * self.rows * self.depth + self.stages * self.chunk * (self.depth + self.width)
-        return elements * FLOAT16.bytes + 256
+        return elements * self.stack.first.a.stored.dtype.bytes + 256
 
     @property
     def needed(self) -> float:
