@@ -13,6 +13,7 @@ from compiler.ir.expr import Expr, Load, Op, Var
 from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, nodes
+from compiler.ir.saturation import saturated_source
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu.access import FAR, step_of
 from compiler.schedule.stages import ceil_div
@@ -77,7 +78,9 @@ def instructions(*roots: Expr) -> int:
     """Roughly how many it takes to evaluate `roots` once, leaving out loads and the sums in their indices."""
     operations = [node for node in nodes(*roots) if isinstance(node, Op)]
     slow = {**dict.fromkeys(MATHS, 16), "pow": 60, "atan2": 40, "div": 8, "rem": 20, "floordiv": 3, "floormod": 4}
-    return sum(slow.get(node.op, 1) for node in operations)
+    # One instruction does the work of a clamp, a rounding and the casts to a byte.
+    saturated = sum(saturated_source(node) is not None for node in operations)
+    return sum(slow.get(node.op, 1) for node in operations) - (slow["round"] + 2) * saturated
 
 
 @dataclass(frozen=True)

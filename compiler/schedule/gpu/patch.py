@@ -1,7 +1,7 @@
 """The `patch` family: convolutions of few channels on tensor cores, such as a network's first.
 
 Their windows are too ragged to copy as a matrix. A block keeps the patch of the image under its outputs in shared
-memory, with each pixel's channels in fours, and one such four is a thread's whole share of an instruction's operand.
+memory, with each pixel's channels in fours. A thread's share of an instruction's operand is one four, or two of bytes.
 The filters are the other operand, packed so that a thread's sums are neighbouring channels.
 """
 
@@ -11,28 +11,31 @@ from functools import lru_cache, partial
 from itertools import pairwise, product
 from math import gcd, prod
 
-from compiler.ir import arith, intrinsics
+from compiler.ir import arith, intrinsics, rewrite
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import DType
-from compiler.ir.expr import ZERO, Expr, Var
+from compiler.ir.expr import ZERO, Expr, Load, Var
 from compiler.ir.index import as_index, bind, flatten, unflatten, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program, Region
-from compiler.ir.rewrite import is_constant, substitute
+from compiler.ir.rewrite import is_constant, loads, substitute
 from compiler.ir.sliding import STILL, Slide, slides
-from compiler.ir.tensor_cores import WARP, MatrixInstruction
+from compiler.ir.tensor_cores import WARP, MatrixInstruction, find_instruction
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.gpu import cost, walk
+from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.contract.matrix import Problem, analyse
+from compiler.schedule.gpu.contract.multiply import multiply_piece
 from compiler.schedule.gpu.contract.repacking import with_copies
+from compiler.schedule.gpu.contract.tiling import fragment_depth
 from compiler.schedule.gpu.fetch import fetch
 from compiler.schedule.gpu.walk import Extent, Tiled, Walk, extents
 from compiler.schedule.stages import ceil_div, emit_write, packing
 from compiler.targets import Target
 
 _QUAD = 4  # channels
-_MOST_STEPS = 32  # of four quads each; they are all unrolled
+_MOST_QUADS = 128  # in a window; they are all unrolled
 _BATCH = 16  # quads that a thread fetches before it waits for any
 
 
@@ -53,8 +56,17 @@ class _Convolution:
         return [self.quads, self.down.tap.extent, self.across.tap.extent]
 
     @property
+    def quad_bytes(self) -> int:
+        return _QUAD * self.instruction.right.bytes
+
+    @property
+    def share(self) -> int:
+        """The quads in a thread's two registers."""
+        return 8 // self.quad_bytes
+
+    @property
     def steps(self) -> int:
-        return ceil_div(prod(self.window), 4)
+        return ceil_div(prod(self.window), 4 * self.share)
 
     @property
     def images(self) -> list[Var]:
@@ -75,8 +87,11 @@ def _analyse(kernel: Kernel, target: Target) -> _Convolution | None:
         return None
     if not is_constant(problem.b.stored, problem.b.mask):
         return None
-    instruction, a, m = problem.matrix_instruction("mma", target), problem.a, problem.contraction.m
-    if instruction is None or instruction.operand.bits != 16 or (a.along_k and a.vector == 8 and a.k[-1].extent > 16):
+    a, m = problem.a, problem.contraction.m
+    instruction = find_instruction("mma", problem.b.stored.dtype, problem.contraction.dtype, target, a.stored.dtype)
+    if instruction is None or instruction.operand.bits > 16:
+        return None
+    if a.along_k and a.vector * a.stored.dtype.bytes == 16 and a.k[-1].extent > 16:
         return None
     found = [s for s in slides([a.stored, a.mask], m[-2:], a.k) if s.dilation == 1 and s.stride <= s.tap.extent]
     if len(found) == len(a.k) > 1 and not found[0].overlaps:  # images and channels, which only look like a window
@@ -85,7 +100,7 @@ def _analyse(kernel: Kernel, target: Target) -> _Convolution | None:
         return None
     channels = tuple(axis for axis in a.k if all(axis is not slide.tap for slide in found))
     convolution = _Convolution(problem, instruction, found[0] if found[1:] else STILL, found[-1], channels)
-    return convolution if convolution.steps <= _MOST_STEPS else None
+    return convolution if prod(convolution.window) <= _MOST_QUADS else None
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,10 @@ class _Shape:
     def patch(self) -> list[int]:
         sides = (self.convolution.down, self.rows), (self.convolution.across, self.columns)
         return [self.convolution.quads, *[(size - 1) * slide.stride + slide.tap.extent for slide, size in sides]]
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.convolution.quad_bytes * prod(self.patch)
 
     @property
     def sweep(self) -> tuple[int, int, int]:
@@ -156,7 +175,7 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
 
 
 def _resident(shape: _Shape, target: Target) -> int:
-    fitting = cost.resident_blocks(target, shape.warps * WARP, shape.registers, 2 * _QUAD * prod(shape.patch))
+    fitting = cost.resident_blocks(target, shape.warps * WARP, shape.registers, shape.shared_bytes)
     return min(fitting, ceil_div(prod(shape.grid), target.cores))
 
 
@@ -165,14 +184,13 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     assert found is not None
     shape = _Shape(found, **knobs)
     threads, blocks = shape.warps * WARP, prod(shape.grid)
-    if 2 * _QUAD * prod(shape.patch) > target.shared_bytes or blocks > target.max_grid[0]:
+    if shape.shared_bytes > target.shared_bytes or blocks > target.max_grid[0]:
         return cost.IMPOSSIBLE
     wide, _, passes = shape.sweep
     items, sums = passes * ceil_div(shape.patch[-1], wide), shape.pixels * shape.filters // WARP
-    multiplying = found.steps * 16 * sums / found.instruction.speedup_on(target)
-    issued = (
-        60 + items * (24 + _QUAD * found.problem.a.prologue) + sums * 0.7 * found.problem.epilogue + 12 * found.steps
-    )
+    multiplying = found.steps * 16 * found.share * sums / found.instruction.speedup_on(target)
+    fetching = items * (24 + _QUAD * found.problem.a.prologue)
+    issued = 60 + fetching + sums * 0.7 * found.problem.epilogue + 12 * found.steps * found.share
     return cost.streaming(
         target,
         kernel.traffic,
@@ -209,13 +227,11 @@ def _packed_filters(shape: _Shape) -> Kernel:
     Filters that other sizes' kernels read too are stored once, as they are, so a launch packs them in each run.
     """
     found, b = shape.convolution, shape.convolution.problem.b
-    counts = (shape.grid[-1], found.steps, shape.filters // 16, 8, 4, 2, 2, 2)
-    block, step, fragment, group, member, deeper, lower, half = axes = [Var(f"p{n}", e) for n, e in enumerate(counts)]
-    quad, y, x = unflatten(step * 4 + member, found.window)
-    channel, number = (
-        quad * _QUAD + deeper * 2 + half,
-        block * shape.filters + shape.filter(group, fragment * 2 + lower),
-    )
+    counts = (shape.grid[-1], found.steps, shape.filters // 16, 8, 4, 2, 2, 2 * found.share)
+    block, step, fragment, group, member, deeper, lower, lane = axes = [Var(f"p{n}", e) for n, e in enumerate(counts)]
+    own, within = unflatten(deeper * lane.extent + lane, [found.share, _QUAD])
+    quad, y, x = unflatten((step * found.share + own) * 4 + member, found.window)
+    channel, number = quad * _QUAD + within, block * shape.filters + shape.filter(group, fragment * 2 + lower)
     point = {found.down.tap: y, found.across.tap: x, **bind(found.channels, channel), **bind(b.rows, number)}
     inside = (channel < volume(found.channels)) & (number < volume(b.rows)) & substitute(b.mask, point)
     return packing("filters", axes, arith.select(inside, substitute(b.stored, point), 0), b.constant)
@@ -238,12 +254,13 @@ class _Block:
             found.across.axis: across * shape.columns,
         }
         self.warp, self.group, self.member = unflatten(thread, [shape.warps, 8, 4])
-        self.patch = builder.allocate("patch", found.instruction.operand, _QUAD * prod(shape.patch), Scope.SHARED)
+        self.patch = builder.allocate("patch", found.instruction.right, _QUAD * prod(shape.patch), Scope.SHARED)
         self.sums = builder.allocate("sums", found.instruction.accumulator, shape.pixels * shape.filters // WARP)
 
     def warm(self, filters: Buffer) -> None:
         """The first blocks ask the shared cache for their filters, while the kernel before this one still runs."""
         builder, threads, lines = self.builder, self.thread.hi + 1, self.found.steps * self.shape.filters // 4
+        length = 128 // filters.dtype.bytes
         if intrinsics.AWAIT_INPUTS.runs_on(self.target):
             with (
                 builder.when(arith.all_of(*[at < 1 for at in self.corner.values()])),
@@ -251,7 +268,7 @@ class _Block:
             ):
                 line = item * threads + self.thread
                 with builder.when(line < lines):
-                    builder.intrinsic(intrinsics.PREFETCH, [Region(filters, (self.part * lines + line) * 64, 1)])
+                    builder.intrinsic(intrinsics.PREFETCH, [Region(filters, (self.part * lines + line) * length, 1)])
             builder.intrinsic(intrinsics.AWAIT_INPUTS)
 
     def fill(self) -> None:
@@ -286,7 +303,7 @@ class _Block:
 
     def multiply(self, filters: Buffer) -> None:
         builder, shape, found, instruction = self.builder, self.shape, self.found, self.found.instruction
-        fragments = shape.filters // 16
+        fragments, unit = shape.filters // 16, 16 // filters.dtype.bytes
         left = builder.allocate("filters_part", DType.UINT32, 4 * fragments)
         right = builder.allocate("pixels_part", DType.UINT32, 2)
         with builder.loop("at", self.sums.size, Loop.UNROLL) as at:
@@ -294,24 +311,21 @@ class _Block:
         for step in range(found.steps):
             with builder.loop("i", fragments, Loop.UNROLL) as i:
                 start = ((self.part * found.steps + step) * fragments + i) * WARP + self.thread % WARP
-                builder.intrinsic(intrinsics.COPY, [Region(left, i * 4, 4), Region(filters, start * 8, 8)])
+                builder.intrinsic(intrinsics.COPY, [Region(left, i * 4, 4), Region(filters, start * unit, unit)])
             with builder.loop("j", shape.pixels // 8, Loop.UNROLL) as j:
-                self._read(right, step, j)
+                for own in range(found.share):
+                    self._read(Region(right, as_index(own), 2 // found.share), step * found.share + own, j)
                 with (
-                    builder.loop("piece", 16 // instruction.k, Loop.UNROLL) as piece,
+                    builder.loop("piece", fragment_depth(instruction) // instruction.k, Loop.UNROLL) as piece,
                     builder.loop("i", fragments, Loop.UNROLL) as i,
                 ):
-                    regions = [
-                        Region(self.sums, (j * fragments + i) * 4, 4),
-                        Region(left, i * 4 + piece * instruction.a_registers, instruction.a_registers),
-                        Region(right, piece * instruction.b_registers, instruction.b_registers),
-                    ]
-                    builder.intrinsic(intrinsics.multiply(instruction), regions)
+                    sums = self.sums[(j * fragments + i) * 4]
+                    multiply_piece(builder, instruction, piece, sums, left[i * 4], right[0])
 
-    def _read(self, to: Buffer, step: int, tile: Expr) -> None:
+    def _read(self, to: Region, turn: int, tile: Expr) -> None:
         """The four members of a group take four quads of one pixel's window."""
         builder, found, held = self.builder, self.found, self.shape.patch
-        numbers = range(4 * step, min(4 * step + 4, prod(found.window)))
+        numbers = range(4 * turn, min(4 * turn + 4, prod(found.window))) or range(1)
         taps = [flatten(unflatten(as_index(number), found.window), held) for number in numbers]
         row, column = self._pixel(tile, self.group)
         place = flatten([row * found.down.stride, column * found.across.stride], held[1:]) + taps[0] + self.member
@@ -320,10 +334,10 @@ class _Block:
         with builder.either(self.member < len(taps)) as sides:
             for real in sides:
                 if real:
-                    builder.intrinsic(intrinsics.COPY, [Region(to, ZERO, 2), Region(self.patch, place * _QUAD, _QUAD)])
+                    builder.intrinsic(intrinsics.COPY, [to, Region(self.patch, place * _QUAD, _QUAD)])
                 else:  # a zero filter would not do, since a real pixel might be NaN
-                    builder.store(to, 0, 0)
-                    builder.store(to, 1, 0)
+                    for word in range(to.count):
+                        builder.store(to.buffer, to.offset + word, 0)
 
     def _pixel(self, tile: Expr, within: Expr) -> tuple[Expr, ...]:
         return unflatten(self.warp * self.shape.pixels + tile * 8 + within, [self.shape.rows, self.shape.columns])
@@ -331,6 +345,8 @@ class _Block:
     def write(self) -> None:
         builder, shape, found, kernel = self.builder, self.shape, self.found, self.found.problem.contraction.kernel
         width, axes = gcd(shape.run, found.problem.sizes[2]), (found.down.axis, found.across.axis)
+        slot = Var("slot", shape.filters // 8, uid=1)
+        held = {load: buffer[slot] for load, buffer in self._fetch_by_filters(width).items()}
         with (
             builder.loop("j", shape.pixels // 8, Loop.UNROLL) as j,
             builder.loop("pair", 2, Loop.UNROLL) as pair,
@@ -342,8 +358,23 @@ class _Block:
             with builder.when(inside), builder.loop("lane", width, Loop.VECTOR) as lane:
                 total = self.sums[(j * (shape.filters // 8) + run * width + lane) * 2 + pair]
                 point = {**self.corner, **place, **bind(found.problem.contraction.n, first + lane)}
+                point |= {kernel.reductions[0].results[0]: total, slot: run * width + lane}
                 for write in kernel.writes:
-                    emit_write(builder, write, point | {kernel.reductions[0].results[0]: total})
+                    emit_write(builder, replace(write, value=rewrite.replace(write.value, held)), point)
+
+    def _fetch_by_filters(self, width: int) -> dict[Load, Buffer]:
+        """What the epilogue loads that is the same for every pixel, such as a bias."""
+        builder, shape, found = self.builder, self.shape, self.found.problem.contraction
+        wanted = loads(*[write.value for write in found.kernel.writes])
+        same = [load for load in wanted if always_safe(load) and load.vars.issubset(found.n)]
+        held = {load: builder.allocate("extra", load.dtype, shape.filters // 8) for load in same}
+        with builder.loop("run", shape.filters // 8 // width, Loop.UNROLL) as run:
+            first = self.part * shape.filters + shape.filter(self.group, run * width)
+            first = arith.minimum(first // width, volume(found.n) // width - 1) * width
+            for load, buffer in held.items():
+                with builder.loop("lane", width, Loop.VECTOR) as lane:
+                    builder.store(buffer, run * width + lane, substitute(load, bind(found.n, first + lane)))
+        return held
 
 
 def _at(value: Expr, point: Mapping[Var, Expr], _: Expr) -> Expr:

@@ -11,7 +11,6 @@ from compiler.ir.dtype import INDEX
 from compiler.ir.expr import TRUE, Op
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import nodes
-from compiler.ir.saturation import saturated_source
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.contract.groups import Groups
@@ -172,9 +171,7 @@ def _epilogue(kernel: Kernel, target: Target) -> float:
     order = nodes(*[write.value for write in with_rough_maths(kernel, target).writes])
     operations = [node for node in order if isinstance(node, Op) and node.dtype is not INDEX]
     paired = sum(node.dtype.is_narrow_float or node.op in ("abs", "neg", "mul") for node in operations)
-    # One instruction does the work of a clamp, a rounding and a cast.
-    saturated = sum(saturated_source(node) is not None for node in operations)
-    issued = cost.instructions(*order) - paired / 2 - 18 * saturated + 0.5
+    issued = cost.instructions(*order) - paired / 2 + 0.5
     return max(issued, 8 * sum(node.op in arith.ROUGH for node in operations))
 
 
