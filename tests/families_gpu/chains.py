@@ -3,6 +3,7 @@
 import numpy as np
 
 from compiler import codegen, graph, link, reference, runtime, schedule
+from compiler.ir.dtype import FLOAT16
 from compiler.verify import verify
 from tests.families_gpu.kernels import varied
 from tests.onnx import models
@@ -21,6 +22,11 @@ HALF_ATTENTIONS = {
         "many windows": {"queries": 900, "keys": 500, "group": 37, "mask": "band", "band": (-150, -20)},
     }.items()
 }
+HALF_ATTENTIONS |= {
+    f"bfloat {name}": {**HALF_ATTENTIONS[f"half {name}"], "dtype": "bfloat16"}
+    for name in ("primes", "bias", "causal", "wide heads")
+}
+_TOLERANCES = {"float": 5e-5, "float16": 2e-2, "bfloat16": 0.16}
 
 
 def check_attention(case, target, device, count):
@@ -35,7 +41,8 @@ def check_attention(case, target, device, count):
             assert "failed" not in checks.values() and checks["bounds"] == "passed", (record.knobs, checks)
             with timer.load(program, link.assemble(codegen.emit(program, target), device.target)) as candidate:
                 (got,) = candidate.run()
-            np.testing.assert_allclose(got, want, 0, 2e-2 if "dtype" in case else 5e-5, err_msg=str(record.knobs))
+            tolerance = _TOLERANCES[case.get("dtype", "float")]
+            np.testing.assert_allclose(got.astype(float), want.astype(float), 0, tolerance, err_msg=str(record.knobs))
 
 
 _PRODUCTS = {
@@ -60,13 +67,13 @@ _PRODUCTS = {
 PRODUCTS = list(_PRODUCTS)
 
 
-def product(name, target):
+def product(name, target, half=FLOAT16):
     """The family that should take it, and the kernel or chain."""
     family, m, k, n, body = _PRODUCTS[name]
     weights = {
-        name: models.normal(*shape).astype(np.float16) for name, shape in (("w", (k, n)), ("v", (k, n)), ("b", (n,)))
+        name: models.normal(*shape).astype(half.numpy) for name, shape in (("w", (k, n)), ("v", (k, n)), ("b", (n,)))
     }
     weights["v"] += 1
-    text = f"(float16[{m},{k}] x, float16[{m},{n}] r) => (float16[{m},{n}] y) {{ {body} }}"
+    text = f"({half}[{m},{k}] x, {half}[{m},{n}] r) => ({half}[{m},{n}] y) {{ {body} }}"
     (call,) = graph.build(models.read(models.model(text, 20, **weights)).workloads[0], target).calls
     return family, call.kernel

@@ -6,8 +6,8 @@ import random
 import numpy as np
 
 from compiler import codegen, graph, link, reference, runtime, schedule
-from compiler.ir import arith, tensor
-from compiler.ir.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from compiler.ir import arith, arrays, tensor
+from compiler.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from compiler.ops import linalg, nn, reduce, shape
 from compiler.verify import verify
 
@@ -55,10 +55,10 @@ def with_prologue(dtype):
     return tensor.compute((45, 70), element, "y")
 
 
-def joined():
+def joined(half):
     """Operands that are slices of one tensor, and an epilogue whose loads are each safe only in one arm."""
-    both, k = operand((150, 400), FLOAT16), tensor.axis("k", 192)
-    left, right = operand((64,), FLOAT16, name="left"), operand((80,), FLOAT16, name="right")
+    both, k = operand((150, 400), half), tensor.axis("k", 192)
+    left, right = operand((64,), half, name="left"), operand((80,), half, name="right")
     total = tensor.compute((150, 144), lambda i, j: tensor.reduce("sum", both[i, k + 8] * both[j, k + 208], [k]), "t")
     return tensor.compute((150, 144), lambda i, j: total[i, j] + arith.select(j < 64, left[j], right[j - 64]), "y")
 
@@ -74,19 +74,19 @@ def normalised(y):
     return tensor.compute(y.shape, lambda *at: arith.cast(wide[at], y.dtype) * scale[at[-1]] + other[at], "normal")
 
 
-def stacked(rows, depth, hidden, width, leaves=False, shortcut=0):
+def stacked(rows, depth, hidden, width, leaves=False, shortcut=0, half=FLOAT16):
     """Two dense layers with residuals. The first's may be a `shortcut` of that depth, and its result an output."""
 
     def dense(x, count, name):
-        return with_bias(linalg.matmul(x, operand((x.shape[1], count), FLOAT16, True, f"{name}_weight")))
+        return with_bias(linalg.matmul(x, operand((x.shape[1], count), half, True, f"{name}_weight")))
 
     def layer(x, other, name):
         y = dense(x, other.shape[1], name)
         return tensor.compute(y.shape, lambda i, j: y[i, j] * 0.125 + other[i, j], name)
 
-    other = operand((rows, shortcut or hidden), FLOAT16, name="other")
-    first = layer(operand((rows, depth), FLOAT16), dense(other, hidden, "shortcut") if shortcut else other, "first")
-    return (layer(first, operand((rows, width), FLOAT16, name="last"), "second"), first)[: 1 + leaves]
+    other = operand((rows, shortcut or hidden), half, name="other")
+    first = layer(operand((rows, depth), half), dense(other, hidden, "shortcut") if shortcut else other, "first")
+    return (layer(first, operand((rows, width), half, name="last"), "second"), first)[: 1 + leaves]
 
 
 def last_positive(rows, length):
@@ -132,23 +132,32 @@ WALKED = {
     "line": lambda: windowed((1, 701), 128, 64, [(3, 2, 1, 1, 1)]),
     "volume": lambda: windowed((2, 7, 9, 10), 64, 64, [(3, 1, 1, 1, 1), (2, 2), (3, 1, 1, 1, 1)]),
 }
+
+
+def halves(half):
+    return {
+        "nn": ("contract", lambda: with_bias(matmul(200, 264, 328, half))),
+        "nt": ("contract", lambda: matmul(136, 200, 256, half, batch=(3,), layout="nt", out=FLOAT32)),
+        "tn": ("contract", lambda: matmul(264, 128, 200, half, layout="tn")),
+        "short": ("contract", lambda: matmul(4, 96, 520, half, constant=True)),
+        "tall": ("contract", lambda: matmul(20000, 192, 136, half, constant=True)),
+        "joined": ("contract", lambda: joined(half)),
+        "nchw": ("contract", lambda: conv(20, 3, 40, 7, 2, half)),
+        "nhwc": ("contract", lambda: with_bias(conv(14, 64, 72, 3, 1, half, last=True, constant=True))),
+        "stem": ("patch", lambda: with_bias(windowed((2, 37, 45), 3, 64, [(7, 2, 1, 3, 3)] * 2, half, last=True))),
+        "patches": ("patch", lambda: windowed((2, 36, 44), 3, 42, [(4, 4)] * 2, half, last=False)),
+        "audio": ("patch", lambda: windowed((2, 301), 10, 96, [(3, 1, 1, 1, 1)], half, last=False)),
+        "stacked": ("stacked", lambda: stacked(4500, 72, 200, 88, half=half)),
+        "stacked_tall": ("stacked", lambda: stacked(30000, 64, 320, 32, leaves=True, half=half)),
+        "stacked_shortcut": ("stacked", lambda: stacked(9000, 64, 256, 64, leaves=True, shortcut=40, half=half)),
+    }
+
+
 # These differ from the cases above only where there are tensor cores, or only in size.
 CUDA_CASES = {
     "repacked": ("contract", lambda: matmul(261, 257, 131)),
-    "half_nn": ("contract", lambda: with_bias(matmul(200, 264, 328, FLOAT16))),
-    "half_nt": ("contract", lambda: matmul(136, 200, 256, FLOAT16, batch=(3,), layout="nt", out=FLOAT32)),
-    "half_tn": ("contract", lambda: matmul(264, 128, 200, FLOAT16, layout="tn")),
-    "half_short": ("contract", lambda: matmul(4, 96, 520, FLOAT16, constant=True)),
-    "half_tall": ("contract", lambda: matmul(20000, 192, 136, FLOAT16, constant=True)),
-    "half_joined": ("contract", joined),
-    "half_nchw": ("contract", lambda: conv(20, 3, 40, 7, 2, FLOAT16)),
-    "half_nhwc": ("contract", lambda: with_bias(conv(14, 64, 72, 3, 1, FLOAT16, last=True, constant=True))),
-    "half_stem": ("patch", lambda: with_bias(windowed((2, 37, 45), 3, 64, [(7, 2, 1, 3, 3)] * 2, last=True))),
-    "half_patches": ("patch", lambda: windowed((2, 36, 44), 3, 42, [(4, 4)] * 2, last=False)),
-    "half_audio": ("patch", lambda: windowed((2, 301), 10, 96, [(3, 1, 1, 1, 1)], last=False)),
-    "half_stacked": ("stacked", lambda: stacked(4500, 72, 200, 88)),
-    "half_stacked_tall": ("stacked", lambda: stacked(30000, 64, 320, 32, leaves=True)),
-    "half_stacked_shortcut": ("stacked", lambda: stacked(9000, 64, 256, 64, leaves=True, shortcut=40)),
+    **{f"half_{name}": case for name, case in halves(FLOAT16).items()},
+    **{f"bfloat_{name}": case for name, case in halves(BFLOAT16).items()},
     **{f"walked_{name}": ("contract", make) for name, make in WALKED.items()},
 }
 
@@ -180,8 +189,13 @@ def varied(kernel, target, family, count):
 
 def random_inputs(kernel):
     rng = np.random.default_rng(0)
-    scales = [1 if buffer.dtype.is_float else 20 for buffer in kernel.inputs]
-    return [(rng.standard_normal(b.size) * scale).astype(b.dtype.numpy) for b, scale in zip(kernel.inputs, scales)]
+
+    def values(buffer):
+        if buffer.dtype.is_integer and buffer.dtype.bits <= 8:
+            return rng.integers(*buffer.dtype.limits, buffer.size, endpoint=True)
+        return rng.standard_normal(buffer.size) * (1 if buffer.dtype.is_float else 20)
+
+    return [values(buffer).astype(buffer.dtype.numpy) for buffer in kernel.inputs]
 
 
 def check(kernel, records, target, device):
@@ -196,7 +210,8 @@ def check(kernel, records, target, device):
             with timer.load(program, link.assemble(codegen.emit(program, target), device.target)) as candidate:
                 outputs = candidate.run()
             for got, wanted in zip(outputs, expected):
-                rounded = got.dtype == np.float16 or target.precision == "tf32"
-                tolerance = 0 if got.dtype.kind != "f" else 2e-3 if rounded else 1e-5
+                rounded = 2e-3 if got.dtype == np.float16 or target.precision == "tf32" else 1e-5
+                tolerance = (1.6e-2 if got.dtype == BFLOAT16.numpy else rounded) * arrays.is_float(got)
+                got, wanted = got.astype(float), wanted.astype(float)
                 scale = float(np.abs(wanted).max())
                 np.testing.assert_allclose(got, wanted, 0, tolerance * scale, err_msg=str(record.knobs))

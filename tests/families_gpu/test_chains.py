@@ -19,7 +19,13 @@ def test_attention_matches_the_reference(name, opencl):
 
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction"),
-    [(MALI, "float", "fma"), (T4, "float16", "mma"), (A100, "float16", "mma"), (H100, "float16", "wgmma")],
+    [
+        (MALI, "float", "fma"),
+        (T4, "float16", "mma"),
+        (A100, "float16", "mma"),
+        (H100, "float16", "wgmma"),
+        (H100, "bfloat16", "wgmma"),
+    ],
 )
 def test_long_attention_stores_no_scores_and_spills_nothing(target, dtype, instruction):
     chain = attention(target, 2048, 2048, 64, 64, "band", 4, (-9999, 0), dtype)

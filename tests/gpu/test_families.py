@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from compiler.ir.dtype import BFLOAT16, FLOAT16
 from compiler.targets.profiles import PROFILES
-from tests.families_gpu import chains, decoding, sizes
+from tests.families_gpu import chains, decoding, quantised, sizes
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
 from tests.families_gpu.operations import DTYPES, check_operations
 from tests.families_gpu.windows import DRAWS, check_drawn
 
 pytestmark = pytest.mark.gpu
-ALL = CASES | CUDA_CASES | decoding.CASES
-HALVES = [name for name, (family, _) in ALL.items() if name.startswith("half") and family != "stacked"]
+ALL = CASES | CUDA_CASES | decoding.CASES | quantised.CASES | quantised.CUDA_CASES
+NARROW = [name for name, (family, _) in ALL.items() if name.startswith(("half", "byte")) and family != "stacked"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -27,7 +28,7 @@ def test_schedules_for_this_card_match_the_reference(name, device):
     check(kernel, varied(kernel, device.target, family, 6), device.target, device)
 
 
-@pytest.mark.parametrize("name", ["softmax", "prime", "nchw", *HALVES])
+@pytest.mark.parametrize("name", ["softmax", "prime", "nchw", "bfloat_nn", "decoded_nibbles", *NARROW])
 def test_schedules_for_the_t4_match_the_reference(name, device):
     family, make = ALL[name]
     kernel = kernel_of(make(), PROFILES["t4"])
@@ -55,11 +56,11 @@ def test_attention_for_the_t4_matches_the_reference(name, device):
     chains.check_attention((chains.ATTENTIONS | chains.HALF_ATTENTIONS)[name], PROFILES["t4"], device, 2)
 
 
-@pytest.mark.parametrize("name", chains.PRODUCTS)
-def test_overlapped_epilogues_and_gated_pairs_match_the_reference(name, device):
+@pytest.mark.parametrize(("name", "half"), [*[(name, FLOAT16) for name in chains.PRODUCTS], ("swiglu", BFLOAT16)])
+def test_overlapped_epilogues_and_gated_pairs_match_the_reference(name, half, device):
     if device.target.sm != 90:
         pytest.skip("wgmma needs sm_90")
-    family, kernel = chains.product(name, device.target)
+    family, kernel = chains.product(name, device.target, half)
     check(kernel, varied(kernel, device.target, family, 10), device.target, device)
 
 

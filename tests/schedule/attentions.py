@@ -1,9 +1,11 @@
 """Small chains of attention that reach each path of the fused families, and inputs that mask whole rows."""
 
+import ml_dtypes
 import numpy as np
 
 from compiler import graph
 from compiler.ir.chain import Chain
+from compiler.ir.dtype import DType
 from tests.onnx import models
 
 _CLEARING = "n = IsNaN(p)  c = Where(n, zero, p)  y = MatMul(c, v)"
@@ -19,7 +21,7 @@ _MASKS = {
 
 def attention(target, queries, keys, depth=24, columns=24, mask="none", group=1, band=None, dtype="float", end=""):
     """Two heads of keys. `end` follows the softmax `p`, and gives `y`."""
-    numpy = np.float16 if dtype == "float16" else np.float32
+    numpy = DType("float32" if dtype == "float" else dtype).numpy.type
     given = {"bias": f", {dtype}[{queries},{keys}] bias", "keep": f", bool[{queries},{keys}] keep"}.get(mask, "")
     given += f", bool[2,1,1,{keys}] unpadded" * (mask == "padded")
     text = f"""({dtype}[2,{group},{queries},{depth}] q, {dtype}[2,1,{keys},{depth}] k, {dtype}[2,1,{keys},{columns}] v
@@ -27,7 +29,7 @@ def attention(target, queries, keys, depth=24, columns=24, mask="none", group=1,
         kt = Transpose<perm=[0,1,3,2]>(k)  d = MatMul(q, kt)  s = Mul(d, scale)  {_MASKS[mask]}
         p = Softmax(m)  {end or "y = MatMul(p, v)"} }}"""
     constants = {"scale": numpy(0.3), "never": numpy(-np.inf), "five": numpy(5), "zero": numpy(0)}
-    constants["lowest"] = np.finfo(numpy).min
+    constants["lowest"] = ml_dtypes.finfo(numpy).min
     if band:
         offsets = np.arange(keys) - np.arange(queries)[:, None]
         constants["band"] = (band[0] <= offsets) & (offsets <= band[1])
@@ -55,7 +57,7 @@ def inputs_of(chain, mask):
         name, values = chain.labels[buffer.name][0], 2 * rng.standard_normal(buffer.size)
         if name in ("keep", "bias"):
             values = values.reshape(mask)
-            lowest = np.finfo(buffer.dtype.numpy if name == "bias" else np.float32).min
+            lowest = float(ml_dtypes.finfo(buffer.dtype.numpy if name == "bias" else np.float32).min)
             values[1], values[2, :-1], values[3] = -np.inf, -np.inf, lowest
             values = values > 0 if name == "keep" else values
         elif name == "unpadded":  # the first head on the right, and the second on the left

@@ -18,7 +18,7 @@ _PTX = {INT8: "s8", UINT8: "u8"}
 def spell(dialect: Dialect, names: Names, cast: Op, known: Mapping[Expr, Text]) -> Text | None:
     """None for a cast that has no quicker form."""
     (inner,) = cast.args
-    if not dialect.cuda or {cast.dtype, inner.dtype}.isdisjoint(_PTX):
+    if not dialect.cuda:
         return None
     byte = cast if cast.dtype in _PTX else inner
     if (source := saturated_source(byte)) is not None and (byte is cast or cast.dtype in (FLOAT32, INT32)):
@@ -28,6 +28,9 @@ def spell(dialect: Dialect, names: Names, cast: Op, known: Mapping[Expr, Text]) 
         if buffer.scope is Scope.LOCAL and buffer.size % 4 == 0:
             widen = _widening(dialect, inner.dtype, cast.dtype)
             return Text(f"{widen}({names.of(buffer, buffer.name)}, {known[inner.index].code})")
+    if cast.dtype is FLOAT32 and inner.dtype.is_integer and inner.dtype.bits <= 16:
+        result = f"return __int_as_float(0x4b400000 + value) - {3 << 22}.0f;"
+        return Text(f"{dialect.define('short_to_float32', 'float', 'int value', result)}({known[inner].code})")
     return None
 
 

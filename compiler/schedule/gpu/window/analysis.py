@@ -1,16 +1,17 @@
 """Recognises reductions over windows that keep their channels, such as depthwise convolutions and pools."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from compiler.ir import arith
-from compiler.ir.dtype import INDEX
+from compiler.ir import arith, rewrite
+from compiler.ir.dtype import INDEX, INT8, INT32, UINT8
 from compiler.ir.expr import TRUE, Const, Expr, Load, Op, Var
 from compiler.ir.index import volume
-from compiler.ir.kernel import Kernel
+from compiler.ir.kernel import Kernel, Reduction
 from compiler.ir.rewrite import loads
 from compiler.ir.sliding import Slide, slides
+from compiler.ir.tensor import reducer
 from compiler.schedule.gpu import cost
 from compiler.schedule.gpu.access import always_safe
 
@@ -44,6 +45,7 @@ class Windows:
 def analyse(kernel: Kernel) -> Windows | None:
     if len(kernel.reductions) != 1 or any(write.axes for write in kernel.writes) or not volume(kernel.axes):
         return None
+    kernel = _in_words(kernel)
     (reduction,) = kernel.reductions
     if not reduction.reducer.commutative or not volume(reduction.axes):
         return None
@@ -64,6 +66,18 @@ def analyse(kernel: Kernel) -> Windows | None:
     return Windows(
         kernel, tuple(found), operand, *_masked(operand, channel), factors, tuple(extras), channel, max(each, 1)
     )
+
+
+def _in_words(kernel: Kernel) -> Kernel:
+    """With an extreme of bytes taken as int32, so that each input leaves its word once and not at every comparison."""
+    (reduction,) = kernel.reductions
+    name, (result, *_) = reduction.reducer.name, reduction.results
+    if name not in ("min", "max") or result.dtype not in (INT8, UINT8):
+        return kernel
+    wide = Var(result.name, dtype=INT32)
+    kernel = kernel.changed(lambda value: rewrite.replace(value, {result: arith.cast(wide, result.dtype)}))
+    sources = (arith.cast(reduction.sources[0], INT32),)
+    return replace(kernel, reductions=(Reduction(reducer(name, INT32), reduction.axes, sources, (wide,)),))
 
 
 def _factors(source: Expr) -> Sequence[Expr]:
