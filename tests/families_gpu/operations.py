@@ -24,7 +24,7 @@ def _awkward(dtype):
 
 
 def _values(dtype, a, b):
-    for op in sorted(arith.OPERATIONS.keys() - {"select", "size", "cast", "bitcast"}):
+    for op in sorted(arith.OPERATIONS.keys() - {"select", "size", "cast", "bitcast", "word"}):
         # These are defined on floats only through other operations.
         if dtype.is_float and op in ("floordiv", "floormod"):
             continue
