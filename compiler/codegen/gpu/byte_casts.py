@@ -56,16 +56,17 @@ def _rounding(dialect: Dialect, dtype: DType) -> str:
 def _widening(dialect: Dialect, source: DType, dtype: DType) -> str:
     """A function that takes one of the bytes in some registers."""
     if dtype is FLOAT32:  # As the low bits of 2^23, a byte is a float already.
-        word, other, selector = "word ^ 0x80808080" if source.is_signed else "word", 0x4B000000, "0x7540 + (at & 3)"
+        operands = "0x4b000000", "word ^ 0x80808080" if source.is_signed else "word", "0x3104 + (at & 3)"
         result = f"__int_as_float(value) - {2**23 - source.limits[0]}.0f"
     else:  # A selector's top bit repeats the byte's sign.
-        word, other, result = "word", 0, "value"
-        selector = "0x8880 + (at & 3) * 0x1111" if source.is_signed else "0x4440 + (at & 3)"
+        operands = "word", "0", "0x8880 + (at & 3) * 0x1111" if source.is_signed else "0x4440 + (at & 3)"
+        result = "value"
+    inputs = ", ".join(f'"r"({operand})' for operand in operands)
     return dialect.define(
         f"{source}_to_{dtype}",
         dialect.type(dtype),
         "const void *bytes, int at",
         "unsigned int word = ((const unsigned int *)bytes)[at >> 2];",
-        f'int value; asm("prmt.b32 %0, %1, {other:#x}, %2;" : "=r"(value) : "r"({word}), "r"({selector}));',
+        f'int value; asm("prmt.b32 %0, %1, %2, %3;" : "=r"(value) : {inputs});',
         f"return {result};",
     )
