@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from compiler.ir import arith, index
-from compiler.ir.dtype import FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, DType
+from compiler.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, DType
 from compiler.ir.expr import Reducer, Var
 from compiler.ir.tensor import Workload, axis, compute, constant, define, placeholder, reduce, reduce_with
 
@@ -21,11 +21,11 @@ NANS, INFINITIES, LARGE = (np.nan,), (np.inf, np.inf, -np.inf, np.nan, -0.0), (1
 class Draw:
     """A random workload, and an array for each of its inputs in `given`. `specials` changes only the numbers."""
 
-    def __init__(self, seed, specials=()):
+    def __init__(self, seed, specials=(), dtype=None):
         self.specials, self.scatter = specials, np.random.default_rng([seed, 1])
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.given = {}
-        self.dtype = self.rng.choice([FLOAT32] * 6 + [FLOAT16] * 3 + [FLOAT64, DType.INT8, DType.INT8, INT32])
+        self.dtype = dtype or self.rng.choice([FLOAT32] * 6 + [FLOAT16] * 3 + [FLOAT64, DType.INT8, DType.INT8, INT32])
         heads = [self.matmul, self.matmul, self.conv, self.conv, self.reduction, self.rows, self.plain, self.pairs]
         outputs = [self.rng.choice(heads)()]
         for _ in range(self.rng.choice([0, 1, 1, 2, 3])):
@@ -40,7 +40,9 @@ class Draw:
 
     def source(self, shape, dtype=None, may_be_constant=False, ordinary=False):
         dtype = dtype or self.dtype
-        array = np.asarray(self.numbers.standard_normal(shape) * (1 if dtype.is_float else 5))
+        array = np.asarray(
+            self.numbers.standard_normal(shape) * (1 if dtype.is_float else 200 if dtype.bytes == 1 else 5)
+        )
         array = (array if dtype.is_float else array.astype(np.int32)).astype(dtype.numpy)
         if self.specials and dtype.is_float and not ordinary:
             self.sprinkle(array)
@@ -72,7 +74,8 @@ class Draw:
         return lambda *at: stored[[at[dim] for dim in order]]
 
     def product(self):
-        wide = {FLOAT16: self.rng.choice([FLOAT16, FLOAT32]), DType.INT8: INT32}.get(self.dtype, self.dtype)
+        wide = self.rng.choice([self.dtype, self.dtype.working])
+        wide = INT32 if self.dtype is DType.INT8 else wide
         return lambda a, b: arith.cast(a, wide) * arith.cast(b, wide)
 
     def matmul(self):
@@ -203,6 +206,8 @@ class Draw:
 
     def share(self, precision=None):
         """The relative error to allow, from the narrowest type that the draw uses."""
+        if precision == "bf16" or self.dtype is BFLOAT16:
+            return 6e-2
         return 1e-2 if precision or self.dtype is FLOAT16 else 1e-6 if self.dtype is FLOAT64 else 2e-4
 
     def assert_matches(self, got, expected, context="", precision=None):
@@ -212,8 +217,13 @@ class Draw:
             values = values.reshape(want.shape)
             assert values.dtype == want.dtype
             scale = max(np.abs(want[np.isfinite(want)].astype(float)).max(initial=0), 1)
-            tolerance = share * scale if want.dtype.kind == "f" else 0
+            tolerance = share * scale if is_float(want) else 0
+            values, want = (x.astype(np.float32) if x.dtype == BFLOAT16.numpy else x for x in (values, want))
             np.testing.assert_allclose(values, want, 0, tolerance, err_msg=f"{self.workload.name} {context}")
+
+
+def is_float(array):
+    return DType(array.dtype.name).is_float
 
 
 def run_graph(graph, arrays, run_call):

@@ -71,6 +71,8 @@ class Value:
 
 
 class Drawing:
+    precision = None
+
     def __init__(self, seed, opset=OPSET, most_elements=MOST_ELEMENTS):
         self.opset, self.most_elements = opset, most_elements
         self.rng, self.numbers = random.Random(f"graph {seed}"), np.random.default_rng(seed)

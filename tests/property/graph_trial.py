@@ -3,18 +3,19 @@
 import contextlib
 import random
 from collections import Counter
+from dataclasses import replace
 
-from compiler import graph, runtime
+from compiler import codegen, graph, link, reference, runtime
 from compiler.compilation import compile
 from compiler.findings import errors
+from tests.draws import run_graph
 from tests.onnx.models import read
 from tests.property.graph_draws import Unfit
 from tests.property.graph_layers import draw_layers
 from tests.property.graph_nodes import draw_graph
+from tests.property.narrow_layers import draw_narrow
 from tests.property.range_draws import draw_ranges
-from tests.property.trial import _device, _target, random_program
-
-KINDS = ("cpu", "opencl", "cuda")
+from tests.property.trial import FOREIGN, _device, _target, random_program
 
 
 def draw_parts(seed):
@@ -31,14 +32,21 @@ def draw_parts(seed):
     return g
 
 
-FORMS = {"general": draw_graph, "layers": draw_layers, "parts": draw_parts, "ranges": draw_ranges}
+FORMS = {
+    "general": draw_graph,
+    "layers": draw_layers,
+    "parts": draw_parts,
+    "ranges": draw_ranges,
+    "narrow": draw_narrow,
+}
 
 
 def run_graph_draw(seed, kind, form="general"):
-    """Raises unless the outputs match ONNX Runtime's. Returns a count of the families."""
+    """Raises unless the outputs match the draw's. Returns a count of the families."""
     drawing, rng = FORMS[form](seed), random.Random(f"{kind} {seed}")
     has_doubles = any(value.dtype == "float64" for value in drawing.results)
     target = _device(kind).target if has_doubles and kind == "opencl" else _target(kind, rng)  # Mali has no float64
+    target, varies = replace(target, precision=drawing.precision), form == "ranges" or bool(drawing.options)
     proto, chosen = drawing.proto, "default schedules"
     try:
         reading = read(proto, **drawing.options)
@@ -54,8 +62,13 @@ def run_graph_draw(seed, kind, form="general"):
         else:
             compiled = compile(built, target)
             programs, families = compiled.programs, [one.schedule.family for one in compiled.kernels.values()]
-        with runtime.Executable(built, programs, target, _device(kind), poison=form == "ranges") as executable:
-            (_run_at_each_size if form == "ranges" else _run)(executable, drawing)
+        if kind in FOREIGN:
+            assert all(link.assemble(codegen.emit(one, target, "k_"), target).code for one in programs.values())
+            if not varies:
+                _run_in_numpy(built[0], drawing)
+        else:
+            with runtime.Executable(built, programs, target, _device(kind), poison=varies) as executable:
+                (_run_at_each_size if varies else _run)(executable, drawing)
     except Exception as error:
         error.add_note(f"{form} seed {seed} on {kind} ({target.name}), with {chosen}\n{drawing.text}")
         raise
@@ -80,6 +93,14 @@ def _run(executable, drawing):
         drawing.outputs, executable.run([given[port.name] for port in executable.inputs]), strict=True
     ):
         value.assert_matches(result)
+
+
+def _run_in_numpy(built, drawing):
+    """The passes write other kernels for other targets."""
+    given = {value.name: value.array for value in drawing.inputs}
+    results = run_graph(built, [given[port.name] for port in built.inputs], reference.run_kernel)
+    for value, result in zip(drawing.outputs, results, strict=True):
+        value.assert_matches(result.reshape(value.shape))
 
 
 def _run_at_each_size(executable, drawing):

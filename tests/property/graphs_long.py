@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from queue import Empty, SimpleQueue
 
-from tests.property.graph_trial import FORMS, KINDS, run_graph_draw
-from tests.property.trial import QUICK_POCL
+from tests.property.graph_trial import FORMS, run_graph_draw
+from tests.property.trial import KINDS, QUICK_POCL
 
 DRAWS_OF_A_PROCESS = 200  # compiled code is never unloaded
 

@@ -21,11 +21,11 @@ def wide(value):
 
 
 class LayerDraw(Draw):
-    def __init__(self, seed, specials=()):
+    def __init__(self, seed, specials=(), dtype=None):
         self.specials, self.scatter = specials, np.random.default_rng([seed, 2])
         self.rng, self.numbers = random.Random(f"layer {seed}"), np.random.default_rng(seed)
         self.given, self.also = {}, []
-        self.dtype = self.rng.choice([FLOAT16, FLOAT16, FLOAT32])
+        self.dtype = dtype or self.rng.choice([FLOAT16, FLOAT16, FLOAT32])
         # Attention may turn a row of NaN into zeros. Fused, that row does not meet the values, so those are ordinary.
         self.clears = self.chance(0.25)
         layers = [self.attention, self.products, self.attention, self.few_rows, self.decoding, self.depthwise]

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from compiler import runtime
+from tests.property.bounds import Bounds
 from tests.property.graph_trial import FORMS, run_graph_draw
+from tests.property.narrow_draws import Answer
 from tests.support import require
 
 
@@ -33,8 +35,23 @@ def test_random_graphs_with_ranges_match_onnx_runtime_at_several_sizes(kind, see
     assert all(run_graph_draw(seed, kind, "ranges") for seed in seeds)
 
 
+@pytest.mark.parametrize(("kind", "seeds"), [("cpu", range(8)), ("opencl", [11]), ("nvrtc", [12]), ("llvm", [13])])
+def test_random_quantised_graphs_stay_within_their_bounds(kind, seeds):
+    require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
+    assert all(run_graph_draw(seed, kind, "narrow") for seed in seeds)
+
+
+def test_the_bounds_allow_a_flip_at_a_tie_and_no_other():
+    values = Bounds.exact([0.25, 0.2505, 0.75, 900]).quantised(Bounds.exact(0.5), 3, (0, 255))
+    answer = Answer("y", np.dtype(np.uint8), values)
+    answer.assert_matches(np.uint8([3, 4, 5, 255]))
+    answer.assert_matches(np.uint8([4, 4, 4, 255]))
+    with pytest.raises(AssertionError, match="is wrong in 3 places"):
+        answer.assert_matches(np.uint8([5, 3, 4, 254]))
+
+
 def test_the_tolerance_notices_a_small_error():
-    outputs = [value for seed in range(5) for draw in FORMS.values() for value in draw(seed).outputs]
+    outputs = [value for seed in range(5) for form in FORMS if form != "narrow" for value in FORMS[form](seed).outputs]
     for value in (value for value in outputs if value.dtype == np.float32 and not value.coarse and value.array.any()):
         value.assert_matches(value.array)
         wrong = value.array.copy()

@@ -22,3 +22,9 @@ def test_random_layers_verify_and_match_the_reference(kind, draws):
     require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
     seen = sum((run_draw(seed, kind, "layers") for seed in range(draws)), Counter())
     assert {"attention", "split_attention", "stream"} & set(seen)
+
+
+@pytest.mark.parametrize(("kind", "draws"), [("cpu", 9), ("opencl", 3), ("nvrtc", 3)])
+def test_random_definitions_in_bfloat16_and_bytes_verify_and_match_the_reference(kind, draws):
+    require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
+    assert all(run_draw(seed, kind, "narrow") for seed in range(draws))

@@ -11,17 +11,27 @@ import numpy as np
 from compiler import codegen, graph, link, reference, runtime, schedule
 from compiler.graph.attention import flattened
 from compiler.ir.chain import Chain
+from compiler.ir.dtype import BFLOAT16, INT8
 from compiler.ir.unfused import parts_of
 from compiler.schedule.rough import with_rough_maths
 from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
-from tests.draws import INFINITIES, LARGE, NANS, Draw, run_graph
+from tests.draws import INFINITIES, LARGE, NANS, Draw, is_float, run_graph
 from tests.property.layer_draws import LayerDraw, blurred
 
-KINDS = ("cpu", "opencl", "nvrtc", "cuda")  # nvrtc compiles for CUDA cards and runs nothing
+FOREIGN = {"nvrtc": ["t4", "a100", "h100"], "llvm": [name for name, one in PROFILES.items() if one.kind == "cpu"]}
+KINDS = ("cpu", "opencl", "cuda", *FOREIGN)  # the last two compile for these profiles, and run nothing
 # PoCL spends seconds optimising a kernel that then runs once.
 QUICK_POCL = {"POCL_EXTRA_BUILD_FLAGS": "-cl-opt-disable", "POCL_WORK_GROUP_METHOD": "loops"}
-FORMS = {"general": Draw, "layers": LayerDraw}
+
+
+def _narrow_draw(seed, specials):
+    form, dtype = [(Draw, BFLOAT16), (LayerDraw, BFLOAT16), (Draw, INT8)][seed % 3]
+    return form(seed // 3, specials, dtype)
+
+
+FORMS = {"general": Draw, "layers": LayerDraw, "narrow": _narrow_draw}
+WITHOUT = [(), (), ("amx",), ("amx", "avx512bf16", "avx512vnni", "avxvnni")]
 SPECIALS = {"ordinary": (), "nan": NANS, "infinite": INFINITIES, "large": LARGE}
 
 
@@ -32,11 +42,14 @@ def _device(kind):
 
 def _target(kind, rng):
     """The device's own target, or one with other vector widths or limits whose code it can still run."""
-    if kind == "nvrtc":
-        return PROFILES[rng.choice(["t4", "a100", "h100"])]
+    if kind in FOREIGN:
+        return PROFILES[rng.choice(FOREIGN[kind])]
     own = _device(kind).target
     if kind == "cpu":
         width, registers = rng.choice([(own.vector_bytes, own.vector_registers)] * 2 + [(16, 32), (64, 32)])
+        # A CPU with instructions for narrow products also runs the code for those without.
+        lacks = rng.choice(WITHOUT) if own.byte_dot_lanes else ()
+        own = replace(own, features=tuple(name for name in own.features if not name.startswith(lacks)))
         return replace(own, vector_bytes=width, vector_registers=registers, threads=rng.choice([1, 2, 3]))
     return rng.choice([own, PROFILES["mali"]]) if kind == "opencl" else own
 
@@ -54,7 +67,7 @@ def random_program(kernel, target, rng):
 
 
 def _nudged(array, share, numbers):
-    if array.dtype.kind != "f":
+    if not is_float(array):
         return array
     return (array * (1 + share * numbers.uniform(-1, 1, array.shape))).astype(array.dtype)
 
@@ -72,7 +85,7 @@ def assert_kernel_matches(kernel, inputs, got, share, may_overflow=False):
         for arrays in zip(got, expected, *moved, strict=True):
             values, want, *others = map(blurred, arrays) if _attends(kernel) else arrays
             allowed = 0
-            if want.dtype.kind == "f":
+            if is_float(want):
                 spread = np.max([_distance(other, want) for other in others], axis=0)
                 allowed = 4 * spread + share * (1 + np.where(np.isfinite(want), np.abs(want.astype(float)), 0))
                 allowed = np.where(may_overflow and _attends(kernel) and np.isnan(want), np.inf, allowed)
@@ -96,7 +109,8 @@ def _attends(kernel):
 
 
 def _distance(a, b):
-    gap = np.abs(a.astype(float) - b)
+    a, b = a.astype(float), b.astype(float)
+    gap = np.abs(a - b)
     return np.where((a == b) | ((a != a) & (b != b)), 0, np.where(np.isnan(gap), np.inf, gap))
 
 
@@ -104,6 +118,7 @@ def run_draw(seed, kind, form="general"):
     """Raises unless the outputs match the reference. Returns a count of families, flavours and undecided checks."""
     flavours, rng, records = random.Random(f"flavour {seed}"), random.Random(f"{kind} {seed}"), []
     flavour, precision = flavours.choice(list(SPECIALS)), flavours.choice([None, None, None, "fp16", "tf32"])
+    precision = "bf16" if precision == "fp16" and flavours.random() < 0.4 else precision
     draw, target = FORMS[form](seed, SPECIALS[flavour]), _target(kind, rng)
     if draw.dtype.bytes == 8 and kind == "opencl":
         target = _device(kind).target  # Mali has no float64
@@ -115,7 +130,7 @@ def run_draw(seed, kind, form="general"):
         record, program, verification = random_program(kernel, target, rng)
         records.append((record.family, record.knobs))
         seen.update([record.family, *[f"undecided {c.name}" for c in verification.checks if c.status == "undecided"]])
-        if kind == "nvrtc":
+        if kind in FOREIGN:
             assert link.assemble(codegen.emit(program, target, "k_"), target).code
             if any(with_rough_maths(part, target) is not part for part in parts_of(kernel)):
                 assert_kernel_matches(kernel, inputs, roughly(kernel, inputs, target), draw.share(precision))

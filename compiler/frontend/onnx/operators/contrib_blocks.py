@@ -76,7 +76,7 @@ def _unpacked(node: Node, x: Tensor, shape: tuple[int, ...], width: int, bits: i
 def _zero_points(node: Node, zeros: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     """They are floats, or packed as the weights are, or else the middle of the range."""
     if zeros is None:
-        return node.constant(1 << node["bits"] - 1, UINT8)
+        return node.constant(1 << node["bits"] - 1, UINT8 if node["bits"] == 8 else DType.UINT4)
     if zeros.dtype.is_float:
         return _shaped(node, zeros, shape)
     return _unpacked(node, zeros, shape, -(-shape[-1] * node["bits"] // 8), node["bits"])
