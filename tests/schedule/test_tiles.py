@@ -17,6 +17,7 @@ from compiler.ir.unfused import parts_of
 from compiler.ops import linalg, nn
 from compiler.targets.profiles import PROFILES
 from tests.families_gpu import sizes
+from tests.schedule import attentions
 from tests.schedule.test_cpu import activated, covering, given, kernel_of, numbers
 from tests.schedule.tiles import tile_target
 
@@ -140,3 +141,17 @@ def test_rungs_pack_their_weights_alike_whatever_is_tuned_or_excluded():
         packings |= {each.hash for one in covering(reachable, 2) for each in schedule.lower(kernel, one, amx).packings}
         assert choose_default(kernel, amx, ["tiles"]).lowered.schedule.family == "contract"
     assert len(packings) == 1
+
+
+@pytest.mark.parametrize("name", [name for name, case in attentions.CASES.items() if "dtype" not in case])
+def test_attention_takes_its_products_on_tiles(name, target):
+    narrow, case = replace(target, precision="bf16"), attentions.CASES[name]
+    chain = attentions.attention(narrow, **case)
+    inputs = attentions.inputs_of(chain, (case["queries"], case["keys"]))
+    (want,) = reference.run_kernel(chain, inputs)
+    schedules = [one.schedule for one in schedule.candidates(chain, narrow) if one.schedule.knobs.get("tiles")]
+    for pick in covering(schedules, PICKS - 2):
+        program = schedule.lower(chain, pick, narrow)
+        assert not [one for one in verify.verify(program, narrow).checks if one.status in ("failed", "undecided")]
+        (got,) = runtime.run_program(program, narrow, inputs)
+        np.testing.assert_allclose(got, want, 0, 3e-2, err_msg=str(pick.knobs))

@@ -1,7 +1,8 @@
 """The `attention` family: scores, softmax and weighted sum for a block of keys at a time, with a running maximum.
 
 Lanes run along the queries. So a softmax never combines lanes, and keys and values are only ever broadcast, from
-whatever layout they have. This is its space and its estimate; `queries.py` lowers it.
+whatever layout they have. This is its space and its estimate; `queries.py` lowers it. With AMX, the knob
+`tiles` takes the products of bfloat16 operands on its tiles.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from compiler.ir.index import as_index, volume
 from compiler.ir.loop import Program
 from compiler.schedule.attention import Attention, describe
 from compiler.schedule.cpu import costs, queries, tile
+from compiler.schedule.cpu.amx import attention as on_tiles
 from compiler.schedule.cpu.queries import AttentionTiling
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.in_use import InUse
@@ -44,13 +46,19 @@ def space(chain: Chain, target: Target) -> Iterator[Knobs]:
         for block_q in sorted({tile.even_block(tiles, size) for size in (1, 2, 3, 4, 6, 8, 16)}):
             for block_k in sorted({tile.even_block(ceil_div(keys, rows), size // rows) for size in (64, 136, 256)}):
                 yield {"rows": rows, "vectors": vectors, "block_q": block_q, "block_k": block_k}
+    if "amx-bf16" in target.features and (found := _attention(chain, on_tiles.LANES)) and on_tiles.fits(found):
+        tiles, groups = (ceil_div(extent, on_tiles.SIDE) for extent in found.sizes[1:3])
+        shape = {"rows": on_tiles.SIDE, "vectors": 2, "tiles": True}
+        for block_q in sorted({tile.even_block(tiles, size) for size in (1, 2, 3, 4, 6, 8, 16)}):
+            for block_k in sorted({tile.even_block(groups, size) for size in (4, 8, 16)}):
+                yield {**shape, "block_q": block_q, "block_k": block_k}
 
 
 def _tiling(chain: Chain, target: Target, knobs: Knobs) -> AttentionTiling:
-    lanes = costs.lanes_of(target, [FLOAT32])
+    lanes = on_tiles.LANES if knobs.get("tiles") else costs.lanes_of(target, [FLOAT32])
     found = _attention(chain, lanes)
     assert found is not None
-    return AttentionTiling(found, lanes, **knobs)
+    return AttentionTiling(found, lanes, **{name: value for name, value in knobs.items() if name != "tiles"})
 
 
 def estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
@@ -61,6 +69,8 @@ def estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
     seen = min(keys * found.density + tiling.width / 2 * found.is_banded, ceil_div(keys, rows) * rows)
     inner = depth * seen / rows * tile.sweep_cycles(rows, count, rows, vectors, lanes, 4)
     inner += seen * tile.sweep_cycles(columns, count, rows, vectors, lanes, 4)
+    if knobs.get("tiles"):
+        inner = tiling.tiles * on_tiles.product_cycles(tiling, seen)
     score = 0.0
     if found.scale is None:
         score = costs.vector_cycles([found.score], (), found.queries, lanes)
@@ -79,7 +89,8 @@ def estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
 
 
 def lower(chain: Chain, target: Target, knobs: Knobs) -> Program:
-    return Program(chain, (queries.launch(_tiling(chain, target, knobs), target),))
+    unit = on_tiles.TileUnit if knobs.get("tiles") else queries.VectorUnit
+    return Program(chain, (queries.launch(_tiling(chain, target, knobs), target, unit),))
 
 
 FAMILY = Family("attention", space, estimate, lower, takes=Chain)

@@ -1,14 +1,14 @@
 """Copies run-time operands into the forms that tiles load: into a task's scratch space, or in a launch of their own."""
 
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
 from operator import or_
 
 from compiler.ir import amx, arith
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import INT32, DType
-from compiler.ir.expr import Expr
+from compiler.ir.expr import ZERO, Expr
 from compiler.ir.index import as_index, flatten, volume
 from compiler.ir.loop import Launch, Loop
 from compiler.ir.rewrite import substitute
@@ -19,7 +19,7 @@ from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 
-def _lines(b: Builder, length: int, lanes: int, used: Expr | None = None) -> Iterator[Expr]:
+def lines(b: Builder, length: int, lanes: int, used: Expr | None = None) -> Iterator[Expr]:
     for start, count, width in loops.spans(length, lanes):
         stop = None if used is None else (used - start + lanes - 1) // lanes
         kind = Loop.UNROLL if count <= 4 and stop is None else Loop.SERIAL
@@ -37,36 +37,47 @@ def copy_entry(b: Builder, rows: Rows, batch: Expr, plane: Expr, entry: Expr, to
         value, first = substitute(value, product.sum.at(batch=batch)), start + pixel * product.padded
         with b.when(is_read):
             with loops.nest(b, product.channels[:-1]) as outer:
-                for lane in _lines(b, volume(product.channels[-1:]), lanes, used):
+                for lane in lines(b, volume(product.channels[-1:]), lanes, used):
                     point = {**outer, **dict.fromkeys(product.channels[-1:], lane)}
                     channel = flatten(list(point.values()), [axis.extent for axis in point])
                     b.store(to, first + channel, substitute(value, point))
-            for lane in _lines(b, product.padded - count, lanes):
+            for lane in lines(b, product.padded - count, lanes):
                 b.store(to, first + count + lane, 0)
 
 
-def word_of(elements: list[Expr]) -> Expr:
+def _word(elements: list[Expr]) -> Expr:
     """The first is in the low bits."""
     bits = elements[0].dtype.bits
     parts = [arith.cast(arith.bitcast(each, DType(f"uint{bits}")), INT32) for each in elements]
     return reduce(or_, [arith.apply("shl", part, bits * n) if n else part for n, part in enumerate(parts)])
 
 
+def pack_group(
+    b: Builder, value: Callable[[Expr, Expr], Expr], width: int, to: Buffer, start: Expr, pitch: int
+) -> None:
+    """Stores `value(term, lane)` for a group of terms as rows of words."""
+    dtype = value(ZERO, ZERO).dtype
+    held, each = b.allocate("group", dtype, GROUP * width), amx.WORD // dtype.bytes
+    with b.loop("term", GROUP, Loop.UNROLL) as term, b.loop("lane", width, Loop.VECTOR) as lane:
+        b.store(held, term * width + lane, value(term, lane))
+    with b.loop("word", GROUP // each, Loop.UNROLL) as word, b.loop("lane", width, Loop.VECTOR) as lane:
+        b.store(to, start + word * pitch + lane, _word([held[(word * each + n) * width + lane] for n in range(each)]))
+
+
 def pack_panel(b: Builder, product: TileProduct, batch: Expr, panel: Expr, to: Buffer, start: Expr) -> None:
     """As `TileProduct.packing`, in whole words. Columns past the last stay as they are."""
-    columns, each = product.columns, product.depth // product.words
+    columns, groups = product.columns, product.depth // GROUP
+
+    def value(step: Expr, group: Expr, first: Expr, term: Expr, lane: Expr) -> Expr:
+        return substitute(product.weight(step, group * GROUP + term, first + lane), product.sum.at(batch=batch))
+
     for first, width in loops.tiles(b, panel, columns, volume(product.sum.n)):
-        held = b.allocate("group", product.b.dtype, GROUP * width)
         with (
             b.loop("step", product.steps, stop=as_index(product.steps_in_use)) as step,
-            b.loop("group", product.depth // GROUP) as group,
+            b.loop("group", groups) as group,
         ):
-            with b.loop("term", GROUP, Loop.UNROLL) as term, b.loop("lane", width, Loop.VECTOR) as lane:
-                value = product.weight(step, group * GROUP + term, first + lane)
-                b.store(held, term * width + lane, substitute(value, product.sum.at(batch=batch)))
-            with b.loop("word", GROUP // each, Loop.UNROLL) as word, b.loop("lane", width, Loop.VECTOR) as lane:
-                place = start + (step * product.words + group * (GROUP // each) + word) * columns + lane
-                b.store(to, place, word_of([held[(word * each + n) * width + lane] for n in range(each)]))
+            place = start + (step * groups + group) * (product.words // groups * columns)
+            pack_group(b, partial(value, step, group, first), width, to, place, columns)
 
 
 def staging(rows: Rows, target: Target) -> tuple[Buffer, Launch]:
