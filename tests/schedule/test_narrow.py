@@ -7,16 +7,19 @@ import numpy as np
 import pytest
 
 from compiler import codegen, graph, link, reference, runtime, schedule, verify
+from compiler.ir import arith
 from compiler.ir.dtype import BFLOAT16, FLOAT32, INT8, INT32, UINT8
 from compiler.ir.tensor import Workload, constant
 from compiler.link.plan import used_buffers
 from compiler.ops import linalg
+from compiler.schedule.cpu import exact_transforms
 from compiler.targets.cpus import CPUS, X86, cpu_target
-from compiler.targets.profiles import parse_target
+from compiler.targets.profiles import PROFILES, parse_target
 from tests.graph.quantised import DECODED, INTEGER, Network, assert_same, case
 from tests.link import models
 from tests.link.test_other_machines import ARM, ARM_CC, arm_tools  # noqa: F401
 from tests.schedule.test_cpu import conv, covering, given, kernel_of
+from tests.support import require
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,37 @@ def test_the_largest_bytes_do_not_saturate(weight, host):
     y = linalg.matmul(given(7, 64, dtype=UINT8), constant(np.full((64, 32), weight, np.int8), "w"), dtype=INT32)
     inputs = [np.full(7 * 64, 255, np.uint8), np.full(64 * 32, weight, np.int8)]
     assert (check_schedules(kernel_of(y, host), inputs, host, 1) == 64 * 255 * weight).all()
+
+
+@pytest.mark.parametrize("patch", exact_transforms.PATCHES)
+def test_no_transformed_byte_overflows_int16(patch):
+    sides, points = exact_transforms.PATCHES[patch], patch + 2
+
+    def matrix(transform, count):
+        units = [[arith.const(value, INT32) for value in row] for row in np.eye(count, dtype=int)]
+        return np.array([[weight.value for weight in transform(unit)] for unit in units])
+
+    inputs = np.kron(*[matrix(side.from_inputs, points) for side in sides])
+    taps = np.kron(*[matrix(side.from_taps, 3) for side in sides])
+    for weights, (low, high) in ((inputs, UINT8.limits), (inputs, INT8.limits), (taps, INT8.limits)):
+        assert np.maximum(weights * low, weights * high).sum(0).max() < 2**15
+        assert np.minimum(weights * low, weights * high).sum(0).min() >= -(2**15)
+
+
+@pytest.mark.parametrize(("channels", "patches"), [(456, {2, 4}), (458, {2})])
+def test_winograd_is_exact_on_the_largest_sums_that_it_takes(channels, patches, host):
+    target = replace(host, features=PROFILES["avx2"].features, vector_bytes=32, vector_registers=16)
+    require(set(target.features) <= set(host.features), "needs AVX2")
+    w = Network().integers((3, 3, channels, 19), INT8)
+    w[..., 0], w[..., 1] = -128, 127
+    x = Network().integers((1, 7, 9, channels), UINT8)
+    x[:, :4] = 255
+    kernel = kernel_of(conv(given(*x.shape, dtype=UINT8), constant(w, "w"), channels_last=True, dtype=INT32), target)
+    picks = [one.schedule for one in schedule.candidates(kernel, target) if one.schedule.family == "winograd"]
+    assert {pick.knobs["patch"] for pick in picks} == patches
+    for pick in covering(picks, 2):
+        (got,) = runtime.run_program(schedule.lower(kernel, pick, target), target, [x, w])
+        np.testing.assert_array_equal(got, reference.run_kernel(kernel, [x, w])[0])
 
 
 @pytest.mark.parametrize(

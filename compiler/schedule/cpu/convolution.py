@@ -6,14 +6,14 @@ from math import prod
 
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
-from compiler.ir.dtype import FLOAT32
+from compiler.ir.dtype import FLOAT32, INT8, INT32, DType
 from compiler.ir.expr import Const, Expr, Op, Var
 from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.contraction import Contraction, Operand, recognise
-from compiler.schedule.cpu import costs, windows
-from compiler.schedule.cpu.transforms import TAPS
+from compiler.schedule.cpu import costs, exact_transforms, windows
+from compiler.schedule.cpu.transforms import TAPS, Rounded, Transform
 from compiler.schedule.in_use import Count, InUse
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -33,6 +33,28 @@ class Convolution:
     y: windows.Window
     x: windows.Window
     lanes: int
+
+    @property
+    def is_exact(self) -> bool:
+        """Of bytes. They are transformed as int16, and the filters in each run, so that they stay bytes."""
+        return self.sum.dtype is INT32
+
+    @property
+    def operand_type(self) -> DType:
+        return DType.INT16 if self.is_exact else FLOAT32
+
+    @property
+    def together(self) -> int:
+        """Channels in one step of a product."""
+        return FLOAT32.bytes // self.operand_type.bytes
+
+    @property
+    def packs_transformed(self) -> bool:
+        return self.sum.b.constant and not self.is_exact
+
+    @property
+    def patches(self) -> list[int]:
+        return [patch for patch in (2, 4) if not self.is_exact or exact_transforms.fits(patch, self.channels)]
 
     @cached_property
     def images(self) -> tuple[Var, ...]:
@@ -77,7 +99,7 @@ class Convolution:
     @cached_property
     def staged_sums(self) -> Buffer | None:
         contiguous = stride(self.sum.kernel.writes[0].index, self.sum.n[-1]) == 1
-        return None if contiguous else Buffer("staged_sums", FLOAT32, volume(self.sum.kernel.axes))
+        return None if contiguous else Buffer("staged_sums", self.sum.dtype, volume(self.sum.kernel.axes))
 
     @cached_property
     def sum_index(self) -> Expr:
@@ -105,7 +127,7 @@ class Convolution:
             value = staged.outputs[0][staged.writes[0].index]
         point = {**bind(self.images, image), self.y.source: row, self.x.source: column, **bind(self.depth, channel)}
         inside = (row < self.y.source.extent) & (column < self.x.source.extent)
-        match substitute(value, point):
+        match arith.cast(substitute(value, point), self.operand_type):
             case Op("select", (condition, inner, Const(0))):
                 return arith.select(inside & condition, inner, 0)
             case whole:
@@ -136,26 +158,32 @@ def _unmerged(c: Contraction) -> Contraction:
 @lru_cache(maxsize=256)
 def convolution_of(kernel: Kernel, target: Target) -> Convolution | None:
     found = recognise(kernel)
-    if found is None or found.batch or found.dtype is not FLOAT32 or 0 in found.sizes:
+    if found is None or found.batch or 0 in found.sizes or not _has_types(found, target):
         return None
-    if any(load.dtype.is_integer and load.buffer.constant for load in loads(found.a.value, found.b.value)):
-        return None  # its transformed filters would be many times the size of quantised ones
     for c in map(_unmerged, (found, found.swapped())):
         image, sliding = windows.find_windows(c.a.value, c.m, c.k)
         if [(w.tap.extent, w.stride, w.dilation) for w in sliding] == [(TAPS, 1, 1)] * 2 and not c.a.constant:
             conv = Convolution(c, image, sliding[0], sliding[1], costs.lanes_of(target, [FLOAT32]))
-            # A patch mixes its pixels, so none may lie past a run-time size.
-            return (
-                conv
-                if kernel.limits.keys() <= set(conv.images) and min(conv.channels, conv.filters) >= _LEAST_CHANNELS
-                else None
-            )
+            is_whole = kernel.limits.keys() <= set(
+                conv.images
+            )  # A patch mixes its pixels, so none may lie past a size.
+            is_wide = min(conv.channels, conv.filters) >= _LEAST_CHANNELS and conv.channels % conv.together == 0
+            return conv if is_whole and is_wide and conv.patches else None
     return None
+
+
+def _has_types(c: Contraction, target: Target) -> bool:
+    """Quantised filters that are multiplied as floats would grow many times over. Dot products of bytes beat it."""
+    if c.dtype is FLOAT32:
+        return not any(load.dtype.is_integer and load.buffer.constant for load in loads(c.a.value, c.b.value))
+    image, filters = (c.b, c.a) if c.a.constant else (c.a, c.b)
+    has_bytes = c.dtype is INT32 and filters.constant and filters.stored.dtype is INT8 and image.stored.dtype.bits == 8
+    return has_bytes and "sse2" in target.features and not target.byte_dot_lanes
 
 
 def shared_patch(conv: Convolution) -> int:
     """For filters that other sizes use too. The larger one pays where few of its outputs overhang the image."""
-    return 4 if min(conv.y.position.extent, conv.x.position.extent) >= 12 else 2
+    return max(conv.patches) if min(conv.y.position.extent, conv.x.position.extent) >= 12 else 2
 
 
 @dataclass(frozen=True)
@@ -209,5 +237,16 @@ class WinogradTiling:
     @property
     def scratch_bytes(self) -> int:
         conv = self.conv
-        weights = 0 if conv.sum.b.constant else conv.channels * self.width
-        return 4 * self.points**2 * (self.height * (self.block_n * self.width + conv.channels * self.fused) + weights)
+        steps = conv.channels // conv.together
+        weights = 0 if conv.packs_transformed else self.points_at_once * steps * self.width
+        return 4 * (self.points**2 * self.height * (self.block_n * self.width + steps * self.fused) + weights)
+
+    @property
+    def points_at_once(self) -> int:
+        """Of filters that are transformed in each run. Bytes are cheap to read again for each row of points."""
+        return self.points if self.conv.is_exact else self.points**2
+
+    @property
+    def transforms(self) -> tuple[Transform, Transform]:
+        """Down and across."""
+        return exact_transforms.PATCHES[self.patch] if self.conv.is_exact else (Rounded(self.points),) * 2
