@@ -29,7 +29,8 @@ class Expected:
     source: str
     outputs: dict[str, tuple[np.ndarray | None, np.ndarray]]  # flat positions, or None for all, and the values there
     time_ms: float | None = None
-    quantised: bool = False
+    quantised: bool = False  # its activations, and not only its weights
+    bfloat16: bool = False  # the model itself rounds to it
 
 
 class Case:
@@ -46,6 +47,7 @@ class Case:
         self.given = self.inputs  # those that the artifact takes
         self.earlier: list[Arrays] = []  # the inputs of the runs since a reset
         self.counted: dict[str, int] = {}  # for each output whose size depends on the data, an axis that does
+        self.becomes: dict[str, str] = {}  # for each output that is state, its input
         # Later steps leave these:
         self.got: Arrays = {}  # the artifact's outputs, where they are expected
         self.results: Arrays = {}  # and whole, if they are a model's
@@ -60,7 +62,7 @@ def from_peer(path: Path, options: Options, threads: int, ports: Sequence[graph.
     inputs = given or peer.generate({port.name: (port.shape, port.buffer.dtype.value) for port in ports})
     results, time_ms = peer.timed(inputs, TIMING_SECONDS)
     outputs = {name: (None, values.reshape(-1)) for name, values in results.items()}
-    expected = Expected(PEER, dict(outputs), time_ms, peer.is_quantized)
+    expected = Expected(PEER, dict(outputs), time_ms, peer.is_quantized, peer.has_bfloat16)
     case = Case(inputs, expected, peer.model, peer.constants)
     case.shapes = {name: values.shape for name, values in results.items()}
     return case

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from compiler import link, precision
 from compiler.child import Fault
-from compiler.findings import Code, Finding, NodeFault
+from compiler.findings import Code, Finding, NodeFault, errors
 from compiler.frontend import upload
 from compiler.graph import Graph
 from compiler.graph.narrowing import NARROW_TYPES
@@ -79,6 +79,17 @@ class Check:
     ) -> tuple[Comparison, Verdict]:
         """The settled comparison, and the verdict with what it shows."""
         is_model, findings = comparison.reference == cases.PEER, list(earlier.findings)
+        if (
+            is_model
+            and not misshapen
+            and (wants_layers(self.build.prepared, rule) or (rule.spreads and not comparison.ok))
+        ):
+            comparison, notes = self.by_layers(comparison, rule)
+            findings += notes
+            if errors(notes):
+                return comparison, replace(
+                    self.looked_inside(comparison, rule, earlier), ran=True, findings=tuple(findings)
+                )
         if is_model and not comparison.ok:
             is_known = any((found.code, found.severity) == (Code.DISAGREEMENT, "note") for found in findings)
             comparison, notes = self.settle(comparison, rule, locates=not (is_known and self.graph.sizing))
@@ -94,6 +105,21 @@ class Check:
         profile = self.profile()
         table = self.model_tensors(rule) if comparison.reference == cases.PEER else self.ports(rule)
         return replace(verdict, profile=profile, tensors=table)
+
+    def by_layers(self, comparison: Comparison, rule: answers.Rule) -> tuple[Comparison, list[Finding]]:
+        """The comparison stands unless the layers show a fault, or show that there is none."""
+        from compiler.last_check.layers import examine
+
+        found = self._inside(examine, rule)
+        if found is None:
+            return comparison, [messages.only_outputs()] if comparison.ok else []
+        if found.difference and wants_layers(self.build.prepared, rule):
+            outputs, node = (*comparison.outputs, found.difference.error), found.difference.node
+            failed = replace(comparison, outputs=outputs, settled=True, first_difference=node)
+            return failed, [messages.layer_differs(comparison, found.difference)]
+        if found.outputs and not comparison.ok:
+            return replace(comparison, outputs=found.outputs, settled=True), [messages.rounding_spreads(comparison)]
+        return comparison, []
 
     def settle(self, comparison: Comparison, rule: answers.Rule, locates: bool) -> tuple[Comparison, list[Finding]]:
         """The comparison with the exact reference. If that cannot be computed, the disagreement stands."""
@@ -120,11 +146,14 @@ class Check:
         return self._try(locks.computing(), tensors.of_definition, rule, shapes) or ()
 
     def model_tensors(self, rule: answers.Rule) -> tuple[TensorReport, ...]:
-        with suppress(Exception):  # the table is never worth a build
+        return self._inside(tensors.of_model, rule) or ()
+
+    def _inside(self, step: Callable[..., Result], rule: answers.Rule) -> Result | None:
+        with suppress(Exception):  # a look inside is never worth a build
             plan = link.plan_memory(self.graph, self.build.programs, self.build.prepared.target)
             request = (self.build.folder, self.build.device, layout.describe(self.workload, self.graph, plan), rule)
-            return self._try(locks.computing(), tensors.of_model, *request) or ()
-        return ()
+            return self._try(locks.computing(), step, *request)
+        return None
 
     def first_difference(self, table: tuple[TensorReport, ...], rule: answers.Rule) -> str | None:
         from compiler.last_check.first_difference import first_difference
@@ -175,6 +204,11 @@ def _explain(
     return [] if workload.sizing else precision.diagnose(workload, target, options, [case.inputs])
 
 
+def wants_layers(prepared: Prepared, rule: answers.Rule) -> bool:
+    """A quantised model's outputs are too loosely bound to show a small fault. A given tolerance is the last word."""
+    return rule.in_norm and not prepared.options.tolerance
+
+
 def rule_for(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answers.Rule:
     kernels = {call.kernel.hash: call.kernel for call in graph.calls}.values()
     types = {buffer.dtype for kernel in kernels for buffer in kernel.inputs + kernel.outputs}
@@ -185,4 +219,5 @@ def rule_for(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answ
         narrow = BFLOAT16
     usual = QUANTISED_TOLERANCE if expected.quantised else answers.NARROW_TOLERANCES[narrow] if narrow else TOLERANCE
     outliers = answers.OUTLIERS * any(map(answers.has_steps, kernels))
-    return answers.Rule(prepared.options.tolerance or usual, outliers, expected.quantised, narrow)
+    spreads = expected.quantised or expected.bfloat16
+    return answers.Rule(prepared.options.tolerance or usual, outliers, expected.quantised, narrow, spreads)

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from compiler.ir.tensor import Workload, topological
 from compiler.ir.unfused import Computation, parts_of
 from compiler.link import MemoryPlan
 
+if TYPE_CHECKING:
+    from compiler.frontend.onnx.model import Model
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -30,11 +34,15 @@ class Slot:
     main_node: str | None  # of the kernel that writes it
     is_inner: bool  # a reader goes on with the same node, so the model may have no such tensor
 
+    @property
+    def bytes(self) -> int:
+        joined = self.tensor.joined
+        return (joined.buffer.size if joined else math.prod(self.tensor.shape)) * self.dtype.itemsize
+
     def values(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
         """In the tensor's own shape. `read` gives the arena's bytes, by offset and count."""
         shape, order, joined = self.tensor.shape, self.tensor.order, self.tensor.joined
-        size = joined.buffer.size if joined else math.prod(shape)
-        held = read(self.offset, size * self.dtype.itemsize).view(self.dtype)
+        held = read(self.offset, self.bytes).view(self.dtype)
         held = held.reshape(-1, joined.row)[:, joined.start : joined.stop] if joined else held
         return held.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
@@ -60,6 +68,22 @@ def signed_as(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Quantised values are stored with the sign that suits the target, 128 from those of the other sign."""
     is_flipped = is_byte(array.dtype) and is_byte(dtype) and array.dtype != dtype
     return np.asarray(array.view(np.uint8) ^ np.uint8(128)).view(dtype) if is_flipped else array
+
+
+def results_of(model: "Model", names: Iterable[str], computed: Container[str]) -> dict[str, list[str]]:
+    """By node, its results and those of the nodes after it that were folded into it, as a batch norm is."""
+    by_name, readers = {node.name: node for node in model.graph.node}, defaultdict(list)
+    for node in model.graph.node:
+        for name in node.input:
+            readers[name].append(node)
+    found: dict[str, list[str]] = {name: [] for name in names}
+    for name, results in found.items():
+        node = by_name.get(name)
+        while node is not None:
+            results += node.output
+            after = readers[node.output[0]]
+            node = after[0] if len(after) == 1 and after[0].name not in computed else None
+    return found
 
 
 def nodes_of(call: Call[Computation]) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from compiler.report import Comparison, OutputError
 from compiler.tune import failures
 
 if TYPE_CHECKING:
+    from compiler.last_check.layers import Difference
     from compiler.last_check.settling import Departure
 
 NAMED_NODES = 3
@@ -85,6 +86,32 @@ def disagreement(comparison: Comparison, workload: Workload, misshapen: str = ""
         hint += " If this much rounding is acceptable, raise the tolerance."
         fix = Fix("Raise the tolerance", {"tolerance": f"{2 * worst.error:.1g}"}, Action.ASK)
     return finding(Code.DISAGREEMENT, message, hint, origin, fix=fix)
+
+
+def layer_differs(comparison: Comparison, found: "Difference") -> Finding:
+    amount = f"{found.most:.0f} step{'s' * (found.most != 1)}" if found.is_integer else f"{found.most:.3g} relative"
+    message = (
+        f"From the same earlier tensors as ONNX Runtime's, {100 * (found.error.error or 0):.2g}% of {found.error.name}"
+        f" comes out differently, by up to {amount} more than ties explain, {_occasion(comparison)}."
+    )
+    hint = "Report this: the fault is Tuneyard's. With a tolerance, only the outputs are judged."
+    fix = Fix("Judge only the outputs", {"tolerance": f"{comparison.outputs[0].tolerance:.3g}"}, Action.ASK)
+    return finding(Code.DISAGREEMENT, message, hint, Origin(node=found.node), fix=fix)
+
+
+def only_outputs() -> Finding:
+    message = "The layers could not be compared one by one, so only the outputs were, at a quantised model's tolerance."
+    return finding(Code.NEVER_RUN, message, "Compare its accuracy with your framework's.", severity="note")
+
+
+def rounding_spreads(first: Comparison) -> Finding:
+    """`first` is the comparison of the whole runs."""
+    message = (
+        f"{_difference(first, 'ONNX Runtime')}, but each layer agrees, given the same earlier tensors."
+        " Rounding spreads through this model."
+    )
+    hint = "Nothing needs to change. Expect this difference when you compare with ONNX Runtime."
+    return finding(Code.DISAGREEMENT, message, hint, severity="note")
 
 
 def runtime_differs(first: Comparison, departures: Sequence["Departure"]) -> Finding:

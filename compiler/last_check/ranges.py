@@ -11,7 +11,7 @@ from compiler.findings import Finding
 from compiler.ir import formula
 from compiler.ir.ports import Role
 from compiler.last_check import cases, itinerary, messages, samples
-from compiler.last_check.comparing import DEADLINES, Build, Check, Verdict, rule_for
+from compiler.last_check.comparing import DEADLINES, Build, Check, Verdict, rule_for, wants_layers
 from compiler.last_check.journeys import Journey, Step
 from compiler.last_check.references import Question
 from compiler.last_check.tour import Outcome, Tour, worse
@@ -58,6 +58,8 @@ class _Examination:
         rules = [rule_for(self._build.prepared, rung.graph, expected) for rung in self._ladder]
         journeys = [journey[:count] for journey, (count, _) in zip(self._journeys, reach)]
         places = []
+        steps = sorted((step for journey in journeys for step in journey), key=self._precedence, reverse=True)
+        layered = {step.rung: step for step in steps if wants_layers(self._build.prepared, rules[step.rung])}
         for number, journey in enumerate(journeys):
             if not journey:
                 continue
@@ -66,7 +68,7 @@ class _Examination:
                 outcomes: list[Outcome] = self._ask(Tour.travel, *request)
             for position, (step, outcome) in enumerate(zip(journey, outcomes)):
                 comparison = self._comparison(expected.source, step, outcome)
-                if not comparison.ok:
+                if not comparison.ok or layered.get(step.rung) is step:
                     check = self._check(number, position)
                     comparison, self.verdict = check.conclude(
                         comparison, rules[step.rung], self.verdict, outcome.misshapen

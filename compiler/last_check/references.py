@@ -84,7 +84,7 @@ class FromPeer:
             raise Refused(str(error).rpartition("Status Message: ")[2]) from None
         state = {name: results[name] for name in question.becomes}
         outputs = {name: (None, values.reshape(-1)) for name, values in results.items() if name not in state}
-        expected = Expected(cases.PEER, dict(outputs), time_ms, peer.is_quantized)
+        expected = Expected(cases.PEER, dict(outputs), time_ms, peer.is_quantized, peer.has_bfloat16)
         return Answer(inputs, expected, {name: results[name].shape for name in outputs}, state)
 
 

@@ -21,7 +21,7 @@ from compiler.frontend.onnx.constants import Constants
 from compiler.frontend.onnx.importer import import_graph
 from compiler.frontend.onnx.model import Model, opsets, with_graph
 from compiler.frontend.onnx.peer import Peer, PeerError
-from compiler.frontend.onnx.stepping import Values
+from compiler.frontend.onnx.stand_ins import Values
 from compiler.ir.arrays import is_float
 from compiler.ir.dtype import BFLOAT16, FLOAT16, DType
 from compiler.ir.tensor import Tensor, placeholder

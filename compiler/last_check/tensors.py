@@ -2,10 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +13,9 @@ from compiler.ir.arrays import is_float
 from compiler.ir.dtype import FLOAT16
 from compiler.last_check import exact, running
 from compiler.last_check.cases import Case
-from compiler.last_check.layout import Layout, Slot, is_alike, signed_as
+from compiler.last_check.layout import Layout, Slot, is_alike, results_of, signed_as
 from compiler.measure import answers
 from compiler.report import TensorReport
-
-if TYPE_CHECKING:
-    from onnx import NodeProto
 
 LARGEST_HALF = FLOAT16.largest
 
@@ -74,10 +70,7 @@ class _Table:
         self.is_cut = case.is_cut
         self.nodes = {node.name: node for node in case.model.graph.node}
         self.scores = Usage(case.model).masked_scores()
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.nodes.values():
-            for name in node.input:
-                self.readers[name].append(node)
+        self.results = results_of(case.model, self.nodes, layout.computed)
         producers = {name: node.name for node in self.nodes.values() for name in node.output}
         self.rows = {name: _row(name, producers.get(name, ""), summary) for name, summary in self.right.items()}
         for name in {name for node in layout.rounding & self.nodes.keys() for name in self.nodes[node].input[:2]}:
@@ -87,7 +80,7 @@ class _Table:
     def add_stored(self, slot: Slot, ours: np.ndarray) -> None:
         fitting = [
             self.compared(name, signed_as(used, self.right[name].values.dtype))
-            for name in self._candidates(slot.tensor.node or "")
+            for name in self.results.get(slot.tensor.node or "", ())
             if name in self.right
             and self.right[name].shape == (used := self._in_use(ours, self.right[name].shape)).shape
             and is_alike(self.right[name].values.dtype, ours.dtype)
@@ -103,14 +96,6 @@ class _Table:
         row, right = self.rows[name], self.right[name]
         row = _with_ours(row, right, ours, self.rule, is_score=name in self.scores)
         return replace(row, overflows=True) if ours.dtype == np.float16 and self._exceeds_half(name) else row
-
-    def _candidates(self, name: str) -> Iterator[str]:
-        """A node's results, and those of the nodes after it that were folded into it, as a batch norm is."""
-        node = self.nodes.get(name)
-        while node is not None:
-            yield from node.output
-            after = self.readers[node.output[0]]
-            node = after[0] if len(after) == 1 and after[0].name not in self.layout.computed else None
 
     def _exceeds_half(self, name: str) -> bool:
         right = self.right[name]

@@ -20,7 +20,7 @@ from compiler.report import OutputError
 if TYPE_CHECKING:
     from onnx import NodeProto
 
-    from compiler.frontend.onnx.stepping import Values
+    from compiler.frontend.onnx.stand_ins import Values
 
 PAIRS = 3
 SHAKE, NARROW_SHAKES = (

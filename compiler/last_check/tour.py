@@ -135,6 +135,7 @@ class Tour:
         case = Case(kept.given | _held(kept.question, state), kept.expected, self._model, self._constants)
         case.given, case.earlier = kept.given, [earlier.given for earlier in before]
         case.shapes, case.counted, case.is_cut = kept.shapes, dict(kept.question.counted), True
+        case.becomes = dict(kept.question.becomes)
         if (number, position) in self._wrong:
             case.results = self._wrong[number, position][1]
         else:

@@ -37,6 +37,7 @@ class Rule:
     outliers: float = 0.0  # the share of elements that is left out, the worst first
     in_norm: bool = False  # the error is the norm of the difference, not its largest element
     narrow: DType | None = None  # the coarsest float that the workload rounds to
+    spreads: bool = False  # the model itself rounds so coarsely that two right answers may drift far apart
 
     def judge(self, name: str, got: np.ndarray, expected: np.ndarray) -> OutputError:
         """The error of an integer output is the share of its elements that differ."""

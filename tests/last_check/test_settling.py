@@ -79,12 +79,16 @@ def test_saturated_byte_products_are_overruled_and_hide_nothing(build, save, mon
     assert said(report) == [("error", "flip") if is_planted else ("note", "bytes")]
 
 
-def test_activations_that_onnx_runtime_quantises_behind_int8_weights_are_overruled(build, save):
+@pytest.mark.parametrize("obeys", [True, False])
+def test_activations_that_onnx_runtime_quantises_behind_int8_weights_are_overruled(build, save, monkeypatch, obeys):
+    if not obeys:
+        monkeypatch.setattr("compiler.frontend.onnx.peer._UNROUNDED", {})
     text = """(float[1,256] x) => (float[1,256] y) {
         [flip] a = Neg(x)  f = DequantizeLinear(w, scale)  [mix] b = MatMul(a, f)  [last] y = Abs(b) }"""
     weights = rng.integers(-127, 127, (256, 256)).astype(np.int8)
     report = build(save(text, w=weights, scale=np.full(256, 0.01, np.float32)))
-    assert said(report) == [("note", "mix")] and "optimisations" in report.findings[0].message
+    assert said(report) == [("note", "mix")] * (not obeys) and report.comparisons[0].outputs[0].error < 1e-5
+    assert obeys or "optimisations" in report.findings[0].message
 
 
 @pytest.mark.parametrize("mode", ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.frontend.onnx.roles import Cache, Image, Index, Mask, Positions, Role, Segments
+from compiler.ir.arrays import kind
 
 POSITIONS = 4096  # how far they count when no table bounds them
 _PATCH = 8  # pixels over which an image keeps its colour
@@ -29,7 +30,7 @@ def draw(role: Role, shape: Sequence[int], dtype: np.dtype, random: np.random.Ge
         case Image(is_bytes) if len(shape) >= 3:
             values = _image(shape, random)
             values = (128 + 60 * values).clip(0, 255).round() if is_bytes else values
-        case _ if dtype.kind == "f":
+        case _ if kind(dtype) == "f":
             values = random.standard_normal(shape)
         case _ if dtype.kind == "b":
             values = np.asarray(random.random(shape) < 0.5)

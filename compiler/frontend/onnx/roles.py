@@ -2,31 +2,51 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 from onnx import NodeProto, numpy_helper
 
 from compiler.frontend.onnx import dimensions
 from compiler.frontend.onnx.model import Model, uses
+from compiler.ir import arrays
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-GATHERS, SCATTERS = _names("Gather GatherElements GatherND"), _names("Scatter ScatterElements ScatterND")
+GATHERS, SCATTERS = (
+    _names("Gather GatherBlockQuantized GatherElements GatherND"),
+    _names("Scatter ScatterElements ScatterND"),
+)
 # Operators whose results hold the values of their first input.
 MOVES = GATHERS | _names("Cast Expand Flatten Identity Pad Reshape Slice Split Squeeze Tile Transpose Unsqueeze")
 INDEX_CARRIERS = MOVES | _names("Add Clip Concat Sub Where")
 ANGLE_CARRIERS = MOVES | _names("Add Concat Div Einsum MatMul Mul")
 SCORE_CARRIERS = MOVES | _names("Add Concat Div Max Min Mul Sub Where")
+QUANTISERS = _names("QuantizeLinear DynamicQuantizeLinear DequantizeLinear")
 PRODUCTS = _names("MatMul Einsum Gemm")
 # By operator, and then by the position of an input: that of the table whose rows it picks.
-LOOK_UPS = {"EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}, "GroupQueryAttention": {9: 7}, "RoiAlign": {2: 0}}
-MASKS = {"Attention": 3, "EmbedLayerNormalization": 7, "MultiHeadAttention": 4}  # the position of that input
+LOOK_UPS = {
+    "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
+    "QEmbedLayerNormalization": {0: 2, 1: 4},
+    "GroupQueryAttention": {9: 7},
+    "RoiAlign": {2: 0},
+}
+# By operator: the position of its mask.
+MASKS = {
+    "Attention": 3,
+    "QAttention": 5,
+    "EmbedLayerNormalization": 7,
+    "QEmbedLayerNormalization": 7,
+    "MultiHeadAttention": 4,
+}
 # By the position of a cache among the inputs: its position among the outputs.
 CACHES = {"GroupQueryAttention": {3: 1, 4: 2}, "MultiHeadAttention": {6: 1, 7: 2}}
+FILTERS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # by operator, their position
 HIDING = -1e3  # a score this low is a mask's
 MOST_SEGMENTS = 16
 
@@ -88,6 +108,10 @@ class Usage:
                 self._readers[name].append(node)
             if node.op_type in ("Cast", "DequantizeLinear", "Identity") and node.input[0] in self._shapes:
                 self._shapes[node.output[0]] = self._shapes[node.input[0]]
+            elif node.op_type == "Reshape" and model.weights.keys() >= set(node.input):
+                with suppress(ValueError):
+                    weight, sizes = (model.weights[name] for name in node.input)
+                    self._shapes[node.output[0]] = np.broadcast_to(0, weight.shape).reshape(sizes).shape
 
     def role(self, name: str, kind: str) -> Role:
         """`kind` is NumPy's letter for the input's type."""
@@ -148,7 +172,11 @@ class Usage:
                 return None
             name = node.input[0]
         weight = self._model.weights.get(name)
-        return float(weight.item()) if weight is not None and weight.size == 1 and weight.dtype.kind in "biuf" else None
+        return (
+            float(weight.item())
+            if weight is not None and weight.size == 1 and arrays.kind(weight.dtype) in "biuf"
+            else None
+        )
 
     def _other_number(self, node: NodeProto, tensor: str) -> float | None:
         return self._number(node.input[node.input[0] == tensor])
@@ -157,7 +185,9 @@ class Usage:
         return any(node.op_type in ("Sin", "Cos", "RotaryEmbedding") for _, node in self._reads(name, ANGLE_CARRIERS))
 
     def _is_summed_embedding(self, name: str) -> bool:
-        rows = [node.output[0] for _, node in self._reads(name, MOVES) if node.op_type == "Gather"]
+        rows = [
+            node.output[0] for _, node in self._reads(name, MOVES) if node.op_type in ("Gather", "GatherBlockQuantized")
+        ]
         carriers = MOVES | {"DequantizeLinear"}
         return any(node.op_type == "Add" for row in rows for _, node in self._reads(row, carriers))
 
@@ -219,14 +249,14 @@ class Usage:
 
     def _image(self, name: str, kind: str) -> Image | None:
         is_bytes = kind == "u"
-        for tensor, node in self._reads(name, MOVES | _names("Add Div Mul Resize Sub QuantizeLinear DequantizeLinear")):
-            weight = self._model.weights.get(node.input[-1] if node.op_type != "Conv" else "")
-            if weight is not None and 0 < weight.size <= 4 and weight.dtype.kind == "f":
+        for tensor, node in self._reads(name, MOVES | _names("Add Div Mul Resize Sub") | QUANTISERS):
+            weight = self._model.weights.get(node.input[-1] if node.op_type not in FILTERS else "")
+            if weight is not None and 0 < weight.size <= 4 and arrays.is_float(weight):
                 top = float(abs(weight).max())
                 is_bytes |= 50 < top < 257 if node.op_type in ("Add", "Div", "Sub") else False
                 is_bytes |= node.op_type == "Mul" and 1 / 257 < top < 1 / 50
-            if node.op_type == "Conv" and node.input[0] == tensor:
-                filters = self._shapes.get(node.input[1], ())
+            if node.op_type in FILTERS and node.input[0] == tensor:
+                filters = self._shapes.get(node.input[FILTERS[node.op_type]], ())
                 return Image(is_bytes) if len(filters) == 4 and filters[1] in (1, 3) and kind in "fu" else None
         return None
 
@@ -241,7 +271,7 @@ def _table(node: NodeProto, tensor: str) -> str | None:
 
 
 def _axis(node: NodeProto) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+    return next((attribute.i for attribute in node.attribute if attribute.name in ("axis", "gather_axis")), 0)
 
 
 def _indexed_extent(node: NodeProto, shape: Sequence[Any]) -> int:

@@ -4,19 +4,20 @@ No node is fused with another, so each tensor has the value that the model state
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnxruntime
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
+from compiler.frontend.onnx.cut import live_tensors
 from compiler.frontend.onnx.model import Model, subgraphs, uses
+from compiler.frontend.onnx.stand_ins import Values, run_exactly
 
 IR_VERSION = 10  # enough for every type that we compile; a runtime refuses any version newer than itself
 _THREADED_BYTES = 1 << 20  # a node that reads less is not worth a pool of threads
 
-Values: TypeAlias = dict[str, Any]  # arrays, or lists of them for a sequence
 Review: TypeAlias = Callable[
     [NodeProto, Values, Values], Values
 ]  # a node, its inputs and its results: the ones to keep
@@ -25,14 +26,12 @@ Review: TypeAlias = Callable[
 def steps(model: Model, inputs: Mapping[str, np.ndarray], review: Review | None = None) -> Iterator[Values]:
     """The results of each node of a sorted model. Raises whatever onnx.reference does, if neither can run a node."""
     values: Values = {**model.weights, **inputs}
-    last_reader = {name: node.name for node in model.graph.node for name in uses(node)}
+    order = _constants_last(model)
+    last_reader = {name: node.name for node in order for name in uses(node)}
     try:
-        for node in model.graph.node:
+        for node in order:
             given = {name: values[name] for name in uses(node)}
-            try:
-                results = by_runtime(model, node, given)
-            except Exception:  # its exceptions share no other base
-                results = by_reference(model, node, given)
+            results = run(model, node, given)
             results = review(node, given, results) if review else results
             yield results
             values |= {name: value for name, value in results.items() if name in last_reader}
@@ -43,7 +42,31 @@ def steps(model: Model, inputs: Mapping[str, np.ndarray], review: Review | None 
         _session.cache_clear()
 
 
+def _constants_last(model: Model) -> list[NodeProto]:
+    """Quantisers put first the nodes that widen weights. Run there, they would hold the whole model in floats."""
+    live, nodes = live_tensors(model), model.graph.node
+    waiting = {name: n for n, node in enumerate(nodes) if live.isdisjoint(node.output) for name in node.output if name}
+    order: dict[int, None] = {}
+    for number in sorted(range(len(nodes)), key=lambda n: live.isdisjoint(nodes[n].output)):
+        needed = [number]
+        for one in needed:
+            needed += [waiting.pop(name) for name in uses(nodes[one]) if name in waiting]
+        order |= dict.fromkeys(sorted(needed))
+    return [nodes[number] for number in order]
+
+
+def run(model: Model, node: NodeProto, given: Values) -> Values:
+    try:
+        return by_runtime(model, node, given)
+    except Exception:  # its exceptions share no other base
+        return by_reference(model, node, given)
+
+
 def by_runtime(model: Model, node: NodeProto, given: Values) -> Values:
+    return run_exactly(partial(_in_session, model), node, given)
+
+
+def _in_session(model: Model, node: NodeProto, given: Values) -> Values:
     proto, fed = _alone(model, node, given)
     is_large = sum(getattr(value, "nbytes", 0) for value in fed.values()) > _THREADED_BYTES
     return _named(node, _session(proto.SerializeToString(), 0 if is_large else 1).run(None, fed))
