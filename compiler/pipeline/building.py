@@ -1,7 +1,7 @@
 """From each task's chosen schedule to a checked artifact. Nothing is searched here."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +12,7 @@ from compiler.compilation import Compiled, compile
 from compiler.findings import Action, Code, Finding, Fix, Origin, Rejected, errors, finding
 from compiler.frontend import listing
 from compiler.ir.compute_type import compute_type
+from compiler.ir.dtype import INT8
 from compiler.options import Options
 from compiler.pipeline import fallbacks
 from compiler.pipeline.automatic import Automatic
@@ -44,16 +45,19 @@ def compile_chosen(
             about_default = listing.placed(task.info.named(defaults[key].findings), prepared.listing)
             found = [one for one in found if one not in about_default] + task.info.named(compiled.kernels[key].findings)
         found += task.info.named(_known_failures(task, origins[key]))
-    found += [*_caveats(progress, prepared.target), *fallbacks.notes(prepared.graphs)]
+    types = {key: compute_type(one.program, prepared.target) for key, one in compiled.kernels.items() if one.program}
+    exact = {key for key, one in types.items() if one.dtype == INT8}
+    found += [*_caveats(progress, prepared.target, exact), *fallbacks.notes(prepared.graphs)]
     checks = {key: one.checks for key, one in compiled.kernels.items()}
     report = summarise(progress, list(dict.fromkeys(listing.placed(found, prepared.listing))), checks)
-    types = {key: compute_type(one.program, prepared.target) for key, one in compiled.kernels.items() if one.program}
     return compiled, replace(report, tasks=tuple(replace(one, compute_type=types.get(one.key)) for one in report.tasks))
 
 
-def _caveats(progress: Sequence[Progress], target: Target) -> Iterator[Finding]:
+def _caveats(progress: Sequence[Progress], target: Target, exact: Container[str]) -> Iterator[Finding]:
+    """They are about rounding, and so do not hold for the `exact` tasks."""
     for name, family in schedule.families(target).items():
-        if family.caveat and (users := [task.info.name for task in progress if name in task.schedule.families]):
+        rounding = (task for task in progress if name in task.schedule.families and task.info.key not in exact)
+        if family.caveat and (users := [task.info.name for task in rounding]):
             where = users[0] + (f" and {len(users) - 1} more" if users[1:] else "")
             yield replace(family.caveat, message=f"{family.caveat.message} It is used for {where}.")
 

@@ -8,9 +8,10 @@ from compiler.codegen.llvm.function import Function, Value, constant, element_ty
 from compiler.codegen.llvm.indices import FOLDS, Index, lanewise, materialise, weighted_sum
 from compiler.codegen.llvm.memory import Memory
 from compiler.ir import arith, dots
-from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, DType
+from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, UINT8, DType
 from compiler.ir.expr import Const, Expr, Linear, Load, Op, Var
 from compiler.ir.index import stride
+from compiler.ir.saturation import saturated_source
 from compiler.targets import Target
 
 
@@ -81,16 +82,8 @@ class Evaluator:
                 return self._load(node, guard if _may_stray(node) else None, guard)
             case Op("select", (condition, a, b)):
                 return self._select(node, self.value(condition, guard), a, b, guard)
-            case Op("cast", (Op("cast", (Op("round", (Op("min", (Op("max", (x, Const(low))), Const(high))),)),)),)) if (
-                self._is_x86
-                and x.dtype is FLOAT32
-                and node.args[0].dtype is INT32
-                and (low, high) == node.dtype.limits
-                and node.dtype.is_integer
-            ):
-                return operations.saturated(self.f, self.value(x, guard), node.dtype)
-            case Op("cast", (Op("round", (x,)),)) if self._is_x86 and (x.dtype, node.dtype) == (FLOAT32, INT32):
-                return operations.nearest_integer(self.f, self.value(x, guard))
+            case Op("cast") if rounded := self._rounded(node, guard):
+                return rounded
             case Op("cast", (operand,)):
                 value = self.value(operand, guard)
                 return operations.cast(self.f, self.target, value, operand.dtype, node.dtype)
@@ -111,6 +104,19 @@ class Evaluator:
                 values = [self.value(arg, guard) for arg in args]
                 return operations.operate(self.f, self.target, op, args[0].dtype, values)
         raise TypeError(f"{type(node).__name__} cannot appear in the loop IR")
+
+    def _rounded(self, node: Op, guard: Guard | None) -> Value | None:
+        """Casts of a float32 that is rounded to an integer, in fewer instructions than their parts would take."""
+        match node.args[0]:
+            case Op("cast", (Op("cast", (whole,)),)) as byte if (
+                node.dtype is whole.dtype and _saturated(byte) is not None
+            ):
+                return self.value(whole, guard)
+            case Op("round", (source,)) if self._is_x86 and (source.dtype, node.dtype) == (FLOAT32, INT32):
+                return operations.nearest_integer(self.f, self.value(source, guard))
+        if self._is_x86 and (steps := _saturated(node)) is not None:
+            return operations.saturated(self.f, self.value(steps, guard), node.dtype)
+        return None
 
     def _word(self, node: Op, guard: Guard | None) -> Value:
         f, count, first = self.f, len(node.args), dots.neighbours(node)
@@ -184,6 +190,12 @@ class Evaluator:
 
 def _may_stray(node: Expr) -> bool:
     return isinstance(node, Load) and not 0 <= node.index.lo <= node.index.hi < node.buffer.size
+
+
+def _saturated(node: Expr) -> Expr | None:
+    """As `saturated_source`, where a NaN may give the lowest byte."""
+    source = saturated_source(node)
+    return source if source is not None and (node.dtype is UINT8 or node.args[0].dtype is INT32) else None
 
 
 def _is_zero(node: Expr) -> bool:

@@ -12,13 +12,13 @@ from enum import StrEnum
 from compiler.findings import Origin
 from compiler.graph.passes.borders import by_border
 from compiler.graph.passes.editing import apart, known_tensors, with_replacements
-from compiler.graph.passes.quantised import NO_ZERO, Quantised, as_quantised, as_rounding, is_byte, is_known, values_of
+from compiler.graph.passes.quantised import NO_ZERO, Quantised, as_quantised, is_byte, is_known, values_of
 from compiler.graph.passes.signs import best_type, flipped, offset
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT32, FLOAT64, INT8, INT32, DType
 from compiler.ir.expr import ZERO, Expr, Op, Read, Reduce, Reducer, Var
 from compiler.ir.index import volume
-from compiler.ir.rewrite import substitute
+from compiler.ir.rewrite import nodes, substitute
 from compiler.ir.tensor import Tensor, Workload, reduce, topological
 from compiler.targets import Target
 
@@ -56,7 +56,7 @@ def fallbacks(workload: Workload) -> dict[Origin, str]:
     """For each product that stays in floats though activations are quantised: why."""
     order, found = topological(workload.outputs), {}
     known = known_tensors(order)
-    if not any(as_rounding(tensor) for tensor in order if tensor not in known):
+    if not any(_is_quantising(tensor) for tensor in order if tensor not in known):
         return {}
     for tensor in order:
         a, b = _operands(tensor) if tensor.dtype.is_float else (None, None)
@@ -65,6 +65,11 @@ def fallbacks(workload: Workload) -> dict[Origin, str]:
         elif (one := a or b) is not None:
             found[tensor.origin] = Fallback.WEIGHTS_ONLY if one.values.tensor in known else Fallback.ONE_OPERAND
     return found
+
+
+def _is_quantising(tensor: Tensor) -> bool:
+    rounds = tensor.body is not None and any(isinstance(node, Op) and node.op == "round" for node in nodes(tensor.body))
+    return rounds and tensor.dtype.is_integer and tensor.dtype.bits <= 16
 
 
 def _operands(product: Tensor) -> tuple[Quantised | None, Quantised | None]:

@@ -123,6 +123,8 @@ class _Unit:
         if tiling.b == "task":
             packed = b.allocate("panels", self.dtype, tiling.block_n * tiling.steps * tiling.width, Scope.SHARED)
             self.right = replace(self.right, packed=packed)
+        self.pitch = loops.odd_lines(tiling.steps)
+        self.own_rows = b.allocate("rows", self.dtype, tiling.block_m * tiling.rows * self.pitch, Scope.SHARED)
 
     def emit(self) -> None:
         b, tiling = self.b, self.tiling
@@ -134,6 +136,8 @@ class _Unit:
                     return self._panel_place(self.right, depth, panel, step)
 
                 _pack(b, tiling, self.right, self.batch, (self.across, tiling.block_n), (depth, tiling.steps), place)
+            if tiling.a == "task":
+                self._stage_rows(depth)
             with (
                 loops.block(b, "tile_m", self.down, self.height, pieces(self.rows.count, tiling.rows)) as tile_m,
                 loops.block(b, "tile_n", self.across, tiling.block_n, pieces(self.columns, tiling.width)) as tile_n,
@@ -144,6 +148,22 @@ class _Unit:
                         self._tile(tile, depth, (tile_m, tile_n), (top, first))
         if self.product.transposed:
             self._finish_transposed()
+
+    def _row_place(self, row: Expr, depth: Expr, step: Expr) -> Expr:
+        return (row - self.down * self.height * self.tiling.rows) * self.pitch + step - depth * self.tiling.steps
+
+    def _stage_rows(self, depth: Expr) -> None:
+        """The block's part of `a`, which has one summed axis."""
+        b, tiling, c, lanes = self.b, self.tiling, self.product.sum, self.product.lanes
+        rows = pieces(self.rows.count, tiling.rows) * tiling.rows if tiling.follows_rows else self.rows.count
+        with (
+            loops.block(b, "row", self.down, self.height * tiling.rows, rows) as row,
+            loops.block(b, "vec", depth, ceil_div(tiling.steps, lanes), ceil_div(volume(c.k), lanes)) as vector,
+        ):
+            for first, length in loops.tiles(b, vector, lanes, volume(c.k)):
+                with b.loop("lane", length, Loop.VECTOR) as lane:
+                    value = substitute(c.a.value, c.at(batch=self.batch, m=self._row(row), k=first + lane))
+                    b.store(self.own_rows, self._row_place(row, depth, vector * lanes + lane), value)
 
     def _heights(self, which: Expr) -> Iterator[tuple[Expr, int]]:
         """As `loops.tiles`. A short last tile is half as high if that is enough, and its spare rows repeat the last."""
@@ -220,7 +240,11 @@ class _Unit:
         """The tiles along a block share out the rows that the next line of tiles will read."""
         tiling, rows = self.tiling, self.left.value
         rows, step = (rows, 1) if (first := dots.neighbours(rows)) is None else (first, len(rows.args))
-        if self.left.packed is None and isinstance(rows, Load) and stride(rows.index, self.product.k[-1]) == step:
+        if (
+            tiling.a in ("direct", "staged")
+            and isinstance(rows, Load)
+            and stride(rows.index, self.product.k[-1]) == step
+        ):
             share = ceil_div(tiling.rows, tiling.block_n)
             top = (tiles[0] + 1) * tiling.rows + (tiles[1] - self.across * tiling.block_n) * share
             for row in range(share):
@@ -255,9 +279,12 @@ class _Unit:
                 return dict(bind(side.group, corner[1] + within if which else self._row(corner[0] + within)))
 
             def reader(side: _Side, which: int) -> Callable[[Expr], Expr]:
+                step = flatten(digits, tiling.digits[0])
+                if not which and tiling.a == "task":
+                    return lambda row: self.own_rows[self._row_place(tiles[0] * tiling.rows + row, depth, step)]
                 if (packed := side.packed) is None:
                     return lambda within: substitute(side.value, point | bind_at(side, which, within))
-                start = self._panel_place(side, depth, tiles[which], flatten(digits, tiling.digits[0]))
+                start = self._panel_place(side, depth, tiles[which], step)
                 return lambda within: packed[start + within]
 
             tile.step(b, acc, reader(self.left, 0), reader(self.right, 1))

@@ -36,6 +36,8 @@ def _placements(product: Product) -> tuple[list[str], list[str]]:
         left = ["direct", "panels"] if packs else ["direct"]
     else:
         left = ["staged", "direct"] if n <= 4 * product.lanes else ["staged"]
+        if product.grouping and len(product.k) == 1 and _staging_cycles(product) <= _IN_PLACE:
+            left.append("task")
     if c.b.constant:
         return left, ["panels", "task"][: 1 + (product.decodes and m > 16)]
     right = ["task", "panels"] if m > 16 else ["task"]
@@ -45,6 +47,11 @@ def _placements(product: Product) -> tuple[list[str], list[str]]:
     if sliding and costs.vector_cycles([product.staged("b")[1]], (), c.n, product.lanes) <= _IN_PLACE:
         right = ["staged", "task"]
     return left, right
+
+
+def _staging_cycles(product: Product) -> float:
+    """For one vector along a row of `a`."""
+    return costs.vector_cycles([product.sum.a.value], (), product.k, product.lanes) + 1
 
 
 def _products(kernel: Kernel, target: Target) -> Iterator[tuple[bool, Product]]:
@@ -121,7 +128,7 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
         m = product.sizes[1]
         last = product.k[-1].extent
         # LLVM reorders unrolled integer sums, and then runs out of registers.
-        unroll = 1 if not product.sum.dtype.is_float else 9 if last <= 9 else 4
+        unroll = int(__import__("os").environ.get("U", 1)) if not product.sum.dtype.is_float else 9 if last <= 9 else 4
         unroll = NIBBLES if product.weight_bits == 4 and product.decodes else unroll
         placements = list(combinations(*_placements(product), (False, True)[: 1 + (kernel.traffic > target.l2_bytes)]))
         for rows, vectors in _shapes(product, target):
@@ -157,6 +164,8 @@ def _reading(product: Product, target: Target, side: str, mode: str) -> tuple[fl
         size = full * product.weight_bits * (product.grouping.count if product.grouping else 1) // c.dtype.bits
         return 0.0, (each + 1) * (mode == "task"), each * (mode != "task"), size
     accesses = loads(operand.value)
+    if side == "a" and mode == "task":
+        return 0.0, _staging_cycles(product), 0.0, min(full, sum(load.buffer.bytes for load in accesses))
     if mode == "direct":
         extra = costs.vector_cycles([operand.value], (), group if side == "b" else (), product.lanes) - 0.5
         extra += 1.0 * (operand.mask is not TRUE)
@@ -222,7 +231,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     tiling = tiling_of(kernel, target, knobs)
     product, rows, vectors = tiling.product, tiling.rows, tiling.vectors
     batches, m, n, k = product.typical
-    a_launch, _, a_extra, a_bytes = _reading(product, target, "a", tiling.a)
+    a_launch, a_pack, a_extra, a_bytes = _reading(product, target, "a", tiling.a)
     b_launch, b_pack, b_extra, b_bytes = _reading(product, target, "b", tiling.b)
     if tiling.k_blocks * _FEW_STEPS >= k and not product.decodes:
         b_extra = 0.2 * tiling.prefetch
@@ -253,6 +262,7 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     if b_pack and not product.decodes and stride(loads(product.sum.b.value)[0].index, product.sum.n[-1]) == 1:
         b_pack += 20 / (tiling.block_n * vectors) * (b_bytes > target.l2_bytes)  # a miss at the start of each short run
     packing = b_pack * batches * down * k * ceil_div(n, product.lanes)
+    packing += a_pack * batches * across * m * (ceil_div(k, product.lanes) + 2 * tiling.k_blocks)
     units = batches * down * across
     height = ceil_div(tiles_m, down) if tiling.follows_rows else min(tiling.block_m, tiles_m)
     uneven = down * height / tiles_m * across * tiling.block_n / tiles_n

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from math import prod
+from math import lcm, prod
 
 from compiler.ir import arith, dots, rewrite
 from compiler.ir.expr import TRUE, Expr, Load, Var
@@ -169,8 +169,8 @@ class ProductTiling:
     product: Product
     rows: int
     vectors: int
-    a: str  # "direct", "staged" or "panels"
-    b: str  # those, or "task": packed into scratch space by each unit
+    a: str  # "direct", "staged", "panels", or "task": copied to scratch space by each unit
+    b: str
     block_m: int
     block_n: int
     k_blocks: int
@@ -234,7 +234,8 @@ class ProductTiling:
         """Iterations of the first loop over `k` in one block."""
         first, *inner = self.digits[0]
         depth = ceil_div(first, self.k_blocks)
-        while self.b == "task" and depth < first and depth * prod(inner) % self.pack_group:
+        multiple = lcm(self.pack_group if self.b == "task" else 1, self.product.lanes if self.a == "task" else 1)
+        while depth < first and depth * prod(inner) % multiple:
             depth += 1
         return depth
 
