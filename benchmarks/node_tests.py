@@ -22,6 +22,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from compiler import onnx_backend
+from compiler.ir.dtype import BFLOAT16
 
 GOOD = ("passed", "unsupported")
 
@@ -39,7 +40,10 @@ def run(case: Any, device: str = "CPU") -> tuple[str, str]:
         for inputs, outputs in case.data_sets:
             results = prepared.run([_array(value) for value in inputs])
             for result, expected in zip(results, outputs, strict=True):
-                np.testing.assert_allclose(result, _array(expected), case.rtol, case.atol, strict=True)
+                answer, share = _array(expected), case.rtol
+                if answer.dtype == result.dtype == BFLOAT16.numpy:  # as ONNX's own runner compares them
+                    result, answer, share = result.astype(np.float32), answer.astype(np.float32), max(share, 2**-6)
+                np.testing.assert_allclose(result, answer, share, case.atol, strict=True)
     except onnx_backend.Refused as refusal:
         is_unsupported = all(found.code == "unsupported" for found in refusal.findings)
         return "unsupported" if is_unsupported else "crashed", str(refusal)
