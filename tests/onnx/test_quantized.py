@@ -55,6 +55,13 @@ CASES = {
     "to floats": ("y = ms.MatMulIntegerToFloat(x, w, s, ws, z, wz, b)", ROWS, MATRIX),
     "dynamic": ("y = ms.DynamicQuantizeMatMul(x, w, ws, wz, b)", normal(3, 5, 8), MATRIX),
     "attention": ('y, y1 = ms.QAttention<num_heads=2, unidirectional=1>(x, w, b, s, ws, "", z, wz)', ROWS, MATRIX),
+    "lstm": (
+        'y, y1, y2 = ms.DynamicQuantizeLSTM<hidden_size=3, direction="bidirectional">'
+        '(x, w, u, b, "", "", "", "", e, o, f, l)',
+        normal(4, 2, 8),
+        {"w": halved(2, 8, 12), "u": halved(2, 3, 12), "b": normal(2, 24), "e": steps(2, 12) / 4}
+        | {"o": np.zeros((2, 12), i8), "f": steps(2) / 4, "l": i8([0, 0])},
+    ),
     "embedding": (
         "k = Mod(x, two)  y, y1 = ms.QEmbedLayerNormalization(x, k, a, b, c, g, h, k, s, t, r, s, t, z, v, p, v, z)",
         whole(u8, 3, 5).astype(i32) % 9,

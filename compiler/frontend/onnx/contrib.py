@@ -19,6 +19,7 @@ _KINDS = {
     str: OpSchema.AttrType.STRING,
     list[int]: OpSchema.AttrType.INTS,
     list[float]: OpSchema.AttrType.FLOATS,
+    list[str]: OpSchema.AttrType.STRINGS,
 }
 
 

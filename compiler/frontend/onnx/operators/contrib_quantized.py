@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+
+import onnx
 
 from compiler.frontend.onnx.contrib import contributes
 from compiler.frontend.onnx.node import Node
-from compiler.frontend.onnx.operators import quantization, windows
+from compiler.frontend.onnx.operators import quantization, recurrent, windows
 from compiler.frontend.onnx.operators.contrib_attention import ATTENTION, ATTENTION_LIMITS, attention_of_projection
 from compiler.frontend.onnx.operators.contrib_fused import CONV, channels_first, channels_last
 from compiler.frontend.onnx.operators.contrib_norms import embed_layer_norm
@@ -19,7 +22,7 @@ from compiler.ops import nn
 from compiler.ops.elementwise import broadcast_to, cast, elementwise, leaky_relu, sigmoid
 from compiler.ops.linalg import matmul
 from compiler.ops.reduce import mean
-from compiler.ops.shape import concat, normal_axis
+from compiler.ops.shape import concat, normal_axis, reshape, transpose
 
 contributes("QuantizeLinear", attributes={"axis": 1})(quantization.quantize_linear)
 contributes("DequantizeLinear", attributes={"axis": 1})(quantization.dequantize_linear)
@@ -193,6 +196,32 @@ def dynamic_matmul(
 ) -> Tensor:
     a, a_scale, a_zero = quantization.dynamic_quantize(node, x)
     return matmul_to_float(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@contributes(
+    "DynamicQuantizeLSTM",
+    attributes={"activation_alpha": list[float], "activation_beta": list[float], "activations": list[str]}
+    | {"clip": float, "direction": "forward", "hidden_size": int, "input_forget": 0},
+    limits="as LSTM",
+)
+def dynamic_lstm(node: Node, x: Tensor, w: Tensor, r: Tensor, *others: Tensor | None) -> list[Tensor]:
+    """Its weights are transposed, and have their scales and zero points after LSTM's inputs.
+
+    The whole sequence is quantised at once, and the hidden state at each step.
+    """
+    if len(parameters := list(filter(None, others[5:]))) != 4:
+        raise ValueError("both weights need a scale and a zero point")
+
+    def weights(steps: Tensor, *each: Tensor) -> Tensor:
+        scale, zero = (reshape(one, (steps.shape[0], 1, -1), one.name) for one in each)
+        return transpose(real(steps, scale, zero), (0, 2, 1), steps.name)
+
+    def rounded(value: Tensor) -> Tensor:
+        steps, scale, zero = quantization.dynamic_quantize(node, value)
+        return real(steps, scale, zero)
+
+    lstm = replace(node, schema=onnx.defs.get_schema("LSTM", 14))
+    return recurrent.unrolled(lstm, rounded(x), weights(w, *parameters[:2]), weights(r, *parameters[2:]), rounded)
 
 
 @contributes("QAttention", attributes=ATTENTION, limits=ATTENTION_LIMITS)

@@ -15,6 +15,7 @@ from compiler.ops.elementwise import elementwise, full, relu, sigmoid
 from compiler.ops.linalg import matmul
 
 Activation = Callable[[Expr], Expr]
+Rounding = Callable[[Tensor], Tensor]  # of the hidden state, on its way into a product
 State = list[Tensor]  # the hidden state, and an LSTM's cell; each [batch, hidden]
 ACTIVATIONS: dict[str, Activation] = {"sigmoid": sigmoid, "tanh": lambda x: arith.apply("tanh", x), "relu": relu}
 # A step's kernels hold its offset in the inputs' product. A long sequence has one product for each block of steps, so
@@ -31,6 +32,7 @@ class Cell:
     bias: Tensor
     peepholes: Tensor | None
     activations: Sequence[Activation]
+    rounded: Rounding
 
     @property
     def width(self) -> int:
@@ -40,7 +42,7 @@ class Cell:
         """The share that the previous step has in some of the gates."""
         name, start = self.node.name, first * self.width
         rows = ops.strided_slice(self.recurrence, [slice(start, start + count * self.width)], name)
-        product = matmul(hidden, rows, transpose_b=True, name=name)
+        product = matmul(self.rounded(hidden), rows, transpose_b=True, name=name)
         return compute(product.shape, lambda n, j: product[n, j] + self.bias[start + j], name)
 
     def activate(self, which: int, value: Expr) -> Expr:
@@ -103,7 +105,11 @@ KINDS = {
 
 @converts(*KINDS, limits=f"{UNROLLED}; Sigmoid, Tanh and Relu as activations")
 def recurrent(node: Node, x: Tensor, w: Tensor, r: Tensor, *_optional: Tensor | None) -> list[Tensor]:
-    name, (_, gates, _, state_names) = node.name, KINDS[node.proto.op_type]
+    return unrolled(node, x, w, r, lambda hidden: hidden)
+
+
+def unrolled(node: Node, x: Tensor, w: Tensor, r: Tensor, rounded: Rounding) -> list[Tensor]:
+    name, (_, gates, _, state_names) = node.name, KINDS[node.schema.name]
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[node["direction"]]
 
     def time_first(t: Tensor) -> Tensor:
@@ -122,22 +128,24 @@ def recurrent(node: Node, x: Tensor, w: Tensor, r: Tensor, *_optional: Tensor | 
     for given, shape in (*shapes, (node.input("p"), (count, 3 * width)), (node.input("sequence_lens"), (batch,))):
         if given is not None and not all_agree(given.shape, shape):
             raise ValueError(f"{given.name!r} must have the shape {list(shape)}")
-    runs = [_run(node, x, [w, r, bias, *first], side, reverse) for side, reverse in enumerate(backwards)]
+    runs = [_run(node, x, [w, r, bias, *first], side, reverse, rounded) for side, reverse in enumerate(backwards)]
     outputs = stack([sequence for sequence, _ in runs], 1, name)
     last = [time_first(stack(states, 0, name)) for states in zip(*[state for _, state in runs])]
     return [ops.transpose(outputs, (2, 0, 1, 3), name) if node["layout"] else outputs, *last]
 
 
-def _run(node: Node, x: Tensor, parameters: Sequence[Tensor], side: int, reverse: bool) -> tuple[Tensor, State]:
+def _run(
+    node: Node, x: Tensor, parameters: Sequence[Tensor], side: int, reverse: bool, rounded: Rounding
+) -> tuple[Tensor, State]:
     """One direction: its outputs over time, and its last state."""
-    name, (step, _, defaults, _) = node.name, KINDS[node.proto.op_type]
+    name, (step, _, defaults, _) = node.name, KINDS[node.schema.name]
     w, r, bias, *state = (step_of(t, 0, side, name) for t in parameters)
     names = (node["activations"] or defaults * 2)[side * len(defaults) :][: len(defaults)]
     if unknown := [key for key in names if key.lower() not in ACTIVATIONS]:
         raise Unsupported(f"it has the activation {unknown[0]}")
     input_bias, recurrent_bias = ops.split(bias, [r.shape[0]] * 2, 0, name)
     peepholes = None if (both := node.input("p")) is None else step_of(both, 0, side, name)
-    cell = Cell(node, r, recurrent_bias, peepholes, [ACTIVATIONS[key.lower()] for key in names])
+    cell = Cell(node, r, recurrent_bias, peepholes, [ACTIVATIONS[key.lower()] for key in names], rounded)
     steps = require_steps(count := x.shape[0])
     order = steps[::-1] if reverse and not isinstance(count, Size) else steps
     x = control.at_most_steps(x, 0, reverse, name) if isinstance(count, Size) else x
