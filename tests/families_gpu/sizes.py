@@ -105,7 +105,7 @@ def _trial(kernel, share):
     return inputs, [(at, whole[at]) for at, whole in zip(places, reference.run_kernel(kernel, inputs))]
 
 
-def check(kernel, records, target, device, shares=(1, 0.37, 0)):
+def check(kernel, records, target, device, shares=(1, 0.37, 0), error=2e-5):
     """Each schedule verifies, and is right at the sizes that lie these shares up their ranges."""
     trials = [_trial(kernel, share) for share in shares] if records else []
     for record in records:
@@ -116,6 +116,6 @@ def check(kernel, records, target, device, shares=(1, 0.37, 0)):
             for share, (inputs, expected) in zip(shares, trials):
                 timer.rewrite(dict(zip(kernel.inputs, inputs)))
                 for got, (at, wanted) in zip(candidate.run(), expected):
-                    tolerance = (4e-3 if got.dtype == np.float16 else 2e-5) * float(np.abs(wanted).max(initial=0))
+                    tolerance = (4e-3 if got.dtype == np.float16 else error) * float(np.abs(wanted).max(initial=0))
                     message = f"{kernel.name} at {share}: {record}"
                     np.testing.assert_allclose(got[at], wanted, 0, tolerance, equal_nan=False, err_msg=message)

@@ -155,3 +155,11 @@ def test_attention_takes_its_products_on_tiles(name, target):
         assert not [one for one in verify.verify(program, narrow).checks if one.status in ("failed", "undecided")]
         (got,) = runtime.run_program(program, narrow, inputs)
         np.testing.assert_allclose(got, want, 0, 3e-2, err_msg=str(pick.knobs))
+
+
+def test_attention_on_tiles_sees_only_the_keys_in_use(target):
+    narrow = replace(target, precision="bf16")
+    workload = sizes.workloads_of(*sizes.MODELS["decoding"][:2], "b=1 new=17..40 past=0..150", sizes.STATE)[-1]
+    (chain,) = [call.kernel for call in graph.build(workload, narrow).calls if len(parts_of(call.kernel)) > 1]
+    schedules = [one.schedule for one in schedule.candidates(chain, narrow) if one.schedule.knobs.get("tiles")]
+    sizes.check(chain, list(covering(schedules, PICKS - 2)), narrow, runtime.find_device("cpu"), error=1e-2)
