@@ -22,11 +22,13 @@ from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.im2col import addressed
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
-from compiler.schedule.gpu.contract.output import Tile, locate
+from compiler.schedule.gpu.contract.output import Tile, locate, warm_epilogue
 from compiler.schedule.gpu.contract.sums import Sums
 from compiler.schedule.gpu.contract.tiling import Feed, Tiling
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
+
+WARM = True
 
 
 def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matrix, split: Split | None) -> Launch:
@@ -160,6 +162,7 @@ class _Roles:
         with self._tiles(thread // (self.groups.count // tiling.teams * WARP_GROUP) % tiling.teams) as (tile, earlier):
             epilogue = self.sums.epilogue(tile)
             epilogue.prefetch()
+            self._warm_residual(earlier + tiling.teams)
             if tiling.teams > 1:
                 with builder.when(earlier > 0):
                     self.order.wait(earlier + 2 * tiling.teams - 1)
@@ -181,6 +184,15 @@ class _Roles:
                 epilogue.store(self.sums.totals)
         if tiling.tensor_store:
             builder.intrinsic(intrinsics.TENSOR_STORE_WAIT, args=[0])
+
+    def _warm_residual(self, earlier: Expr) -> None:
+        """For the team's next tile. Bytes are multiplied too quickly to hide a wait for main memory."""
+        tiling, number = self.tiling, earlier * (self.block.hi + 1) + self.block
+        if self.problem.contraction.dtype.is_integer and not self.walk.is_limited and WARM:
+            with self.builder.when(number < self.walk.count):
+                tile = locate(self.problem, tiling, number, self.split)
+                thread = self.thread % (self.groups.count // tiling.teams * WARP_GROUP)
+                warm_epilogue(self.builder, tile, thread, tiling.block_m, tiling.block_n)
 
     def _multiply(self, turn: Expr, step: Expr) -> None:
         builder, (a, b), instruction = (

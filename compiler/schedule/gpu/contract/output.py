@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
 
-from compiler.ir import arith
+from compiler.ir import arith, intrinsics
 from compiler.ir.builder import Builder
 from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import unflatten
 from compiler.ir.kernel import Write
-from compiler.ir.loop import Loop
+from compiler.ir.loop import Loop, Region
 from compiler.ir.prove import is_static
-from compiler.ir.rewrite import guarded, replace, substitute
+from compiler.ir.rewrite import guarded, loads, replace, substitute
 from compiler.schedule.gpu.access import always_safe, at_flat
 from compiler.schedule.gpu.accumulation import Split
 from compiler.schedule.gpu.contract.matrix import Problem
@@ -65,6 +65,21 @@ def locate(problem: Problem, tiling: Tiling, number: Expr, split: Split | None, 
 def _at_most(position: Expr, limit: int, unit: int) -> Expr:
     """The lesser of two multiples of `unit`, written so that it is seen to be one too."""
     return position if position.hi <= limit else arith.minimum(position // unit, limit // unit) * unit
+
+
+def warm_epilogue(builder: Builder, tile: Tile, thread: Expr, rows: int, columns: int) -> None:
+    """Asks the shared cache for what a tile's epilogue will load of a whole matrix, such as a residual."""
+    threads, axes = thread.hi + 1, tile.problem.contraction.kernel.axes
+    for load in loads(*[write.value for write in tile.writes]):
+        if always_safe(load) and load.vars.issuperset(axes):
+            line = 128 // load.dtype.bytes
+            lines = ceil_div(columns, line)
+            with builder.loop("line", ceil_div(rows * lines, threads), Loop.UNROLL) as item:
+                number = item * threads + thread
+                down, across = number // lines, number % lines * line
+                with builder.when((down < rows) & tile.inside(down, across)):
+                    index = tile.at(load.index, tile.row + down, tile.column + across)
+                    builder.intrinsic(intrinsics.PREFETCH, [Region(load.buffer, index, 1)])
 
 
 class Epilogue:

@@ -11,6 +11,7 @@ from compiler.ir.index import as_index, unflatten
 from compiler.ir.loop import Launch, Loop
 from compiler.schedule.gpu import cost, walk
 from compiler.schedule.gpu.accumulation import Split
+from compiler.schedule.gpu.contract.decoding import loader_for
 from compiler.schedule.gpu.contract.loaders import Loader, Ring, warm_tile
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem
 from compiler.schedule.gpu.contract.multiply import Fma, Mma
@@ -33,7 +34,7 @@ def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matri
         shifted = "a" * (not a_feed.packed and not tiling.dense_rows(problem)) + "b" * (not b_feed.packed)
         tile = locate(problem, tiling, block, split, shifted)
         loaders = [
-            Loader(builder, matrix, ring, thread, tile.batch, first, dense)
+            loader_for(matrix, ring.feed)(builder, matrix, ring, thread, tile.batch, first, dense)
             for matrix, ring, first, dense in zip((a, b), rings, (tile.row, tile.column), (tile.dense, None))
         ]
         core: Fma | Mma

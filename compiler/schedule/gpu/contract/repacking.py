@@ -37,7 +37,8 @@ def with_copies(program: Program, fillers: Sequence[Kernel], target: Target) -> 
     program = replace(program, packings=tuple(filler for filler in fillers if filler.outputs[0].constant))
     if not copies:
         return program
-    vector = next(n for n in (4, 2, 1) if all(copy.axes[-1].extent % n == 0 for copy in copies))
+    is_narrow = all(any(buffer.dtype.bytes == 1 for buffer in copy.inputs) for copy in copies)
+    vector = next(n for n in (8, 4, 2, 1)[not is_narrow :] if all(copy.axes[-1].extent % n == 0 for copy in copies))
     copying = {"threads": cost.block_sizes(target, (256,))[0], "vector": vector, "unroll": 1, "patch": 1}
     if any(copy.limits for copy in copies):
         first = [map.launch(f"repack{number}", [copy], target, copying) for number, copy in enumerate(copies)]

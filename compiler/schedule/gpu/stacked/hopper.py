@@ -17,12 +17,11 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Loop, Program, Region
 from compiler.ir.rewrite import loads, substitute
 from compiler.ir.tensor_cores import WARP, WARP_GROUP
-from compiler.schedule.gpu.access import always_safe
 from compiler.schedule.gpu.contract.boxes import LINE, STRIP
 from compiler.schedule.gpu.contract.engine import Slots, Tiles, share_registers
 from compiler.schedule.gpu.contract.im2col import addressed
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, packed
-from compiler.schedule.gpu.contract.output import Epilogue, Tile
+from compiler.schedule.gpu.contract.output import Epilogue, Tile, warm_epilogue
 from compiler.schedule.gpu.stacked.tiling import BESIDE, HEIGHT, RUN, SPAN, Tiling, extra_words
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -267,17 +266,8 @@ class _Roles:
                 )
 
     def _warm(self, problem: Problem, row: Expr, column: Expr, columns: int) -> None:
-        """Asks the shared cache for what an epilogue will load of a whole matrix, such as a residual."""
-        builder, found, thread = self.builder, problem.contraction, self.thread % (self.tiling.groups * WARP_GROUP)
-        tile = Tile(problem, ZERO, row, column, (row, column), ZERO, ())
-        for load in loads(found.kernel.writes[0].value):
-            if always_safe(load) and load.vars.issuperset(found.kernel.axes):
-                line = LINE // load.dtype.bytes
-                with builder.loop("line", ceil_div(columns, 2 * line), Loop.UNROLL) as item:
-                    down, across = thread // 2, (item * 2 + thread % 2) * line
-                    with builder.when(tile.inside(down, across) & (across < columns)):
-                        index = tile.at(load.index, row + down, column + across)
-                        builder.intrinsic(intrinsics.PREFETCH, [Region(load.buffer, index, 1)])
+        tile = Tile(problem, ZERO, row, column, (row, column), ZERO, problem.contraction.kernel.writes)
+        warm_epilogue(self.builder, tile, self.thread % (self.tiling.groups * WARP_GROUP), self.tiling.rows, columns)
 
     def _warm_constants(self) -> None:
         """In a model they come from main memory. The blocks share the asking, while the kernel before still runs."""
