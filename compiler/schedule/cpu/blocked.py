@@ -1,7 +1,7 @@
 """Lowers a planned matrix product: packing, the loops over blocks and tiles, and the epilogue."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -13,7 +13,7 @@ from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
-from compiler.schedule.cpu import costs, loops
+from compiler.schedule.cpu import costs, decoding, loops
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.product import PACK_GROUP, ProductTiling
 from compiler.schedule.cpu.tile import Tile
@@ -193,7 +193,13 @@ class _Unit:
         return flatten(within, [tiling.block_n, tiling.block_m, tiling.rows, tiling.width])
 
     @contextmanager
-    def _steps(self, depth: Expr, tiles: tuple[Expr, Expr]) -> Iterator[list[Expr]]:
+    def _steps(
+        self,
+        depth: Expr,
+        tiles: tuple[Expr, Expr],
+        around_last: Callable[[list[Expr]], AbstractContextManager[None]] | None,
+    ) -> Iterator[list[Expr]]:
+        """`around_last` encloses the loops over the last summed axis, and is given the digits of the others."""
         b, tiling, (extents, unrolled) = self.b, self.tiling, self.tiling.digits
         rolled = len(extents) - unrolled
         lines = rolled - tiling.by_lines
@@ -201,6 +207,8 @@ class _Unit:
         with ExitStack() as stack:
             digits = [stack.enter_context(loops.block(b, "k", depth, tiling.depth, _steps_in_use(tiling)))]
             for level, extent in enumerate(extents[1:], 1):
+                if around_last and level == len(self.product.k) - 1:
+                    stack.enter_context(around_last([*digits, *[ZERO] * (len(extents) - level)]))
                 if level == (rolled if is_dense else lines):
                     self._prefetch_weights(depth, tiles, digits)
                 if level == lines and tiling.prefetch and tiling.unroll > 1:
@@ -272,22 +280,7 @@ class _Unit:
             for fresh in sides:
                 for row, column in tile.cells(b):
                     b.store(acc, tile.slot(row, column), 0 if fresh else self.sums[self._sum_place(tiles, row, column)])
-        with self._steps(depth, tiles) as digits:
-            point = {**self.product.sum.at(batch=self.batch), **tiling.k_point(digits)}
-
-            def bind_at(side: _Side, which: int, within: Expr) -> dict[Var, Expr]:
-                return dict(bind(side.group, corner[1] + within if which else self._row(corner[0] + within)))
-
-            def reader(side: _Side, which: int) -> Callable[[Expr], Expr]:
-                step = flatten(digits, tiling.digits[0])
-                if not which and tiling.a == "task":
-                    return lambda row: self.own_rows[self._row_place(tiles[0] * tiling.rows + row, depth, step)]
-                if (packed := side.packed) is None:
-                    return lambda within: substitute(side.value, point | bind_at(side, which, within))
-                start = self._panel_place(side, depth, tiles[which], step)
-                return lambda within: packed[start + within]
-
-            tile.step(b, acc, reader(self.left, 0), reader(self.right, 1))
+        self._multiply(tile, acc, depth, tiles, corner)
         with b.either(depth < self.k_blocks - (not self.product.transposed)) as sides:
             for unfinished in sides:
                 if unfinished:
@@ -295,6 +288,40 @@ class _Unit:
                         b.store(self.sums, self._sum_place(tiles, row, column), acc[tile.slot(row, column)])
                 else:
                     self._finish(tile, acc, corner)
+
+    def _multiply(
+        self, tile: Tile, acc: Buffer, depth: Expr, tiles: tuple[Expr, Expr], corner: tuple[Expr, Expr]
+    ) -> None:
+        b, tiling = self.b, self.tiling
+
+        def reader(side: _Side, which: int, digits: list[Expr]) -> Callable[[Expr], Expr]:
+            point, step = (
+                {**self.product.sum.at(batch=self.batch), **tiling.k_point(digits)},
+                flatten(digits, tiling.digits[0]),
+            )
+
+            def read(within: Expr) -> Expr:
+                if not which and tiling.a == "task":
+                    return self.own_rows[self._row_place(tiles[0] * tiling.rows + within, depth, step)]
+                if side.packed is not None:
+                    return side.packed[self._panel_place(side, depth, tiles[which], step) + within]
+                place = corner[1] + within if which else self._row(corner[0] + within)
+                return substitute(side.value, point | dict(bind(side.group, place)))
+
+            return read
+
+        blocks = decoding.in_blocks(self.right.value, self.product.k) if tiling.scales_sums else None
+        if blocks is None:
+            with self._steps(depth, tiles, None) as digits:
+                tile.step(b, acc, reader(self.left, 0, digits), reader(self.right, 1, digits))
+            return
+        sums = decoding.BlockSums(b, tile, acc, blocks)
+
+        def weights(digits: list[Expr]) -> Callable[[Expr, Expr], Expr]:
+            return lambda part, column: reader(replace(self.right, value=part), 1, digits)(column)
+
+        with self._steps(depth, tiles, lambda digits: sums.block(weights(digits))) as digits:
+            sums.step(reader(self.left, 0, digits), weights(digits))
 
     def _write(self, row: Expr, column: Expr, total: Expr) -> None:
         c = self.product.sum

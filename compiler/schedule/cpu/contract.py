@@ -249,7 +249,9 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     # The rows of a convolution's windows take divisions to find, and registers to hold.
     fetching = tiling.prefetch * (0.1 if product.a_slides else 0.02) * rows / tiling.block_n
     stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + fetching)
-    stalls += (0.25 if tiling.prefetch else 0.4) * costs.far_cycles(target, far)
+    stalls += (0.25 if tiling.prefetch and not (product.decodes and tiles_m == 1) else 0.4) * costs.far_cycles(
+        target, far
+    )
     # No block before a thread's first has prefetched its weights.
     stalls += (
         0.5 * b_bytes / batches / across / tiling.k_blocks * target.threads / costs.L3_RATE * product.constant_weights

@@ -4,9 +4,15 @@ Each buffer behind the operand gets panels of its own, so a block's scale is sto
 an instruction widens together lie together.
 """
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
+from compiler.graph.widen import unrounded
 from compiler.ir import arith
+from compiler.ir.buffer import Buffer
+from compiler.ir.builder import Builder
 from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import ZERO, Expr, Load, Op, Var
 from compiler.ir.index import bind, flatten, parts, volume
@@ -14,9 +20,20 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import loads, replace, substitute, transform
 from compiler.schedule.contraction import Contraction
 from compiler.schedule.cpu import windows
+from compiler.schedule.cpu.tile import Tile
 from compiler.schedule.stages import ceil_div
 
 NIBBLES = 8  # in a lane
+_LARGEST_BLOCK = 256  # over more steps, the zero point's share of a sum would drown the rest
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Weights that are `codes * scale + offset`, where only the codes vary along the last summed axis."""
+
+    codes: Expr
+    scale: Expr
+    offset: Expr | None
 
 
 @dataclass(frozen=True)
@@ -33,8 +50,55 @@ def panels(c: Contraction, width: int, axis: Var, together: int) -> Panels:
         for number, load in enumerate(sources)
         if not number or (not load.vars.isdisjoint(c.n) and not loads(load.index))
     }
-    value = replace(c.b.value, {load: place for load, (_, place) in packed.items()})
+    value = unrounded(c.b.value) if sources[0].dtype.is_integer else c.b.value
+    value = replace(value, {load: place for load, (_, place) in packed.items()})
     return Panels(tuple(kernel for kernel, _ in packed.values()), transform(value, _with_offsets))
+
+
+def in_blocks(value: Expr, k: Sequence[Var]) -> Blocks | None:
+    """Of the value that `panels` gives."""
+    match value:
+        case Op("fma", (codes, scale, offset)):
+            found = Blocks(codes, scale, offset)
+        case Op("mul", (codes, scale)):
+            found = Blocks(codes, scale, None)
+        case _:
+            return None
+    is_steady = all(part is None or k[-1] not in part.vars for part in (found.scale, found.offset))
+    return found if is_steady and len(k) > 1 and NIBBLES <= k[-1].extent <= _LARGEST_BLOCK else None
+
+
+class BlockSums:
+    """With few rows, scaling each block's sums takes less than scaling its weights.
+
+    `weights(part, column)` reads one part of `blocks`.
+    """
+
+    def __init__(self, b: Builder, tile: Tile, totals: Buffer, blocks: Blocks) -> None:
+        self.b, self.tile, self.totals, self.blocks = b, tile, totals, blocks
+        self.sums = b.allocate("block", FLOAT32, tile.size)
+        self.rows = Tile(tile.rows * (blocks.offset is not None), tile.lanes, tile.lanes)
+        self.row_sums = b.allocate("row_sums", FLOAT32, self.rows.size)  # the same in every lane
+
+    @contextmanager
+    def block(self, weights: Callable[[Expr, Expr], Expr]) -> Iterator[None]:
+        b, tile = self.b, self.tile
+        for buffer, shape in ((self.sums, tile), (self.row_sums, self.rows)):
+            for row, column in shape.cells(b):
+                b.store(buffer, shape.slot(row, column), 0)
+        yield
+        for row, column in tile.cells(b):
+            slot = tile.slot(row, column)
+            total = self.totals[slot] + self.sums[slot] * weights(self.blocks.scale, column)
+            if self.blocks.offset is not None:
+                total += self.row_sums[self.rows.slot(row, column % tile.lanes)] * weights(self.blocks.offset, column)
+            b.store(self.totals, slot, total)
+
+    def step(self, left: Callable[[Expr], Expr], weights: Callable[[Expr, Expr], Expr]) -> None:
+        self.tile.step(self.b, self.sums, left, partial(weights, self.blocks.codes))
+        for row, lane in self.rows.cells(self.b):
+            slot = self.rows.slot(row, lane)
+            self.b.store(self.row_sums, slot, self.row_sums[slot] + left(row))
 
 
 def is_packable(c: Contraction) -> bool:

@@ -240,6 +240,11 @@ class ProductTiling:
         return depth
 
     @property
+    def scales_sums(self) -> bool:
+        """Whether a block's scale is applied to its sums, if the weights have blocks."""
+        return self.product.decodes and self.b == "panels" and self.rows <= 2 and self.product.grouping is None
+
+    @property
     def pack_group(self) -> int:
         return decoding.NIBBLES if self.product.weight_bits == 4 else PACK_GROUP
 
