@@ -129,7 +129,7 @@ def _inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _expands(tensor: Tensor) -> bool:
     """Whether it is a narrow weight in a wider type. However small, bytes decide what their product computes in."""
-    if not tensor.dtype.is_float or tensor.size == 1:
+    if not tensor.dtype.is_float or tensor.shape in ((), (1,)):
         return False
     narrower = [t.dtype for t in tensor.producers if t.size == tensor.size and t.dtype.bits < tensor.dtype.bits]
     is_large = tensor.size > SHAPE_LIKE_ELEMENTS

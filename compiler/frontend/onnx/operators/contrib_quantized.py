@@ -17,9 +17,10 @@ from compiler.frontend.onnx.operators.quantization import matmul_integer, real, 
 from compiler.ir import arith
 from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import Expr
+from compiler.ir.sizes import all_agree
 from compiler.ir.tensor import Tensor
 from compiler.ops import nn
-from compiler.ops.elementwise import broadcast_to, cast, elementwise, leaky_relu, sigmoid
+from compiler.ops.elementwise import broadcast_shapes, cast, elementwise, leaky_relu, sigmoid
 from compiler.ops.linalg import matmul
 from compiler.ops.reduce import mean
 from compiler.ops.shape import concat, normal_axis, reshape, transpose
@@ -31,6 +32,12 @@ contributes("DequantizeLinear", attributes={"axis": 1})(quantization.dequantize_
 def _like(node: Node, x: Tensor, result: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     """`result`, quantised to the type of `x`."""
     return requantized(node, result, scale, zero or node.constant(0, x.dtype))
+
+
+def _spreading(x: Tensor, product: Tensor) -> Tensor:
+    if not all_agree(broadcast_shapes(x.shape, product.shape), product.shape):
+        raise ValueError(f"{x.name!r} does not broadcast to the product's shape, {list(product.shape)}")
+    return x
 
 
 def _in_layout(node: Node, x: Tensor, operator: Callable[[Tensor], Tensor]) -> Tensor:
@@ -163,8 +170,7 @@ def gemm(
         b_scale = node.constants.fold(elementwise(lambda s: s * node["alpha"], b_scale, name=b_scale.name))
     result = matmul(real(a, a_scale, a_zero), real(b, b_scale, b_zero, 0 if flips[1] else 1), *flips, name=name)
     if bias is not None:
-        shift = broadcast_to(real_bias(node, bias, a_scale, b_scale), result.shape, name)
-        result = elementwise(arith.add, result, shift, name=name)
+        result = elementwise(arith.add, result, _spreading(real_bias(node, bias, a_scale, b_scale), result), name=name)
     return result if scale is None else _like(node, a, result, scale, zero)
 
 
@@ -187,7 +193,7 @@ def matmul_to_float(
         terms = [arith.cast(value, FLOAT32) * factor, *(arith.cast(one, FLOAT32) for one in shift)]
         return arith.cast(PLAIN["Sum"](*terms), a_scale.dtype)
 
-    return elementwise(element, total, *(broadcast_to(x, total.shape, name) for x in (step, bias) if x), name=name)
+    return elementwise(element, total, *(_spreading(x, total) for x in (step, bias) if x), name=name)
 
 
 @contributes("DynamicQuantizeMatMul")
