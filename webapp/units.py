@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from compiler.ir.dtype import DType
+from compiler.report import TensorReport
 
 MISSING = "–"
 
@@ -48,6 +49,11 @@ def tensor_bytes(dtype: str, extents: Sequence[int] | None) -> int | None:
     if extents is None or dtype not in DType.__members__.values():
         return None
     return -(-prod(extents) * DType(dtype).bits // 8)
+
+
+def held_bytes(tensor: TensorReport) -> int | None:
+    """None for one that is fused into a kernel, and so takes no memory."""
+    return tensor_bytes(tensor.dtype, tensor.shape) if tensor.stored or not tensor.node else None
 
 
 def speedup(before_ms: float | None, after_ms: float | None) -> str:

@@ -66,6 +66,10 @@ class ModelNode(Record):
     weights: tuple[ModelWeight, ...] = ()  # that it reads, itself or through constant nodes; the largest first
     converts: bool = False  # it only quantises or dequantises a tensor
 
+    @property
+    def quantises(self) -> bool:
+        return self.converts and "int" in self.dtype
+
 
 @dataclass(frozen=True)
 class Diagnosis(Record):

@@ -1,13 +1,14 @@
 """The type that a program really computes in, read from its loop IR and not from its kernel or its knobs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import product
 
-from compiler.ir import dots
+from compiler.ir import amx, dots
 from compiler.ir.buffer import Buffer
-from compiler.ir.dtype import BOOL, FLOAT32, INDEX, INT8, DType
+from compiler.ir.dtype import BFLOAT16, BOOL, FLOAT32, INDEX, INT8, DType
 from compiler.ir.expr import Expr, Load, Op
 from compiler.ir.loop import Body, For, If, Intrinsic, Let, Program, Statement, Store
 from compiler.ir.unfused import parts_of
@@ -45,21 +46,13 @@ class ComputeType(Record):
         return self.text.partition(", ")[2]
 
 
-@dataclass(frozen=True)
-class Dot:
-    """A form of `ir.dots`: the sum of `products` products of the elements that two words hold."""
-
-    unit: Unit
-    dtype: DType  # of the elements
-    products: int
-    build: Callable[[Expr, Expr], Expr]
-    find: Callable[[Expr], object]
-
-
-DOTS = (
-    Dot(Unit.PAIRS, DType.INT16, 2, dots.of_pairs, dots.find_pairs),
-    Dot(Unit.DOTS, INT8, 4, dots.of_bytes, dots.find_bytes),
+# The forms of `ir.dots`, with the type of the elements that their words hold.
+_DOTS = (
+    (dots.find_pairs, DType.INT16, Unit.PAIRS),
+    (dots.find_bytes, INT8, Unit.DOTS),
+    (dots.find_bfloats, BFLOAT16, Unit.DOTS),
 )
+_TILE_PRODUCTS = {row: left for (left, _), row in amx.PRODUCTS.items()}
 
 
 def compute_type(program: Program, target: Target) -> ComputeType:
@@ -136,11 +129,18 @@ def _multiplied(program: Program) -> Counter[tuple[str, Unit]]:
         if isinstance(statement, Intrinsic) and (matrix := statement.signature.matrix):
             name = TF32 if matrix.operand is FLOAT32 else _either_sign(matrix.operand).value
             products[name, Unit.TENSOR_CORES] += runs * statement.regions[0].count * matrix.k
+        elif isinstance(statement, Intrinsic) and (left := _TILE_PRODUCTS.get(statement.signature)):
+            products[_either_sign(left).value, Unit.AMX] += runs * tile_products(left)
         elif isinstance(statement, Store | Let):
-            for node in _operations(statement.value):
-                if dot := next((dot for dot in DOTS if dot.find(node)), None):
-                    products[dot.dtype.value, dot.unit] += runs * dot.products
+            for node, (find, dtype, unit) in product(_operations(statement.value), _DOTS):
+                if find(node):
+                    products[dtype.value, unit] += runs * 32 // dtype.bits
     return products
+
+
+def tile_products(dtype: DType) -> int:
+    """Of one AMX instruction on whole tiles."""
+    return amx.ROWS * amx.ROWS * amx.ROW_BYTES // dtype.bytes
 
 
 def _either_sign(dtype: DType) -> DType:

@@ -3,17 +3,17 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
+from itertools import product
 
 import numpy as np
 
 from compiler import codegen, link, runtime
 from compiler.child import enter
 from compiler.compilation import compile
-from compiler.ir import arith, tensor_cores
+from compiler.ir import amx, arith, dots, tensor_cores
 from compiler.ir.builder import Builder
-from compiler.ir.compute_type import DOTS, TF32, ComputeType, Dot, Unit, described
-from compiler.ir.dtype import FLOAT32, INT32, DType
+from compiler.ir.compute_type import TF32, ComputeType, Unit, described, tile_products
+from compiler.ir.dtype import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from compiler.ir.expr import Expr
 from compiler.ir.loop import Loop, Program
 from compiler.runtime.selftest import plain_graph
@@ -22,8 +22,20 @@ from compiler.targets import Target
 CHAINS = 12  # hide the latency of two multiply-add units, and fit in sixteen registers
 TURNS = 8  # of each chain, between two branches
 SPIN_SECONDS = 2e-3  # of one run of multiply-adds, at the nominal peak
+TILE_SPEEDUP = 8  # an AMX product of 16 x 16 words takes 16 cycles, in which AVX-512 multiplies 32 x 16 floats
 
-Probe: TypeAlias = Dot | None  # the instruction that is timed; None for float32's multiply-add
+
+@dataclass(frozen=True)
+class Probe:
+    """The multiply-add that is timed, and the type of its factors."""
+
+    unit: Unit = Unit.PLAIN
+    dtype: DType = FLOAT32
+
+    @property
+    def products(self) -> int:
+        """In each word."""
+        return 32 // self.dtype.bits
 
 
 @dataclass(frozen=True)
@@ -31,26 +43,24 @@ class Peak:
     """How the rate of a type's arithmetic is found."""
 
     name: str  # for people
-    probe: Probe = None
+    probe: Probe = Probe()
     times_probe: float = 1.0
 
 
 def of(computes: ComputeType | None, target: Target) -> Peak:
     """Tensor cores go by their nominal ratio to float32. Plain arithmetic of any type goes by float32's peak."""
-    if computes is None or computes.unit in (Unit.PLAIN, Unit.NONE):
+    if computes is None or (unit := Unit(computes.unit)) in (Unit.PLAIN, Unit.NONE):
         return Peak(FLOAT32.value)
-    name = described(computes.dtype, computes.unit, target)
-    if computes.unit == Unit.TENSOR_CORES:
-        operand = FLOAT32 if computes.dtype == TF32 else DType(computes.dtype)
-        return Peak(name, None, tensor_cores.peak_speedup(operand, target))
-    alike = [dot for dot in DOTS if dot.unit == computes.unit]
-    return Peak(name, next((dot for dot in alike if dot.dtype == computes.dtype), alike[0]))
+    name, dtype = described(computes.dtype, unit, target), FLOAT32 if computes.dtype == TF32 else DType(computes.dtype)
+    if unit is Unit.TENSOR_CORES:
+        return Peak(name, times_probe=tensor_cores.peak_speedup(dtype, target))
+    return Peak(name, Probe(unit, DType.INT16 if unit is Unit.PAIRS else dtype))
 
 
-def nominal(target: Target, probe: Probe = None) -> float:
+def nominal(target: Target, probe: Probe) -> float:
     """GFLOP/s, were a dot product as quick as a multiply-add."""
     gflops = target.gflops if target.is_gpu else target.gflops * min(target.threads / target.cores, 1)
-    return gflops * (probe.products if probe else 1)
+    return gflops * probe.products * (TILE_SPEEDUP if probe.unit is Unit.AMX else 1)
 
 
 def build(target: Target, probe: Probe, size: int) -> None:
@@ -70,7 +80,7 @@ def _copy(target: Target, size: int) -> tuple[Program, link.Binary]:
     return program, link.assemble(codegen.emit(program, target), target)
 
 
-def gflops(device: runtime.Device, target: Target, probe: Probe = None) -> float:
+def gflops(device: runtime.Device, target: Target, probe: Probe) -> float:
     """Of independent multiply-adds on values in registers."""
     flops, program, binary = _spin(target, probe)
     return flops / _best_ms(device, target, program, binary) / 1e6
@@ -84,16 +94,18 @@ def _spin(target: Target, probe: Probe) -> tuple[int, Program, link.Binary]:
 
 def spin(target: Target, probe: Probe) -> tuple[int, Program]:
     """A program that does nothing but the probe's instruction, and the operations of one run."""
+    if probe.unit is Unit.AMX:
+        return _spin_tiles(target, probe)
     if target.is_gpu:
         outer, inner = (8 * target.cores, Loop.BLOCK_X), (min(target.max_threads, 256), Loop.THREAD_X)
     else:
         outer, inner = (8 * target.threads, Loop.PARALLEL), (target.vector_bytes // 4, Loop.VECTOR)
     size, lanes = outer[0] * CHAINS * inner[0], 1 if target.is_gpu else inner[0]
-    each = 2 * TURNS * size * (probe.products if probe else 1)
+    each = 2 * TURNS * size * probe.products
     steps = max(int(SPIN_SECONDS * nominal(target, probe) * 1e9 / each), 1)
     kernel, b = plain_graph(size, target).calls[0].kernel, Builder()
     (x,), (y,) = kernel.inputs, kernel.outputs
-    dtype = INT32 if probe and probe.dtype.is_integer else FLOAT32
+    dtype = INT32 if probe.dtype.is_integer else FLOAT32
     sums = b.allocate("sums", dtype, CHAINS * lanes)
     with ExitStack() as stack:
         group = stack.enter_context(b.loop("group", *outer))
@@ -113,16 +125,35 @@ def spin(target: Target, probe: Probe) -> tuple[int, Program]:
                     b.store(
                         sums,
                         slot,
-                        arith.bitcast(x[place], dtype) if phase == "load" else _turn(probe, sums[slot], scale),
+                        arith.bitcast(x[place], dtype) if phase == "load" else _turn(target, probe, sums[slot], scale),
                     )
     return each * steps, Program(kernel, (b.finish("spin"),))
 
 
-def _turn(probe: Probe, total: Expr, scale: Expr) -> Expr:
+def _spin_tiles(target: Target, probe: Probe) -> tuple[int, Program]:
+    tasks, b = 8 * target.threads, Builder()
+    each = 2 * 4 * tasks * tile_products(probe.dtype)
+    steps = max(int(SPIN_SECONDS * nominal(target, probe) * 1e9 / each), 1)
+    kernel = plain_graph(tasks, target).calls[0].kernel
+    with b.loop("task", tasks, Loop.PARALLEL) as task:
+        amx.Shape().configure(b)
+        with b.loop("step", steps):
+            for i, j in product(range(2), repeat=2):
+                tiles = [amx.SUMS + 2 * i + j, amx.LEFT + i, amx.RIGHT + j]
+                b.intrinsic(amx.PRODUCTS[probe.dtype, probe.dtype], (), tiles)
+        b.intrinsic(amx.RELEASE)
+        b.store(kernel.outputs[0], task, kernel.inputs[0][task])
+    return each * steps, Program(kernel, (b.finish("spin"),))
+
+
+def _turn(target: Target, probe: Probe, total: Expr, scale: Expr) -> Expr:
     """The total is a factor too, or the products would be taken out of the loop."""
-    if probe is None:
+    if probe.unit is Unit.PLAIN:
         return total * scale + 1.0
-    return total + probe.build(arith.bitcast(total, INT32), arith.bitcast(scale, INT32))
+    words = total, arith.bitcast(scale, total.dtype)
+    if probe.dtype is INT8:
+        return total + dots.of_bytes(*words, (UINT8 if target.byte_dot_lanes else INT8, INT8))
+    return total + (dots.of_bfloats if probe.dtype is BFLOAT16 else dots.of_pairs)(*words)
 
 
 def _best_ms(device: runtime.Device, target: Target, program: Program, binary: link.Binary) -> float:

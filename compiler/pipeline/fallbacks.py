@@ -6,11 +6,19 @@ from dataclasses import replace
 
 from compiler.findings import Code, Finding, finding
 from compiler.graph import Graph
+from compiler.graph.passes.integer_products import Fallback
 from compiler.ir.kernel import Kernel
 from compiler.ir.unfused import parts_of
 
 MOST_NAMED = 3
-ADVICE = "The results are the same, but these kernels do not run at the speed of integers."
+ADVICE: dict[str, str] = {
+    Fallback.WEIGHTS_ONLY: "Quantise its other operand too, to multiply in integers.",
+    Fallback.ONE_OPERAND: "Quantise both operands to 8 bits, to multiply in integers.",
+    Fallback.WIDTH: "Quantise its activations and its weights to 8 bits, to multiply in integers.",
+    Fallback.SCALE: "Quantise with one scale for each tensor, or for each output channel of a weight.",
+    Fallback.ZERO: "Quantise with one zero point for each tensor, or for each output channel of a weight.",
+    Fallback.LENGTH: "Split the product along its summed axis, and add the parts.",
+}
 
 
 def notes(graphs: Sequence[Graph]) -> Iterator[Finding]:
@@ -23,5 +31,5 @@ def notes(graphs: Sequence[Graph]) -> Iterator[Finding]:
         listed = ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
         subject = f"{len(names)} quantised products run" if others else "A quantised product runs"
         message = f"{subject} in floats, because {reason}: {listed}."
-        note = finding(Code.FLOAT_FALLBACK, message, ADVICE, first.origin, severity="note")
+        note = finding(Code.FLOAT_FALLBACK, message, ADVICE.get(reason, ""), first.origin, severity="note")
         yield replace(note, other_nodes=tuple(other.origin.node for other in others if other.origin.node))

@@ -32,6 +32,7 @@ class Labeller:
     def __init__(self, graph: Graph, nodes: Sequence[ModelNode], sized: bool) -> None:
         self._sized = sized  # whether the nodes' shapes are this graph's
         self._nodes = {node.name: (position, node) for position, node in enumerate(nodes)}
+        self._dissolved = _dissolved(graph, nodes)
         self._shapes = {buffer: held.shape for buffer, held in graph.stored.items()}
         self._shapes |= {
             buffer: graph.weight_shapes.get(buffer, data.shape) for buffer, data in graph.constants.items()
@@ -44,9 +45,14 @@ class Labeller:
             joined = [(held.joined, held.shape) for held in graph.stored.values() if held.joined]
             self._shapes |= {columns.buffer: (*shape[:-1], columns.row) for columns, shape in joined}
 
+    def nodes(self, call: Call[Computation]) -> list[str]:
+        """Those that it computes, the main one first."""
+        own = [origin.node for origin in call.kernel.origins if origin.node]
+        return own + self._dissolved.get(call.outputs[0], [])
+
     def label(self, call: Call[Computation]) -> str:
         kernel, result = call.kernel, call.outputs[0]
-        fused = [self._nodes[origin.node] for origin in kernel.origins if origin.node in self._nodes]
+        fused = [self._nodes[name] for name in self.nodes(call) if name in self._nodes]
         nodes = [node for _, node in sorted(fused, key=lambda pair: pair[0])]
         if nodes:
             working = [node for node in nodes if not (node.view or node.constant)] or nodes
@@ -78,6 +84,23 @@ class Labeller:
             return ", ".join(shown) + (f" and {len(pairs) - len(shown)} more" if len(pairs) > len(shown) else "")
 
         return f"{listed(call.kernel.inputs, call.inputs)} -> {listed(call.kernel.outputs, call.outputs)}".strip()
+
+
+def _dissolved(graph: Graph, nodes: Sequence[ModelNode]) -> dict[Buffer, list[str]]:
+    """By a call's first output, the nodes that were folded into its quantising, as a residual addition or a pool is."""
+    by_name, writers = {node.name: node for node in nodes}, {name: node for node in nodes for name in node.outputs}
+    placed = {origin.node for call in graph.calls for origin in call.kernel.origins}
+    found: dict[Buffer, list[str]] = {}
+    for call in graph.calls:
+        own = (by_name.get(origin.node or "") for origin in call.kernel.origins)
+        pending = [node for node in own if node and node.quantises]
+        while pending:
+            for before in filter(None, map(writers.get, pending.pop().inputs)):
+                if not before.converts and before.name not in placed:
+                    placed.add(before.name)
+                    pending.append(before)
+                    found.setdefault(call.outputs[0], []).append(before.name)
+    return found
 
 
 def _divides(extents: Sequence[int], size: int) -> bool:

@@ -168,14 +168,17 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
     kernels: dict[str, list[Computation]] = {}
     counts = [Counter(call.kernel.hash for call in graph.calls) for graph in graphs]
     labels: dict[str, str] = {}
+    nodes: dict[str, dict[str, None]] = {}
     operands: dict[str, str] = {}
     sizes: dict[str, tuple[limits.Values, ...]] = {}
+    converting = {node.name for node in model_nodes if node.converts}
     ladder = {id(rung.graph): rung for rung in rungs.ladder(graphs)}
     dims = [rung.dims(rung.typical) if (rung := ladder.get(id(graph))) else dict(graph.dims) for graph in graphs]
     for graph in graphs:
         labeller = Labeller(graph, model_nodes, sized=graph is graphs[0])
         for call in graph.calls:
             kernels.setdefault(key := call.kernel.hash, []).append(call.kernel)
+            nodes.setdefault(key, {}).update(dict.fromkeys(labeller.nodes(call)))
             if key not in labels:
                 labels[key], operands[key] = labeller.label(call), labeller.operands(call)
                 sizes[key] = ladder[id(graph)].trials(call) if graph.sizing else ()
@@ -187,12 +190,12 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
         while name in found:
             number += 1
             name = f"{wanted} ({number})"
-        nodes = dict.fromkeys(origin.node for kernel in equal for origin in kernel.origins if origin.node)
         calls = tuple(Calls(dict(timed), counted[key]) for timed, counted in zip(dims, counts))
         most = max(one.count for one in calls)
         label = labels[key] if is_limited(equal[0]) else sized(labels[key], calls)
         why = next((part.fallback for kernel in equal for part in parts_of(kernel) if part.fallback), "")
-        found[name] = Use(equal[0], name, most, tuple(nodes), label, operands[key], calls, sizes[key], why)
+        computed = tuple(sorted(nodes[key], key=converting.__contains__))
+        found[name] = Use(equal[0], name, most, computed, label, operands[key], calls, sizes[key], why)
     return list(found.values())
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from playwright.sync_api import expect
 
+from tests import narrow_models
 from tests.browser.steps import button, download_artifact, link, normal, run_artifact, start_run, wait_for
 from tests.webapp.scripts import model
 
@@ -61,3 +62,19 @@ def test_the_keyboard_opens_a_block_and_reaches_a_node_s_code(page, tmp_path):
     expect(page.locator("#node")).to_contain_text("relu0")
     link(page, "Loop IR and code").click()
     expect(page.get_by_role("heading", name="MatMul + Relu + Add, 2x8")).to_be_visible()
+
+
+def test_a_quantised_model_leads_from_its_fallback_to_the_node_and_its_task(page, tmp_path):
+    (tmp_path / "qdq.onnx").write_bytes(narrow_models.qdq(3, odd=(1,)))
+    start_run(page, tmp_path / "qdq.onnx", 0)
+    wait_for(page, "Succeeded")
+    link(page.locator(".finding", has_text="float-fallback"), "Node dense1").click()
+    expect(page.locator(".box[aria-current]")).to_contain_text("uint8 64×64")
+    expect(page.locator(".box", has_text="DequantizeLinear")).to_have_count(0)
+    page.get_by_role("link", name="Type", exact=True).click()
+    expect(page.locator(".box[aria-current]")).to_contain_text("fell back")
+    link(page, "Show 13 conversions").click()
+    expect(page.locator(".box", has_text="DequantizeLinear").first).to_be_visible()
+    link(page.locator("#node"), "MatMul").click()
+    expect(page.locator("#compute-type")).to_contain_text("float32")
+    expect(page.locator(".notice", has_text="Fell back to floats")).to_contain_text("scale varies")

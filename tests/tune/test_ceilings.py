@@ -40,5 +40,5 @@ def test_every_kind_of_device_has_peaks(kind, monkeypatch):
     require(devices, "needs an OpenCL driver")
     monkeypatch.setattr(peaks, "enter", lambda stage: None)
     device = devices[0]
-    assert 0 < peaks.gflops(device, device.target) < 1e6
+    assert 0 < peaks.gflops(device, device.target, peaks.Probe()) < 1e6
     assert 0 < peaks.bandwidth(device, device.target, 1 << 20) < 1e5

@@ -21,7 +21,7 @@ def merged(nodes: Sequence[ModelNode], results: Collection[str]) -> tuple[list[M
     for node in nodes:
         if node.converts and (name := writers.get(node.inputs[0])):
             host, source = kept[name], node.inputs[0]
-            narrows = source == host.outputs[0] and source not in read_as_it_is and "int" in node.dtype
+            narrows = source == host.outputs[0] and source not in read_as_it_is and node.quantises
             kept[name] = replace(host, outputs=host.outputs + node.outputs, dtype=node.dtype if narrows else host.dtype)
             hosts[node.name] = name
         else:

@@ -47,6 +47,9 @@ class Measures:
                 self.calls[name].append(call)
             if names:
                 self.own_ms[names[0]] += call.ms
+        for name, host in hosts.items():  # A host may have been folded into its quantising.
+            if name in self.calls and host not in self.calls:
+                self.calls[host] = self.calls[name][:1]
         self.errors: dict[str, float] = {}
         for tensor in tensors:
             if tensor.error is not None:

@@ -30,7 +30,7 @@ KEPT = ("node", "open", "shade", "order", "conversions")  # by a search of the t
 ORDERS: dict[str, Callable[[TensorReport], Any]] = {
     "position": lambda tensor: 0,
     "name": lambda tensor: tensor.name,
-    "bytes": lambda tensor: -(units.tensor_bytes(tensor.dtype, tensor.shape) or 0),
+    "bytes": lambda tensor: -(units.held_bytes(tensor) or 0),
     "low": lambda tensor: math.inf if tensor.low is None else tensor.low,
     "high": lambda tensor: math.inf if tensor.high is None else -tensor.high,
     "error": lambda tensor: -_badness(tensor),
@@ -48,15 +48,19 @@ def tab(request: Request, pk: int) -> HttpResponse:
     anatomy = Anatomy.objects.filter(run=run).first()
     context = frame(run)
     if anatomy and anatomy.nodes:
-        context |= _graph(request, run, anatomy) | _table(request, run, anatomy)
+        assert run.reading is not None
+        kept, hosts = conversions.merged(anatomy.nodes, [port.name for port in run.reading.outputs])
+        context |= {"conversions": len(hosts), "merged": not request.GET.get("conversions")}
+        if not context["merged"]:
+            kept, hosts = list(anatomy.nodes), {}
+        context |= _graph(request, run, anatomy, Structure.of(kept), hosts) | _table(request, run, anatomy, hosts)
     return render(request, "runs/model.html", context)
 
 
-def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
+def _graph(
+    request: Request, run: Run, anatomy: Anatomy, structure: Structure, hosts: Mapping[str, str]
+) -> dict[str, Any]:
     assert run.reading is not None
-    kept, mergeable = conversions.merged(anatomy.nodes, [port.name for port in run.reading.outputs])
-    hosts = {} if request.GET.get("conversions") else mergeable
-    structure = Structure.of(kept if hosts else anatomy.nodes)
     measures = Measures(structure.nodes, anatomy.profile, anatomy.tensors, hosts)
     wanted_node = request.GET.get("node", "")
     by_name = {node.name: node for node in anatomy.nodes}
@@ -89,8 +93,6 @@ def _graph(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
         "drawn": len(structure.nodes),
         "drawn_as": drawn_as,
         "hidden": len(anatomy.nodes) - len(structure.nodes) - len(hosts),
-        "conversions": len(mergeable),
-        "merged": bool(hosts),
         "compute_types": computed.uses,
         "weight_types": types.weight_bytes(structure.nodes),
         "shading": kind,
@@ -148,7 +150,7 @@ def _chosen(
         "node": node,
         "ms": ms,
         "share": share_text(ms / measures.total_ms) if ms else "",
-        "fused": len({name for call in calls for name in call.nodes} - {node.name}),
+        "fused": len({name for call in calls for name in call.nodes} - {node.name, *hosts}),
         "tensors": (own + stored)[:MOST_LISTED],
         "weights": node.weights[:MOST_LISTED],
         "tasks": [(task, report) for task, report in tasks if node.name in task.info.nodes][:MOST_LISTED],
@@ -165,19 +167,25 @@ def _searched(tensor: TensorReport, label: str) -> str:
     return f"{tensor.name} {tensor.node} {label} {tensor.dtype}".casefold()
 
 
-def _table(request: Request, run: Run, anatomy: Anatomy) -> dict[str, Any]:
+def _table(request: Request, run: Run, anatomy: Anatomy, hosts: Mapping[str, str]) -> dict[str, Any]:
     labels = {node.name: node.label for node in anatomy.nodes}
+    labels |= {name: f"{labels[host]}, converted" for name, host in hosts.items()}
+    # Where conversions are merged, so are the floats that quantised tensors and weights stand for.
+    dequantising = {node.name for node in anatomy.nodes if hosts and node.constant}
+    dequantising |= {node.name for node in anatomy.nodes if node.name in hosts and not node.quantises}
+    tensors = [one for one in anatomy.tensors if one.stored or one.overflows or one.node not in dequantising]
     words = request.GET.get("q", "").casefold().split()[:20]
     order = request.GET["order"] if request.GET.get("order") in ORDERS else "position"
     rows = [
         (number, tensor, labels.get(tensor.node))
-        for number, tensor in enumerate(anatomy.tensors, 1)
+        for number, tensor in enumerate(tensors, 1)
         if all(word in _searched(tensor, labels.get(tensor.node, "")) for word in words)
     ]
     rows.sort(key=lambda row: ORDERS[order](row[1]))
     return {
         "state_names": {x.name for x in run.reading.inputs if x.state} if run.reading else (),
-        "tensor_count": len(anatomy.tensors),
+        "tensor_count": len(tensors),
+        "left_out": len(anatomy.tensors) - len(tensors),
         "page": Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page")),
         "order": order,
         "columns": COLUMNS,
