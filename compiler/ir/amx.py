@@ -25,11 +25,8 @@ CONFIGURE = _row("tile_configure", (), "rows", "columns", "words")  # as in `Sha
 RELEASE = _row("tile_release", ())
 ZERO = _row("tile_zero", (), "tile")
 # A region runs from the start of the first row to the end of the last. Rows lie `pitch` elements apart.
-_SOURCE = Operand("rows", Use.READ, (Scope.GLOBAL, Scope.SHARED))
-LOAD = _row("tile_load", (_SOURCE,), "tile", "pitch")
-LOAD_ONCE = _row("tile_load_once", (_SOURCE,), "tile", "pitch")  # The first cache gives these rows up first.
+LOAD = _row("tile_load", (Operand("rows", Use.READ, (Scope.GLOBAL, Scope.SHARED)),), "tile", "pitch")
 STORE = _row("tile_store", (Operand("rows", Use.WRITE, (Scope.SHARED,)),), "tile", "pitch")
-PREFETCH_TO_WRITE = _row("prefetch_to_write", (Operand("line", Use.HINT, (Scope.GLOBAL,), conditional=True),))
 
 # By the types of the left and right operands. That of bfloat16 takes subnormal numbers as zero, and gives none.
 PRODUCTS = {

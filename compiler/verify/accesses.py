@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from compiler.ir.buffer import Buffer
 from compiler.ir.expr import Expr, Load
-from compiler.ir.intrinsics import Use
 from compiler.ir.loop import Body, For, If, Intrinsic, Statement, Store, expressions
 from compiler.ir.rewrite import guarded
 
@@ -25,7 +24,6 @@ class Access:
     facts: tuple[Expr, ...]  # the site's, and those of the selects around the access
     writes: bool = False
     count: int = 1  # consecutive elements
-    hints: bool = False  # it only names the address, as a prefetch does
 
     @property
     def verb(self) -> str:
@@ -55,5 +53,4 @@ def accesses(site: Site) -> Iterator[Access]:
         case Intrinsic() as call:
             for operand, region in call.operands:
                 facts = (*site.facts, region.when)
-                hints = operand.use is Use.HINT
-                yield Access(site, region.buffer, region.offset, facts, operand.writes, region.count, hints)
+                yield Access(site, region.buffer, region.offset, facts, operand.writes, region.count)

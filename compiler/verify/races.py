@@ -109,7 +109,7 @@ class _Finder:
     def global_memory(self) -> None:
         axes, launch = self.workers.blocks + self.workers.threads, self.scene.launch
         for buffer in launch.buffers if axes else ():
-            accesses = [access for access in self.scene.accesses if access.buffer == buffer and not access.hints]
+            accesses = [access for access in self.scene.accesses if access.buffer == buffer]
             if buffer not in launch.written or (found := self._patterns(accesses, axes)) is None:
                 continue
             shapes = {shape: (access, exact) for access, (shape, exact) in found.items()}

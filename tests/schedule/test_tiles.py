@@ -44,6 +44,14 @@ def rounded(x):
     return compute(x.shape, lambda *at: arith.cast(x[at], B), "rounded")
 
 
+def joined_planes():
+    """An image whose prologue tests its channel and its group."""
+    x, z = given(1, 9, 40, 6), given(1, 9, 40, 1)
+    both = compute(x.shape, lambda n, y, i, c: arith.select(c < 5, x[n, y, i, c], z[n, y, i, 0]), "both")
+    filters = operand((3, 3, 3, 16), B, True)
+    return nn.conv(rounded(both), filters, [nn.Window(3, 1, 1, 1, 1)] * 2, groups=2, channels_last=True, dtype=FLOAT32)
+
+
 def with_residual(y):
     other = given(*y.shape, dtype=B)
     return compute(y.shape, lambda *at: arith.maximum(y[at] + arith.cast(other[at], FLOAT32), 0.0), "sum")
@@ -67,6 +75,7 @@ CASES = {
     "unpadded": lambda: conv((1, 10, 9, 16), (3, 3, 16, 24), pad=0, fixed=False),
     "stem": lambda: conv((1, 3, 30, 41), (32, 3, 7, 7), 7, 2, 3, channels_last=False),
     "byte stem": lambda: conv((1, 21, 20, 3), (3, 3, 3, 32), step=2, a=U8, b=I8),
+    "joined planes": joined_planes,
     "patches": lambda: conv((1, 3, 16, 24), (20, 3, 4, 4), 4, 4, 0, channels_last=False),
     "groups": lambda: conv((1, 7, 7, 32), (3, 3, 8, 32), groups=4),
     "one dimension": lambda: conv((2, 75, 20), (5, 20, 33), 5, 3, 2),

@@ -10,7 +10,7 @@ from compiler.ir import amx
 from compiler.ir.expr import Expr
 from compiler.ir.loop import Intrinsic
 
-_MOVES = {amx.LOAD: "tileloadd64", amx.LOAD_ONCE: "tileloaddt164", amx.STORE: "tilestored64"}
+_MOVES = {amx.LOAD: "tileloadd64", amx.STORE: "tilestored64"}
 _ON_REGISTERS = {amx.ZERO: "tilezero", amx.RELEASE: "tilerelease", **{row: row.name for row in amx.PRODUCTS.values()}}
 SIGNATURES = {amx.CONFIGURE, *_MOVES, *_ON_REGISTERS}
 

@@ -9,8 +9,7 @@ from compiler.codegen.llvm.indices import Index, materialise
 from compiler.codegen.llvm.memory import Memory, stored_type
 from compiler.codegen.llvm.operations import logic
 from compiler.ir import intrinsics
-from compiler.ir.amx import PREFETCH_TO_WRITE
-from compiler.ir.buffer import Buffer, Scope
+from compiler.ir.buffer import Scope
 from compiler.ir.loop import MOST_LANES, Barrier, Body, For, If, Intrinsic, Launch, Let, Loop, Statement, Store
 from compiler.targets import Target
 
@@ -76,19 +75,12 @@ class LaunchPrinter:
                 self.memory.prefetch(region.buffer, evaluator.index(region.offset, mask), level.lo)
             case Intrinsic(intrinsics.STREAM_STORES):
                 self.memory.streaming = True
-            case Intrinsic(signature, (region,)) if signature == PREFETCH_TO_WRITE:
-                self._prefetch_to_write(region.buffer, evaluator.index(region.offset, mask))
             case Intrinsic(signature) if signature in amx.SIGNATURES:
                 self.tiles.call(statement, lambda offset: evaluator.index(offset, mask))
             case Intrinsic(signature):
                 raise ValueError(f"a CPU has no intrinsic {signature.name!r}")
             case Barrier():
                 raise ValueError("a CPU's tasks cannot meet at a barrier")
-
-    def _prefetch_to_write(self, buffer: Buffer, index: Index) -> None:
-        write, locality, data = (constant("i32", number) for number in (1, 3, 1))
-        pointer = self.memory.address(buffer, index, index.offsets[0])
-        self.f.effect(self.f.call_text("void", "llvm.prefetch.p0", pointer, write, locality, data))
 
     def _branch(self, statement: If, mask: Guard | None) -> None:
         condition = self.evaluator.value(statement.condition, mask)

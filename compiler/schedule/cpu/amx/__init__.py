@@ -40,7 +40,7 @@ def _blocks(rows: Rows, target: Target) -> Iterator[tuple[int, int, int]]:
     batches, room = product.in_use("batch").typical, target.l2_bytes // 3
     most_rows = max(room // (rows.planes * rows.pitch * size) // (2 * amx.ROWS), 1) * 2 * amx.ROWS
     most_panels = max(room // (product.steps * product.depth * product.columns * size) // 2, 1) * 2
-    for units in {ceil_div(target.threads * each, batches) for each in (1, 2, 4)} | {1}:
+    for units in {ceil_div(target.threads * each, batches) for each in (1, 2, 4, 8)} | {1}:
         for across in (count for count in range(1, units + 1) if units % count == 0):
             panels = ceil_div(product.panels, across)
             down = units // min(across, product.panels)
@@ -61,13 +61,13 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     if (product := product_of(kernel, target)) is None:
         return
     rights = ["panels"] if product.sum.b.constant else ["task", "panels"]
-    pieces = [0, *sorted({ceil_div(product.steps, ceil_div(product.steps, most)) for most in (1, 8)})]
     for layout, a in _layouts(product):
         for rows, block_m, block_n in sorted(set(_blocks(layout, target))):
             block = {"slide": layout.slides, "a": a, "rows": rows, "block_m": block_m, "block_n": block_n}
-            majors = ("n", "m") if min(block_m, block_n) > 2 else ("n",) if block_m > 2 else ("m",)
-            for b, major, count, prefetch, hint in combinations(rights, majors, pieces, range(8), (False, True)):
-                yield {**block, "b": b, "major": major, "pieces": count, "prefetch": prefetch, "hint": hint}
+            majors = ("m", "n") if min(block_m, block_n) > 2 else ("n",) if block_m > 2 else ("m",)
+            prefetches = (False, True) if block_n > 2 and product.sum.b.constant else (False,)
+            for b, major, prefetch in combinations(rights, majors, prefetches):
+                yield {**block, "b": b, "major": major, "prefetch": prefetch}
 
 
 def _tiling(kernel: Kernel, target: Target, knobs: Knobs) -> Tiling:
@@ -92,7 +92,7 @@ def _unit_costs(rows: Rows) -> tuple[float, float, float, float]:
     writes = c.kernel.writes
     epilogue = 1.6 * costs.vector_cycles([w.value for w in writes], [w.index for w in writes], c.n, 16) + 1
     pack = (max(term, 0.5) + 1.2) * product.steps * product.depth
-    return pixels * (line + 6), pixels * volume(product.channels) * widest, pack, epilogue
+    return pixels * (line + 6) / (4 if rows.run > 1 else 1), pixels * volume(product.channels) * widest, pack, epilogue
 
 
 @lru_cache(maxsize=4096)
@@ -127,7 +127,7 @@ def _block_cycles(tiling: Tiling, target: Target, count: int) -> tuple[float, di
     far = (left + output) * (0.5 if across == 1 else 1) + right * (
         min(across / turns, 1) if stays and batches == 1 else 1
     )
-    near_work = inner + ends - 0.5 * min(inner, ends) * (tiling.pieces > 0)
+    near_work = inner + ends
     work = max(near_work, far / _FAR_RATE) + 0.6 * min(near_work, far / _FAR_RATE) + copying + 400
     cycles = costs.launch_cycles(target, work * units, min(units, lowering.most_tasks(target)))
     if tiling.a == "staged":
@@ -147,14 +147,14 @@ def _block_cycles(tiling: Tiling, target: Target, count: int) -> tuple[float, di
 
 def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     tiling = _tiling(kernel, target, knobs)
-    plain = replace(tiling, pieces=min(tiling.pieces, 1), prefetch=0, hint=False)
+    plain = replace(tiling, prefetch=False)
     rows, batches = as_index(Rows(tiling.product, tiling.slide).count), tiling.product.in_use("batch")
     counts = sorted({max(rows.lo, 1), round(math.sqrt(max(rows.lo, 1) * rows.hi)), rows.hi})
     found = [_block_cycles(plain, target, count) for count in counts]
     # Other families are estimated at the capacity. One schedule serves all sizes, so none may suffer much.
     cycles = math.prod(one * rows.hi / count for (one, _), count in zip(found, counts)) ** (1 / len(counts))
     cycles *= volume(batches.axes) / batches.typical
-    cycles *= (1 + 0.01 * (tiling.prefetch != 5)) * (1 + 0.01 * tiling.hint) * (1 - 0.001 * tiling.pieces)
+    cycles *= (1 + 0.01 * tiling.prefetch) * (1 + 0.02 * (tiling.major == "n"))
     return Estimate(cycles / costs.HERTZ, found[len(found) // 2][1])
 
 

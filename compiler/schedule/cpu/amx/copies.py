@@ -8,10 +8,10 @@ from compiler.ir import amx, arith
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import INT32, DType
-from compiler.ir.expr import ZERO, Expr
-from compiler.ir.index import as_index, flatten, volume
+from compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Var
+from compiler.ir.index import as_index, bind, flatten, volume
 from compiler.ir.loop import Launch, Loop
-from compiler.ir.rewrite import substitute
+from compiler.ir.rewrite import replace, substitute
 from compiler.schedule.cpu import loops
 from compiler.schedule.cpu.amx.layout import GROUP, Rows, TileProduct
 from compiler.schedule.in_use import pieces
@@ -27,7 +27,7 @@ def lines(b: Builder, length: int, lanes: int, used: Expr | None = None) -> Iter
             yield start + line * lanes + lane
 
 
-def copy_entry(b: Builder, rows: Rows, batch: Expr, plane: Expr, entry: Expr, to: Buffer, start: Expr) -> None:
+def _copy_entry(b: Builder, rows: Rows, batch: Expr, plane: Expr, entry: Expr, to: Buffer, start: Expr) -> None:
     product = rows.product
     lanes, count = amx.ROW_BYTES // to.dtype.bytes, volume(product.channels)
     is_cut = len(product.channels) == 1 and not isinstance(product.steps_in_use, int)
@@ -43,6 +43,38 @@ def copy_entry(b: Builder, rows: Rows, batch: Expr, plane: Expr, entry: Expr, to
                     b.store(to, first + channel, substitute(value, point))
             for lane in lines(b, product.padded - count, lanes):
                 b.store(to, first + count + lane, 0)
+
+
+def copy_entries(
+    b: Builder, rows: Rows, corner: tuple[Expr, Expr, Expr], most: int, count: Expr, to: Buffer, start: Expr
+) -> None:
+    """From the batch, plane and entry of `corner`. Pixels of few channels go several at a time, away from the edges."""
+    batch, plane, first = corner
+    with b.loop("run", ceil_div(most, rows.run), stop=as_index(pieces(count, rows.run))) as run:
+        entry, place = first + run * rows.run, start + run * rows.run * rows.pitch
+        pixel = Var("pixel", rows.run * rows.pixels)
+        is_read, value = rows.element(plane, entry, pixel)
+        value, inner = substitute(value, rows.product.sum.at(batch=batch)), [pixel, *rows.product.channels]
+        tests = [*loops.bounds_tests([value]), *[test for test in arith.conjuncts(is_read) if test is not TRUE]]
+        inside = arith.all_of(*[loops.throughout(test, {}, inner) for test in tests]) if rows.run > 1 else FALSE
+        with b.either(inside & ((run + 1) * rows.run <= arith.minimum(count, most))) as sides:
+            for is_inside in sides:
+                if is_inside:
+                    _interleave(b, rows.product, replace(value, dict.fromkeys(tests, TRUE)), pixel, to, place)
+                    continue
+                with b.loop(
+                    "entry", rows.run, stop=arith.minimum(count, most) - run * rows.run if rows.run > 1 else None
+                ) as step:
+                    _copy_entry(b, rows, batch, plane, entry + step, to, place + step * rows.pitch)
+
+
+def _interleave(b: Builder, product: TileProduct, value: Expr, pixel: Var, to: Buffer, start: Expr) -> None:
+    held = b.allocate("channels", to.dtype, product.padded * pixel.extent)
+    with b.loop("channel", product.padded, Loop.UNROLL) as channel, b.loop("lane", pixel.extent, Loop.VECTOR) as lane:
+        element = substitute(value, {**bind(product.channels, channel), pixel: lane})
+        b.store(held, channel * pixel.extent + lane, arith.select(channel < volume(product.channels), element, 0))
+    with b.loop("lane", held.size, Loop.VECTOR) as lane:
+        b.store(to, start + lane, held[lane % product.padded * pixel.extent + lane // product.padded])
 
 
 def _word(elements: list[Expr]) -> Expr:
@@ -85,17 +117,13 @@ def staging(rows: Rows, target: Target) -> tuple[Buffer, Launch]:
     b, batches, entries = Builder(), rows.product.in_use("batch"), rows.capacity + rows.halo
     shape = [volume(batches.axes), rows.planes, entries]
     staged = Buffer("staged_a", rows.product.a.dtype, shape[0] * shape[1] * entries * rows.pitch)
-    size = ceil_div(entries, 4 * target.threads)
+    size, used = ceil_div(entries, 4 * target.threads), rows.count + rows.halo
     with (
-        loops.shared_out(b, [batches.count, pieces(rows.count + rows.halo, size)], 4 * target.threads) as (
-            number,
-            part,
-        ),
-        loops.block(b, "entry", part, size, rows.count + rows.halo) as entry,
+        loops.shared_out(b, [batches.count, pieces(used, size)], 4 * target.threads) as (number, part),
         b.loop("plane", rows.planes) as plane,
     ):
-        batch = batches.place(number)
-        copy_entry(b, rows, batch, plane, entry, staged, flatten([batch, plane, entry], shape) * rows.pitch)
+        corner = batches.place(number), plane, part * size
+        copy_entries(b, rows, corner, size, used - part * size, staged, flatten(corner, shape) * rows.pitch)
     return staged, b.finish("stage_a")
 
 

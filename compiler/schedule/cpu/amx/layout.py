@@ -9,6 +9,7 @@ from compiler.ir.dtype import BFLOAT16, FLOAT32, INT32, DType
 from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import as_index, bind, flatten, stride, unflatten, volume
 from compiler.ir.kernel import Kernel
+from compiler.ir.loop import MOST_LANES
 from compiler.ir.rewrite import substitute
 from compiler.schedule.contraction import Contraction, Operand, recognise
 from compiler.schedule.cpu import windows
@@ -201,6 +202,12 @@ class Rows:
         """Long entries take an odd number of cache lines, so that a tile's rows fall in different sets."""
         length, line = self.pixels * self.product.padded, amx.ROW_BYTES // self.product.a.dtype.bytes
         return length + line * (length % (8 * line) == 0)
+
+    @cached_property
+    def run(self) -> int:
+        """How many entries are copied as one vector."""
+        is_line = self.slides and self.product.sum.m[-1] in self._windows and self.product.padded <= 2 * GROUP
+        return max(MOST_LANES // self.pitch, 1) if is_line else 1
 
     def place(self, step: Expr) -> tuple[Expr, Expr]:
         """The plane that a step reads, and where, from the start of a row's own entry."""

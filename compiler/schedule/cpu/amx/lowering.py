@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product as combinations
 
 from compiler.ir import amx, arith
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
 from compiler.ir.dtype import INT32
 from compiler.ir.expr import FALSE, TRUE, Expr, Load
-from compiler.ir.index import as_index, bind, stride, volume
+from compiler.ir.index import as_index, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.loop import Loop, Program, Region
-from compiler.ir.rewrite import loads, substitute
+from compiler.ir.loop import Loop, Program
+from compiler.ir.rewrite import substitute
 from compiler.schedule.cpu import costs, loops
 from compiler.schedule.cpu.amx import copies
 from compiler.schedule.cpu.amx.layout import Rows, TileProduct
@@ -21,7 +22,6 @@ from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
 _PITCH = 2 * amx.ROW_BYTES // amx.WORD  # of a square's sums
-_AHEAD = 4  # steps
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,7 @@ class Tiling:
     block_m: int
     block_n: int
     major: str  # whether consecutive squares share their rows ("m") or their columns ("n")
-    pieces: int  # of a square's sum, each followed by a part of the last square's epilogue; 0 for none
-    prefetch: int
-    hint: bool
+    prefetch: bool  # the next squares' weights
 
     @cached_property
     def layout(self) -> Rows:
@@ -86,9 +84,16 @@ class _Unit:
     def _copy_rows(self) -> Buffer:
         b, layout, entries = self.b, self.layout, self.tiling.height + self.layout.halo
         copy = b.allocate("rows", self.product.a.dtype, layout.planes * entries * layout.pitch, Scope.SHARED)
-        with b.loop("entry", entries, stop=self.height + layout.halo) as entry, b.loop("plane", layout.planes) as plane:
-            start = (plane * entries + entry) * layout.pitch
-            copies.copy_entry(b, layout, self.batch, plane, self.top + entry, copy, start)
+        with b.loop("plane", layout.planes) as plane:
+            copies.copy_entries(
+                b,
+                layout,
+                (self.batch, plane, self.top),
+                entries,
+                self.height + layout.halo,
+                copy,
+                plane * entries * layout.pitch,
+            )
         return copy
 
     def _pack_panels(self) -> Buffer:
@@ -106,26 +111,11 @@ class _Unit:
         across = ceil_div(tiling.block_n, 2), as_index(pieces(self.panels, 2))
         (lines, lines_used), (length, used) = (down, across)[::order]
         self.shape.configure(b)
-        with (
-            b.loop("line", lines, stop=lines_used) as line,
-            b.loop("square", length + bool(tiling.pieces), stop=used + bool(tiling.pieces)) as turn,
-        ):
-            square, last = (_Square(*(line, at)[::order]) for at in (turn, turn - 1))
-            is_live = turn < used if tiling.pieces else TRUE
-            with b.when(is_live):
-                for tile in range(4):
-                    b.intrinsic(amx.ZERO, (), [amx.SUMS + tile])
-            with b.loop("piece", max(tiling.pieces, 1)) as piece:
-                with b.when(is_live):
-                    self._prefetch_epilogue(square, piece)
-                    self._multiply(square, piece)
-                if tiling.pieces:
-                    with b.when(turn >= 1):
-                        self._finish(last, piece)
-            with b.when(is_live):
-                self._store(square)
-            if not tiling.pieces:
-                self._finish(square, as_index(0))
+        with b.loop("line", lines, stop=lines_used) as line, b.loop("square", length, stop=used) as turn:
+            square = _Square(*(line, turn)[::order])
+            for tiles in self._shapes(square):
+                self._multiply(square, *tiles)
+            self._finish(square)
         b.intrinsic(amx.RELEASE)
 
     def _shapes(self, square: _Square) -> Iterator[tuple[int, int]]:
@@ -172,79 +162,36 @@ class _Unit:
         first = 0 if self.tiling.b == "task" else self.batch * self.product.panels + self.panel
         return ((first + panel) * self.product.steps + step) * self.tile_size
 
-    def _multiply(self, square: _Square, piece: Expr) -> None:
-        b, tiling, product = self.b, self.tiling, self.product
-        size = ceil_div(product.steps, max(tiling.pieces, 1))
-        multiply = amx.PRODUCTS[product.a.dtype, product.b.dtype]
-        passing = amx.LOAD_ONCE if tiling.hint else amx.LOAD
-        load_left, load_right = (amx.LOAD, passing) if tiling.major == "m" else (passing, amx.LOAD)
-        for down, across in self._shapes(square):
-            with loops.block(b, "step", piece, size, product.steps_in_use) as step:
-                self._prefetch_weights(square, step, across)
-                for i in range(down):
-                    rows = self._rows_at(self._first_row(square, i), step)
-                    self.shape.move(b, load_left, amx.LEFT + i, self.left, *rows)
-                    for j in range(across):
-                        if not i:
-                            start = self._panel_at(2 * square.across + j, step)
-                            self.shape.move(
-                                b, load_right, amx.RIGHT + j, self.right, start, self.tile_size // product.words
-                            )
-                        b.intrinsic(multiply, (), [amx.SUMS + 2 * i + j, amx.LEFT + i, amx.RIGHT + j])
+    def _multiply(self, square: _Square, down: int, across: int) -> None:
+        b, product, move = self.b, self.product, partial(self.shape.move, self.b)
+        tiles, top = list(combinations(range(down), range(across))), self.top + 2 * square.down * self.tiling.rows
+        for i, j in tiles:
+            b.intrinsic(amx.ZERO, (), [amx.SUMS + 2 * i + j])
+        with b.loop("step", product.steps, stop=as_index(product.steps_in_use)) as step:
+            if self.tiling.prefetch:
+                self._prefetch_weights(square, step)
+            for i, j in tiles:
+                if not j:
+                    move(amx.LOAD, amx.LEFT + i, self.left, *self._rows_at(self._first_row(square, i), step))
+                if not i:
+                    start = self._panel_at(2 * square.across + j, step)
+                    move(amx.LOAD, amx.RIGHT + j, self.right, start, self.tile_size // product.words)
+                registers = amx.SUMS + 2 * i + j, amx.LEFT + i, amx.RIGHT + j
+                b.intrinsic(amx.PRODUCTS[product.a.dtype, product.b.dtype], (), registers)
+        for i, j in tiles:
+            start = (self._first_row(square, i) - top + self.spare) * _PITCH + j * product.columns
+            move(amx.STORE, amx.SUMS + 2 * i + j, self.sums, start, _PITCH)
 
-    def _prefetch_weights(self, square: _Square, step: Expr, across: int) -> None:
-        """A model's weights come from far away. The squares that use two panels share out the next two."""
+    def _prefetch_weights(self, square: _Square, step: Expr) -> None:
+        """A model's weights come from far away. The squares that use two panels in a row share out the next two."""
         b, tiling, line = self.b, self.tiling, costs.CACHE_LINE // self.right.dtype.bytes
-        shares = tiling.prefetch & 1 and tiling.major == "n" and tiling.block_n > 2
-        if shares:
-            turns = min(ceil_div(tiling.block_m, 2), max(ceil_div(as_index(self.layout.count).lo, 2 * tiling.rows), 1))
-            share = ceil_div(2 * self.tile_size, turns * line) * line
-            offset = (square.down * self.product.steps + step) * share
-            left = arith.minimum(self.panels - 2 * square.across - 2, 2) * (self.product.steps * self.tile_size)
-            with b.when(offset < left), b.loop("line", share // line, Loop.UNROLL) as each:
-                loops.prefetch(b, self.right, self._panel_at(2 * square.across + 2, 0) + offset + each * line)
-        if tiling.prefetch & 2:
-            with (
-                b.when((square.down < 1) & (square.across < 1 if shares else TRUE)),
-                b.loop("panel", across, Loop.UNROLL) as panel,
-                b.loop("line", ceil_div(self.tile_size, line), Loop.UNROLL) as each,
-            ):
-                loops.prefetch(b, self.right, self._panel_at(2 * square.across + panel, step + _AHEAD) + each * line)
-
-    def _store(self, square: _Square) -> None:
-        top = self.top + 2 * square.down * self.tiling.rows
-        for down, across in self._shapes(square):
-            for i in range(down):
-                for j in range(across):
-                    start = (self._first_row(square, i) - top + self.spare) * _PITCH + j * self.product.columns
-                    self.shape.move(self.b, amx.STORE, amx.SUMS + 2 * i + j, self.sums, start, _PITCH)
-
-    def _rows(self, square: _Square, piece: Expr) -> Iterator[tuple[Expr, loops.Point]]:
-        """Inside the loop over one piece of a square's rows: the row's number in the square, and its point."""
-        b, first = self.b, 2 * square.down * self.tiling.rows
-        size = ceil_div(2 * self.tiling.rows, max(self.tiling.pieces, 1))
-        with loops.block(b, "row", piece, size, arith.minimum(self.height - first, 2 * self.tiling.rows)) as row:
-            is_used, point = self.layout.output(self.top + first + row)
-            with b.when(is_used):
-                yield row, {**point, **self.product.sum.at(batch=self.batch)}
-
-    def _prefetch_epilogue(self, square: _Square, piece: Expr) -> None:
-        """What the epilogue reads and writes arrives while the sums are taken."""
-        c, writes = self.product.sum, self.product.sum.kernel.writes
-        accesses = loads(*[write.buffer[write.index] for write in writes], *[write.value for write in writes])
-        accesses = [one for one in accesses if one.buffer.size >= volume(c.kernel.axes) and not loads(one.index)]
-        accesses = [one for one in accesses if one.vars.issubset(c.kernel.axes) and stride(one.index, c.n[-1]) == 1]
-        first = (self.panel + 2 * square.across) * self.product.columns
-        for _, point in self._rows(square, piece) if self.tiling.prefetch & 4 else ():
-            for access in accesses:
-                buffer, width = access.buffer, min(self.tiling.width, _PITCH)
-                for column in range(0, width, costs.CACHE_LINE // buffer.dtype.bytes):
-                    index = substitute(access.index, {**point, **bind(c.n, first + column)})
-                    if buffer in c.kernel.outputs:
-                        region = Region(buffer, index, 1, (index >= 0) & (index < buffer.size))
-                        self.b.intrinsic(amx.PREFETCH_TO_WRITE, [region])
-                    else:
-                        loops.prefetch(self.b, buffer, index, 1)
+        least = min(max(as_index(self.layout.count).lo, 1), tiling.height)
+        turns = ceil_div(least, 2 * tiling.rows) if tiling.major == "n" else 1
+        share = ceil_div(2 * self.tile_size, turns * line) * line
+        offset = (square.down * self.product.steps + step) * share
+        end = arith.minimum(self.panels - 2 * square.across - 2, 2) * (self.product.steps * self.tile_size)
+        with b.when(offset < end), b.loop("line", share // line, Loop.UNROLL) as each:
+            loops.prefetch(b, self.right, self._panel_at(2 * square.across + 2, 0) + offset + each * line)
 
     def _widths(self, square: _Square) -> Iterator[tuple[Expr, int]]:
         """Inside the branches: the square's first column, and how many it has."""
@@ -255,17 +202,20 @@ class _Unit:
                 for start, width in loops.tiles(b, last, columns, n):
                     yield start - is_wide * columns, is_wide * columns + width
 
-    def _finish(self, square: _Square, piece: Expr) -> None:
-        b, c = self.b, self.product.sum
+    def _finish(self, square: _Square) -> None:
+        """On an Emerald Rapids, it was no quicker to do this between the next square's steps."""
+        b, c, height = self.b, self.product.sum, 2 * self.tiling.rows
         abreast = len(c.n) == 1 or (self.tiling.block_n % 2 == 0 and c.n[-1].extent % _PITCH == 0)
         for first, width in self._widths(square):
-            for row, point in self._rows(square, piece):
-                for start, count, lanes in loops.spans(width, self.product.columns):
-                    with loops.vectors(b, count, lanes, abreast) as lane:
-                        total = self.sums[(self.spare + row) * _PITCH + start + lane]
-                        at = {**point, **bind(c.n, first + start + lane), c.kernel.reductions[0].results[0]: total}
-                        for write in c.kernel.writes:
-                            emit_write(b, write, at)
+            with b.loop("row", height, stop=self.height - square.down * height) as row:
+                is_used, point = self.layout.output(self.top + square.down * height + row)
+                with b.when(is_used):
+                    for start, count, lanes in loops.spans(width, self.product.columns):
+                        with loops.vectors(b, count, lanes, abreast) as lane:
+                            total = self.sums[(self.spare + row) * _PITCH + start + lane]
+                            at = {**point, **c.at(batch=self.batch, n=first + start + lane)}
+                            for write in c.kernel.writes:
+                                emit_write(b, write, {**at, c.kernel.reductions[0].results[0]: total})
 
 
 def most_tasks(target: Target) -> int:
