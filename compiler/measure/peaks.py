@@ -48,10 +48,12 @@ class Peak:
 
 
 def of(computes: ComputeType | None, target: Target) -> Peak:
-    """Tensor cores go by their nominal ratio to float32. Plain arithmetic of any type goes by float32's peak."""
-    if computes is None or (unit := Unit(computes.unit)) in (Unit.PLAIN, Unit.NONE):
+    """Tensor cores go by their nominal ratio to float32, and plain narrow integers by how many more fill a vector."""
+    if computes is None or (unit := Unit(computes.unit)) is Unit.NONE:
         return Peak(FLOAT32.value)
     name, dtype = described(computes.dtype, unit, target), FLOAT32 if computes.dtype == TF32 else DType(computes.dtype)
+    if unit is Unit.PLAIN:
+        return Peak(name, times_probe=32 / dtype.bits) if dtype.bits < 32 else Peak(FLOAT32.value)
     if unit is Unit.TENSOR_CORES:
         return Peak(name, times_probe=tensor_cores.peak_speedup(dtype, target))
     return Peak(name, Probe(unit, DType.INT16 if unit is Unit.PAIRS else dtype))

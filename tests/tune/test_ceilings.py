@@ -19,6 +19,7 @@ def test_the_longer_of_the_two_times_binds(dense):
     assert slow_copies == Ceiling("bandwidth", 1, 4 * (24 * 40 + 32 * 40 + 24 * 32) / 1e6)
     rounded = peaks.of(ComputeType("", "tf32", "tensor-cores"), PROFILES["a100"])
     assert ceilings.ceiling(kernel, rounded, 1, 1e9).rate == 8
+    assert ceilings.ceiling(kernel, peaks.of(ComputeType("", "uint8"), dense.target), 1, 1e9).rate == 4
     assert 0.8 < ceilings.copy_size(kernel) / kernel.traffic < 1.25
 
 
