@@ -8,6 +8,7 @@ import tuneyard
 from compiler import pipeline, precision, schedule
 from compiler.options import FAMILIES, Options
 from compiler.targets.profiles import PROFILES
+from compiler.tune.placement import resolve_target
 from tests.onnx import models
 from tests.onnx.models import normal
 
@@ -47,6 +48,22 @@ def test_a_diagnosis_offers_only_what_is_needed(scale, fixes):
     target = pipeline.place(options, must_measure=True).target
     findings = precision.diagnose(workload, target, options, [{"x": normal(3, 32) * scale}])
     assert [found.fix.options for found in findings] == fixes
+
+
+@pytest.mark.parametrize(("offset", "fixes"), [(0, []), (100, [{"keep_fp32": "shifted"}])])
+def test_bfloat16_holds_what_is_loud_but_not_what_is_offset(offset, fixes):
+    (workload,) = models.read(network(offset), dim="n=3").workloads
+    options = Options(precision="bf16")
+    target = pipeline.place(options, must_measure=True).target
+    findings = precision.diagnose(workload, target, options, [{"x": normal(3, 32) * (1 if offset else 200)}])
+    assert [found.fix.options for found in findings if "to bfloat16" in found.message] == fixes
+    assert len(findings) == len(fixes)
+
+
+@pytest.mark.parametrize(("target", "notes"), [("avx2", 1), ("t4", 1), ("a100", 0), ("amx", 0)])
+def test_a_target_with_no_bfloat16_products_says_so(target, notes):
+    placed, found = resolve_target(Options(target=target, precision="bf16"))
+    assert placed.precision == "bf16" and told(found) == [(None, "note")] * notes
 
 
 @pytest.mark.parametrize(("given", "severity"), [({"precision": "fp16"}, "warning"), ({}, "note")])

@@ -16,8 +16,8 @@ def widen(body: Expr) -> Expr:
         match node:
             case Reduce(reducer, _, axes, which):
                 value: Expr = Reduce(widen_reducer(reducer), tuple(args), axes, which)
-            case Var(name) if node.dtype.is_narrow_float:
-                value = Var(name, dtype=FLOAT32, uid=node.uid)
+            case Var(name) if node.dtype is not node.dtype.working:
+                value = Var(name, dtype=node.dtype.working, uid=node.uid)
             case Op("cast"):
                 value = narrow(args[0], node.dtype)
             case Op("bitcast", (source,)):

@@ -213,9 +213,7 @@ def rule_for(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answ
     kernels = {call.kernel.hash: call.kernel for call in graph.calls}.values()
     types = {buffer.dtype for kernel in kernels for buffer in kernel.inputs + kernel.outputs}
     narrow = FLOAT16 if FLOAT16 in types or prepared.target.precision in ("tf32", "fp16") else None
-    if any(BFLOAT16 in answers.narrow_roundings(kernel) for kernel in kernels) or any(
-        port.buffer.dtype is BFLOAT16 for port in graph.inputs
-    ):
+    if expected.bfloat16 or any(BFLOAT16 in answers.narrow_roundings(kernel) for kernel in kernels):
         narrow = BFLOAT16
     usual = QUANTISED_TOLERANCE if expected.quantised else answers.NARROW_TOLERANCES[narrow] if narrow else TOLERANCE
     outliers = answers.OUTLIERS * any(map(answers.has_steps, kernels))

@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from compiler import graph, reference
+from compiler import graph, reference, runtime
+from compiler.compilation import compile
 from compiler.frontend import upload
 from compiler.options import Options
 from compiler.targets.profiles import PROFILES
@@ -82,6 +83,17 @@ y = te.compute((1,), lambda i: a[i] + b[i])"""
 def test_a_constant_may_have_four_bits_and_what_is_made_of_it_wraps(read, dtype, low):
     w = low + 2 * np.arange(8)
     assert np.array_equal(run(read(NIBBLES.format(dtype), w=w), np.ones(8, np.float32)), (2 * w - low) % 16 + low)
+
+
+def test_four_bits_that_are_computed_wrap_at_each_tensor(read):
+    text = """x, k = te.placeholder((64,), "int8"), te.reduce_axis((0, 64))
+twice = te.compute((64,), lambda i: x[i].astype("int4") + x[i].astype("int4"))
+total = te.compute((1,), lambda i: te.sum(twice[k], axis=k))
+y = te.compute((64,), lambda i: twice[i].astype("int32") * 100 + total[0].astype("int32"))"""
+    x, target = np.arange(64, dtype=np.int8) // 3, runtime.find_device("cpu").target
+    built, twice = graph.build(read(text).workloads[0], target), (2 * x.astype(int) + 8) % 16 - 8
+    with runtime.Executable(built, compile([built], target).programs, target) as executable:
+        assert np.array_equal(executable.run([x])[0], 100 * twice + (twice.sum() + 8) % 16 - 8)
 
 
 @pytest.mark.parametrize(

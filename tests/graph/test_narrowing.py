@@ -116,3 +116,14 @@ def test_ordinary_activations_and_clips_stay_narrow():
     weights = {"w": normal(32, 32), "nothing": np.float32(0), "top": np.finfo(np.float32).max, "one": ONE}
     built, _, _ = narrow(text, {"x": normal(4, 32)}, **weights)
     assert stored_narrow(built) == {held.name for held in built.stored.values()} >= {"c", "s"}
+
+
+def test_bfloat16_keeps_the_scores_of_a_softmax_wide_and_not_what_a_gate_raises():
+    text = """(float[8,32] x) => (float[8,32] y) {
+        a = MatMul(x, w)  gate = Sigmoid(a)  b = MatMul(gate, w)  [scores] s = MatMul(b, v)  p = Softmax(s)
+        y = MatMul(p, w) }"""
+    (workload,) = models.read(models.model(text, w=normal(32, 32), v=normal(32, 32, seed=1))).workloads
+    built = graph.build(workload, replace(HALF, precision="bf16"))
+    types = {held.name: buffer.dtype for buffer, held in built.stored.items()}
+    assert types == {"gate": "bfloat16", "b": "bfloat16", "s": "float32", "p": "bfloat16"}
+    assert [(found.node, "softmax" in found.message) for found in built.findings] == [("scores", True)]

@@ -32,7 +32,7 @@ def normalise(workload: Workload) -> Workload:
 
 def _rewrite(tensor: Tensor, body: Expr, new: dict[Tensor, Tensor]) -> Tensor:
     body = widen(redirected(guard(without_empty_reductions(body)), new))
-    body = narrow(body, tensor.dtype) if tensor.dtype.is_narrow_float else body
+    body = body if tensor.dtype is tensor.dtype.working else narrow(body, tensor.dtype)
     lifted: dict[Expr, Expr] = {}
 
     def lift(node: Expr) -> Expr:
