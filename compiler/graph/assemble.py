@@ -18,6 +18,7 @@ from compiler.graph.passes import passes
 from compiler.graph.passes.integer_products import fallbacks
 from compiler.graph.siblings import join_siblings
 from compiler.graph.storage import Place, Storage, depth_last, is_lone_nan, weight_order
+from compiler.graph.tied import tied_tables
 from compiler.graph.traits import is_contraction
 from compiler.graph.unfused import build_unfused
 from compiler.graph.varying import Varying, with_limits_of
@@ -66,10 +67,12 @@ def _assemble(workload: Workload, target: Target, keep: Sequence[str]) -> tuple[
     dtype = NARROW_TYPES.get(target.precision) if stored else None
     is_stored, narrowing = set(stored), Narrowing(topological(outputs), dtype, keep) if dtype else None
     calls, rounded, spared = [], set[Tensor](), list[Tensor]()
-    for roots in _by_kernel(stored):
-        builder = _CallBuilder(roots, is_stored, storage, narrowing, varying)
+    builders = [_CallBuilder(roots, is_stored, storage, narrowing, varying) for roots in _by_kernel(stored)]
+    reads = (read for builder in builders for read in builder.reads)
+    storage.tied = tied_tables(reads, [(builder.axes, builder.operands) for builder in builders], target)
+    for builder in builders:
         calls.append(builder.call(reasons))
-        varying.ready.update(roots)
+        varying.ready.update(builder.roots)
         rounded.update(builder.rounded)
         spared += builder.spared
     findings += tuple(narrowing.notes(spared)) if narrowing else ()

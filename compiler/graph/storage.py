@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from compiler.graph.tied import Panels
 from compiler.ir.buffer import Buffer
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr, Read, Var
@@ -19,8 +20,11 @@ class Place:
     buffer: Buffer
     shape: tuple[int, ...]
     order: tuple[int, ...]  # the tensor's axes, outermost in memory first
+    panels: Panels | None = None
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
+        if self.panels:
+            return self.panels.offset(self.shape, *indices)
         return flatten([indices[dim] for dim in self.order], [self.shape[dim] for dim in self.order])
 
     @property
@@ -32,6 +36,7 @@ class Storage:
     def __init__(self, shared: bool = False, in_place: bool = False) -> None:
         self.in_place = shared and in_place  # whether products then read them unpacked, as on a GPU
         self.shared = shared  # whether other sizes' graphs have the same weights
+        self.tied: dict[Tensor, Panels] = {}
         self.places: dict[Tensor, Place] = {}
         self.constants: dict[Buffer, np.ndarray] = {}
         self.weight_shapes: dict[Buffer, tuple[int, ...]] = {}
@@ -53,11 +58,16 @@ class Storage:
     def weight(self, tensor: Tensor, order: tuple[int, ...], dtype: DType) -> Place:
         """A constant may be kept in several forms, each suited to some of its readers."""
         assert tensor.data is not None
+        if panels := self.tied.get(tensor):
+            order = (0, 1)
         if (tensor, order, dtype) not in self._weights:
-            buffer = Buffer(f"w{len(self._weights)}", dtype, tensor.size, constant=True, shared=self.shared)
-            self.constants[buffer] = tensor.data.astype(dtype.numpy, copy=False).transpose(order)
-            self.weight_shapes[buffer] = tensor.shape
-            self._weights[tensor, order, dtype] = Place(buffer, tensor.shape, order)
+            data = tensor.data.astype(dtype.numpy, copy=False)
+            data = panels.of(data) if panels else data.transpose(order)
+            buffer = Buffer(
+                f"w{len(self._weights)}", dtype, data.size, constant=True, shared=self.shared or bool(panels)
+            )
+            self.constants[buffer], self.weight_shapes[buffer] = data, tensor.shape
+            self._weights[tensor, order, dtype] = Place(buffer, tensor.shape, order, panels)
         return self._weights[tensor, order, dtype]
 
     def order_for(self, root: Tensor, axes: Sequence[Var], weights: Sequence[Read], reads: Sequence[Read]) -> list[int]:

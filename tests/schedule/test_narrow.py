@@ -1,5 +1,6 @@
 """Narrow types on CPUs: integer products are exact, and weights stay as small as they came."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ import pytest
 
 from compiler import codegen, graph, link, reference, runtime, schedule, verify
 from compiler.ir import arith
-from compiler.ir.dtype import BFLOAT16, FLOAT32, INT8, INT32, UINT8
-from compiler.ir.tensor import Workload, constant
+from compiler.ir.dtype import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from compiler.ir.tensor import Workload, compute, constant, topological
 from compiler.link.plan import used_buffers
+from compiler.link.shipped.model import load
 from compiler.ops import linalg
 from compiler.schedule.cpu import exact_transforms
 from compiler.targets.cpus import CPUS, X86, cpu_target
@@ -126,6 +128,18 @@ def test_no_schedule_widens_quantised_weights(build, cpu):
     for pick in covering([one.schedule for one in schedule.candidates(kernel, target)]):
         read = used_buffers(schedule.lower(kernel, pick, target))
         assert sum(b.bytes for b in read if b.constant) <= 1.3 * sum(b.bytes for b in kernel.inputs if b.constant), pick
+
+
+@pytest.mark.parametrize(("words", "dtype"), [(512, DType.UINT4), (499, DType.UINT4), (512, INT8)])
+def test_a_table_that_is_also_the_head_is_stored_once(words, dtype, host, tmp_path):
+    net = Network()
+    table, ids = net.weights(words, 256, axis=1, dtype=dtype, block=32, zeros=True), net.input(2, dtype=UINT8)
+    rows = compute((2, 256), lambda i, k: arith.apply("tanh", table[ids[i], k]), "rows")
+    y = linalg.matmul(rows, table, transpose_b=True)
+    models.build(tmp_path, host, Workload("tied", (ids,), (y,), ("y",)))
+    assert_same(load(tmp_path).run({ids.name: net.given[ids]})["y"], reference.evaluate([y], net.given)[0])
+    whole = sum(t.size * t.dtype.bits // 8 for t in topological([y]) if t.data is not None)
+    assert json.loads((tmp_path / "manifest.json").read_text())["memory"]["weights_bytes"] < 1.1 * whole
 
 
 @pytest.mark.parametrize(

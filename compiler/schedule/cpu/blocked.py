@@ -1,6 +1,6 @@
 """Lowers a planned matrix product: packing, the loops over blocks and tiles, and the epilogue."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
@@ -21,6 +21,7 @@ from compiler.schedule.in_use import Count, InUse, count_of, most, pieces
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
+Enclosure = Callable[[list[Expr]], AbstractContextManager[None]]
 _LIGHT_EPILOGUE = 5.0  # cycles a vector; a heavier one is not unrolled over a tile's rows
 
 
@@ -193,13 +194,8 @@ class _Unit:
         return flatten(within, [tiling.block_n, tiling.block_m, tiling.rows, tiling.width])
 
     @contextmanager
-    def _steps(
-        self,
-        depth: Expr,
-        tiles: tuple[Expr, Expr],
-        around_last: Callable[[list[Expr]], AbstractContextManager[None]] | None,
-    ) -> Iterator[list[Expr]]:
-        """`around_last` encloses the loops over the last summed axis, and is given the digits of the others."""
+    def _steps(self, depth: Expr, tiles: tuple[Expr, Expr], around: Mapping[int, Enclosure]) -> Iterator[list[Expr]]:
+        """`around` encloses the loops from some levels on, and is given the digits so far."""
         b, tiling, (extents, unrolled) = self.b, self.tiling, self.tiling.digits
         rolled = len(extents) - unrolled
         lines = rolled - tiling.by_lines
@@ -207,8 +203,8 @@ class _Unit:
         with ExitStack() as stack:
             digits = [stack.enter_context(loops.block(b, "k", depth, tiling.depth, _steps_in_use(tiling)))]
             for level, extent in enumerate(extents[1:], 1):
-                if around_last and level == len(self.product.k) - 1:
-                    stack.enter_context(around_last([*digits, *[ZERO] * (len(extents) - level)]))
+                if level in around:
+                    stack.enter_context(around[level]([*digits, *[ZERO] * (len(extents) - level)]))
                 if level == (rolled if is_dense else lines):
                     self._prefetch_weights(depth, tiles, digits)
                 if level == lines and tiling.prefetch and tiling.unroll > 1:
@@ -312,7 +308,7 @@ class _Unit:
 
         blocks = decoding.in_blocks(self.right.value, self.product.k) if tiling.scales_sums else None
         if blocks is None:
-            with self._steps(depth, tiles, None) as digits:
+            with self._steps(depth, tiles, {}) as digits:
                 tile.step(b, acc, reader(self.left, 0, digits), reader(self.right, 1, digits))
             return
         sums = decoding.BlockSums(b, tile, acc, blocks)
@@ -320,7 +316,7 @@ class _Unit:
         def weights(digits: list[Expr]) -> Callable[[Expr, Expr], Expr]:
             return lambda part, column: reader(replace(self.right, value=part), 1, digits)(column)
 
-        with self._steps(depth, tiles, lambda digits: sums.block(weights(digits))) as digits:
+        with self._steps(depth, tiles, {blocks.first: lambda digits: sums.block(weights(digits))}) as digits:
             sums.step(reader(self.left, 0, digits), weights(digits))
 
     def _write(self, row: Expr, column: Expr, total: Expr) -> None:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import product as combinations
 from math import gcd, prod
 
+from compiler.graph.tied import NIBBLES, PANEL_VECTORS
 from compiler.ir import arith
 from compiler.ir.expr import TRUE, Op
 from compiler.ir.index import stride, volume
@@ -14,8 +15,7 @@ from compiler.ir.rewrite import loads, nodes
 from compiler.schedule.cpu import blocked, costs, tile, windows
 from compiler.schedule.cpu import map as mapping
 from compiler.schedule.cpu.convolution import convolution_of
-from compiler.schedule.cpu.decoding import NIBBLES
-from compiler.schedule.cpu.product import SHARED_VECTORS, Product, ProductTiling, product_of, shared_product, tiling_of
+from compiler.schedule.cpu.product import Product, ProductTiling, product_of, shared_product, tiling_of
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
@@ -112,9 +112,9 @@ def _shapes(product: Product, target: Target) -> list[tuple[int, int]]:
     _, m, n, _ = product.sizes
     if product.decodes and product.is_shared:
         best = tile.shapes(target, m, n, product.sum.dtype, 32)
-        fitting = [shape for shape in best if SHARED_VECTORS % shape[1] == 0][:3]
+        fitting = [shape for shape in best if PANEL_VECTORS % shape[1] == 0][:3]
         usual = tile.shared_shape(target, m, n, product.sum.dtype)
-        return list(dict.fromkeys([*fitting, *[usual] * (SHARED_VECTORS % usual[1] == 0)]))
+        return list(dict.fromkeys([*fitting, *[usual] * (PANEL_VECTORS % usual[1] == 0)]))
     if shared_product(product.sum.kernel, target):
         return [tile.shared_shape(target, m, n, product.sum.dtype)]
     ranked = tile.shapes(target, m, n, product.sum.dtype, 8)

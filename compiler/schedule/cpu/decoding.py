@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from compiler.graph.tied import NIBBLES
 from compiler.graph.widen import unrounded
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
@@ -23,14 +24,14 @@ from compiler.schedule.cpu import windows
 from compiler.schedule.cpu.tile import Tile
 from compiler.schedule.stages import ceil_div
 
-NIBBLES = 8  # in a lane
 _LARGEST_BLOCK = 256  # over more steps, the zero point's share of a sum would drown the rest
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Weights that are `codes * scale + offset`, where only the codes vary along the last summed axis."""
+    """Weights that are `codes * scale + offset`, where only the codes vary along the summed axes from `first` on."""
 
+    first: int
     codes: Expr
     scale: Expr
     offset: Expr | None
@@ -50,22 +51,21 @@ def panels(c: Contraction, width: int, axis: Var, together: int) -> Panels:
         for number, load in enumerate(sources)
         if not number or (not load.vars.isdisjoint(c.n) and not loads(load.index))
     }
-    value = unrounded(c.b.value) if sources[0].dtype.is_integer else c.b.value
+    value = unrounded(c.b.value) if sources[0].dtype.is_integer and c.a.stored.dtype.is_narrow_float else c.b.value
     value = replace(value, {load: place for load, (_, place) in packed.items()})
     return Panels(tuple(kernel for kernel, _ in packed.values()), transform(value, _with_offsets))
 
 
 def in_blocks(value: Expr, k: Sequence[Var]) -> Blocks | None:
     """Of the value that `panels` gives."""
-    match value:
-        case Op("fma", (codes, scale, offset)):
-            found = Blocks(codes, scale, offset)
-        case Op("mul", (codes, scale)):
-            found = Blocks(codes, scale, None)
-        case _:
-            return None
-    is_steady = all(part is None or k[-1] not in part.vars for part in (found.scale, found.offset))
-    return found if is_steady and len(k) > 1 and NIBBLES <= k[-1].extent <= _LARGEST_BLOCK else None
+    if not isinstance(value, Op) or value.op not in ("fma", "mul"):
+        return None
+    codes, scale, *offset = value.args
+    first = max(
+        (number + 1 for number, axis in enumerate(k) for part in (scale, *offset) if axis in part.vars), default=0
+    )
+    fits = first and NIBBLES <= volume(k[first:]) <= _LARGEST_BLOCK
+    return Blocks(first, codes, scale, offset[0] if offset else None) if fits else None
 
 
 class BlockSums:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import lcm, prod
 
+from compiler.graph.tied import NIBBLES, PANEL_VECTORS
 from compiler.ir import arith, dots, rewrite
 from compiler.ir.expr import TRUE, Expr, Load, Var
 from compiler.ir.index import as_index, bind, flatten, stride, volume
@@ -18,7 +19,6 @@ from compiler.targets import Target
 
 PACK_GROUP = 4  # steps that are packed together, which is what one transposition yields
 _LEAST_SHARED = 1 << 10  # elements. Smaller weights may be stored in several forms.
-SHARED_VECTORS = 4  # of a panel that is decoded. With one row, fewer sums would wait for each other.
 _LINE_STEPS = costs.CACHE_LINE // 4
 
 
@@ -109,9 +109,9 @@ class Product:
 
     def decoded(self, width: int) -> decoding.Panels:
         """`b` in panels of its own type. Shared weights have one width, whatever the tile."""
-        width = SHARED_VECTORS * self.lanes if self.is_shared else width
+        width = PANEL_VECTORS * self.lanes if self.is_shared else width
         if (grouping := self.grouping) is None:
-            return decoding.panels(self.plain, width, self.k[-1], decoding.NIBBLES if self.weight_bits == 4 else 1)
+            return decoding.panels(self.plain, width, self.k[-1], NIBBLES if self.weight_bits == 4 else 1)
         found = decoding.panels(self.plain, width, grouping.axis, grouping.count)
         is_padded = self.plain.b.load is not None and self.plain.b.mask is TRUE
         return replace(found, value=grouping.word(found.value, grouping.types[1], is_padded))
@@ -222,7 +222,7 @@ class ProductTiling:
         """The extents of the loops over `k`, and how many of the innermost are unrolled. The first is blocked."""
         *outer, last = [axis.extent for axis in self.product.k]
         if last > self.unroll or not outer:
-            factor = unroll_factor(last, self.unroll if self.unroll == decoding.NIBBLES else min(self.unroll, 4))
+            factor = unroll_factor(last, self.unroll if self.unroll == NIBBLES else min(self.unroll, 4))
             if self.by_lines:
                 return (*outer, last // _LINE_STEPS, _LINE_STEPS // factor, factor), 1
             return (*outer, last // factor, factor), 1
@@ -246,7 +246,7 @@ class ProductTiling:
 
     @property
     def pack_group(self) -> int:
-        return decoding.NIBBLES if self.product.weight_bits == 4 else PACK_GROUP
+        return NIBBLES if self.product.weight_bits == 4 else PACK_GROUP
 
     @property
     def steps(self) -> int:
