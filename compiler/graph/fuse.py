@@ -19,6 +19,7 @@ from compiler.graph.traits import (
     operands,
 )
 from compiler.ir.choice import is_choice
+from compiler.ir.dtype import INT32
 from compiler.ir.expr import Expr, Op, Read, Reduce, Var
 from compiler.ir.index import volume
 from compiler.ir.prove import is_static
@@ -76,6 +77,9 @@ class _Fusion:
         self.hopeful: set[Tensor] = set()  # repeated along a row, in the hope of reaching a reduction of that row
         self.uses: dict[Tensor, dict[_Use, None]] = {}
         self.epilogues, self.thin = _epilogues(order, forced), _thin(order)
+        # An integer product's corrections would take its place in the kernel of its epilogue.
+        exact = (tensor for tensor in self.epilogues if tensor.dtype is INT32)
+        self.corrections = {one for tensor in exact for one in tensor.producers if one.size < tensor.size}
         for tensor in reversed(order):
             uses = list(self.uses.get(tensor, ()))
             if tensor in forced or not self._inlines(tensor, uses):
@@ -133,7 +137,7 @@ class _Fusion:
         if any(_divides_by_size(index) for use in uses for index in use.indices):
             return False  # its reader's axes would hide its own
         if isinstance(tensor.body, Reduce):
-            return _joins(tensor, uses)
+            return tensor not in self.corrections and _joins(tensor, uses)
         if tensor in self.epilogues and tensor.size <= uses[0].count:
             return _can_contract(tensor, uses)
         if is_requantised(tensor) and any(use.reduction is not None for use in uses):

@@ -1,13 +1,13 @@
 """Convolution, pooling, softmax and normalisation, in any number of spatial dimensions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr, Value
-from compiler.ir.sizes import falls_short, maximum, minimum
+from compiler.ir.sizes import falls_short, maximum, minimum, most
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.linalg import product
@@ -160,10 +160,12 @@ def pool(
     """`op` is max, sum or avg."""
     extents = _spatial(x, len(windows), channels_last)
     sizes = [window.positions(extent, ceil_mode) for window, extent in zip(windows, extents)]
-    after = [maximum((n - 1) * w.stride + w.span - w.before - e, 0) for n, w, e in zip(sizes, windows, extents)]
+    # A window may be far larger than the image. Taps past its end are never inside.
+    met = [replace(w, size=min(w.size, max(-(-most(w.before + e) // w.dilation), 1))) for w, e in zip(windows, extents)]
+    after = [maximum((n - 1) * w.stride + w.span - w.before - e, 0) for n, w, e in zip(sizes, met, extents)]
     nothing = arith.lowest(x.dtype) if op == "max" else 0
     padded = _padded(x, [w.before for w in windows], after, nothing, channels_last, name)
-    offsets = [tensor.axis(f"r{dim}", window.size) for dim, window in enumerate(windows)]
+    offsets = [tensor.axis(f"r{dim}", window.size) for dim, window in enumerate(met)]
 
     def element(*at: Expr) -> Expr:
         n, c, place = _parts(at, channels_last)

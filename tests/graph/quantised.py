@@ -77,7 +77,7 @@ def pooled(net):
 
 def gated(net):
     x = net.rounded(net.conv(net.image(8), 24, gap=2, pad=3))
-    return net.rounded(mapped(arith.mul, x, net.rounded(mapped(sigmoid, x))))
+    return net.rounded(shape.reshape(mapped(arith.mul, x, net.rounded(mapped(sigmoid, x))), (24, 11 * 13)))
 
 
 def integer(net, left, right):
@@ -99,7 +99,9 @@ INTEGER = {
     "transposed": lambda net: nn.conv_transpose(net.image(16), net.weights(16, 9, 3, 3, axis=1), [nn.Window(3, 2)] * 2),
     "dense": lambda net: linalg.matmul(net.rounded(net.input(13, 131)), net.weights(131, 50, axis=1)),
     "one row": lambda net: linalg.matmul(net.rounded(net.input(1, 96)), net.weights(96, 130, axis=1)),
-    "activations": lambda net: linalg.matmul(*[net.rounded(net.input(3, 21, 32)) for _ in "ab"], transpose_b=True),
+    "activations": lambda net: net.rounded(
+        linalg.matmul(*[net.rounded(net.input(3, 21, 32)) for _ in "ab"], transpose_b=True)
+    ),
     "integers": lambda net: integer(net, net.dtype, UINT8),
 }
 

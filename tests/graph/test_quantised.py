@@ -9,7 +9,7 @@ from compiler.graph.passes.integer_products import Fallback
 from compiler.ir.dtype import FLOAT32, INT8, INT32, UINT8, DType
 from compiler.ir.tensor import Workload, located
 from compiler.ir.unfused import parts_of
-from compiler.ops import linalg
+from compiler.ops import linalg, nn
 from compiler.schedule.contraction import recognise
 from compiler.targets.profiles import PROFILES, parse_target
 from tests.graph.quantised import DECODED, INTEGER, Network, assert_same, case
@@ -36,7 +36,8 @@ def test_sums_are_of_integers_and_only_integers_lie_between_kernels(name, target
     assert_same(evaluated(built, inputs), answer)
     assert all(one.results[0].dtype.is_integer for kernel in kernels(built) for one in kernel.reductions)
     assert all(buffer.dtype.is_integer for call in built.calls[:-1] for buffer in call.outputs)
-    assert name != "pooled" or all(call.outputs[0].dtype.bits == 8 for call in built.calls[:-1])
+    wide = [call.outputs[0] for call in built.calls[:-1] if call.outputs[0].dtype.bits > 8]
+    assert all(4 * buffer.size <= answer.size for buffer in wide)  # only the sums that correct for zero points
     assert not any(kernel.fallback for kernel in kernels(built))
 
 
@@ -47,6 +48,22 @@ def test_a_residual_block_has_one_kernel_for_each_layer_and_bytes_of_the_targets
     assert [call.outputs[0].dtype for call in built.calls] == [stored] * 5 + [FLOAT32]
     products = [found for call in built.calls if (found := recognise(call.kernel))]
     assert len(products) == 4 and all({one.a.stored.dtype, one.b.stored.dtype} == {stored, INT8} for one in products)
+
+
+@pytest.mark.parametrize("target", ["x86", "arm"])
+def test_a_cpu_looks_up_a_quantised_silu(target):
+    built = graph.build(case("gated")[0], TARGETS[target])
+    assert "exp" not in "".join(repr(kernel.expressions) for kernel in kernels(built))
+    assert [buffer.size for buffer in built.constants if buffer.dtype.bits == 8].count(256) == 1
+
+
+def test_a_window_larger_than_its_image_visits_only_the_image():
+    net = Network()
+    x = net.input(1, 3, 7, 5)
+    y = nn.pool("avg", x, [nn.Window(1280, 1280)] * 2, ceil_mode=True)
+    built = graph.build(Workload("test", (x,), (y,), ("y",)), TARGETS["x86"])
+    np.testing.assert_allclose(evaluated(built, [net.given[x]]), net.given[x].mean((0, 2, 3)), atol=1e-6)
+    assert kernels(built)[0].flops < 2 * x.size
 
 
 @pytest.mark.parametrize("name", ["padded", "strided", "gated"])

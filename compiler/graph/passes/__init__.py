@@ -8,6 +8,7 @@ from functools import partial
 
 from compiler.graph.passes.batch_norm import fold_batch_norms
 from compiler.graph.passes.broadcasts import delay_broadcasts
+from compiler.graph.passes.byte_tables import tabulate_bytes
 from compiler.graph.passes.constants import fold_constants
 from compiler.graph.passes.integer_products import integer_products
 from compiler.graph.passes.masks import build_masks
@@ -30,6 +31,7 @@ def passes(target: Target) -> tuple[Pass, ...]:
         partial(choose_signs, target=target),
         partial(integer_products, target=target),
         fold_requantisation,
+        *[tabulate_bytes] * (not target.is_gpu),
         hoist_scales,
         build_masks,
         # Fusion needs the form that this gives, so the passes after it must keep that form.

@@ -59,6 +59,8 @@ def access_cycles(index: Expr, lane: Var, lanes: int) -> float:
     step = stride(index, lane)
     if step is not None:
         return 0.5 if step in (0, 1) else float(abs(step)) if abs(step) <= 4 else gather_cycles(step, lanes)
+    if index.hi - index.lo < 256 and loads(index):  # a table
+        return 1.0 * lanes
     fixed_pattern = all(atom.vars == {lane} for atom, _ in parts(index)[0] if lane in atom.vars)
     return 1.5 if fixed_pattern else 4.0 * lanes
 
