@@ -117,8 +117,9 @@ class Check:
             outputs, node = (*comparison.outputs, found.difference.error), found.difference.node
             failed = replace(comparison, outputs=outputs, settled=True, first_difference=node)
             return failed, [messages.layer_differs(comparison, found.difference)]
-        if found.outputs and not comparison.ok:
-            return replace(comparison, outputs=found.outputs, settled=True), [messages.rounding_spreads(comparison)]
+        outputs = tuple(found.outputs.get(one.name, one) for one in comparison.outputs)
+        if (settled := replace(comparison, outputs=outputs, settled=True)).ok and not comparison.ok:
+            return settled, [messages.rounding_spreads(comparison)]
         return comparison, []
 
     def settle(self, comparison: Comparison, rule: answers.Rule, locates: bool) -> tuple[Comparison, list[Finding]]:
@@ -215,7 +216,9 @@ def rule_for(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answ
     narrow = FLOAT16 if FLOAT16 in types or prepared.target.precision in ("tf32", "fp16") else None
     if expected.bfloat16 or any(BFLOAT16 in answers.narrow_roundings(kernel) for kernel in kernels):
         narrow = BFLOAT16
-    usual = QUANTISED_TOLERANCE if expected.quantised else answers.NARROW_TOLERANCES[narrow] if narrow else TOLERANCE
+    stands_in = prepared.format in cases.MODEL_FORMATS and expected.source != cases.PEER
+    quantised = expected.quantised or (stands_in and any(map(answers.quantises, kernels)))
+    usual = QUANTISED_TOLERANCE if quantised else answers.NARROW_TOLERANCES[narrow] if narrow else TOLERANCE
     outliers = answers.OUTLIERS * any(map(answers.has_steps, kernels))
-    spreads = expected.quantised or expected.bfloat16
-    return answers.Rule(prepared.options.tolerance or usual, outliers, expected.quantised, narrow, spreads)
+    spreads = quantised or expected.bfloat16
+    return answers.Rule(prepared.options.tolerance or usual, outliers, quantised, narrow, spreads)

@@ -53,7 +53,7 @@ class Difference:
 @dataclass(frozen=True)
 class Layers:
     difference: Difference | None  # the first
-    outputs: tuple[OutputError, ...] | None  # if all agree: each one's error beyond what ties explain
+    outputs: dict[str, OutputError]  # if all agree: each one's error beyond what ties explain
 
 
 @dataclass(frozen=True)
@@ -124,14 +124,13 @@ class _Walk:
         self.agreeing: dict[str, OutputError] = {}
         self.difference: Difference | None = None
 
+    @np.errstate(all="ignore")
     def run(self, inputs: Arrays) -> Layers:
         for _ in stepping.steps(self.model, inputs, self._review):
             if self.difference:
-                return Layers(self.difference, None)
+                return Layers(self.difference, {})
         computed = [name for name in self.outputs if name not in inputs and name not in self.model.weights]
-        if self.agreeing.keys() >= set(computed):
-            return Layers(None, tuple(self.agreeing[name] for name in self.case.got if name in self.agreeing))
-        return Layers(None, None)
+        return Layers(None, self.agreeing if self.agreeing.keys() >= set(computed) else {})
 
     def _review(self, node: NodeProto, given: Values, results: Values) -> Values:
         is_live = not self.live.isdisjoint(results)
@@ -198,10 +197,9 @@ class _Walk:
         wide = np.float64 if value.itemsize > 2 + 2 * (not is_integer) else np.float32
         got, *twins = (x.astype(wide) for x in (ours, value, *((doubt.down, doubt.up) if doubt else ())))
         low, high = np.minimum.reduce(twins), np.maximum.reduce(twins)
-        with np.errstate(all="ignore"):
-            is_same = (got == twins[0]) | (np.isnan(got) & np.isnan(twins[0]))
-            beyond = np.where(is_same, 0, np.nan_to_num(np.maximum(low - got, got - high).clip(0), nan=np.inf))
-            spread = np.nan_to_num(high - low, posinf=0)
+        is_same = (got == twins[0]) | (np.isnan(got) & np.isnan(twins[0]))
+        beyond = np.where(is_same, 0, np.nan_to_num(np.maximum(low - got, got - high).clip(0), nan=np.inf))
+        spread = np.nan_to_num(high - low, posinf=0)
         scale = 1.0 if is_integer else float(np.abs(twins[0]).max(initial=0, where=np.isfinite(twins[0]))) or 1.0
         unit = 0 if is_integer else self.tolerance * scale
         count, most = int(np.count_nonzero(beyond > unit)), float(beyond.max(initial=0))

@@ -108,7 +108,7 @@ def rounding_spreads(first: Comparison) -> Finding:
     """`first` is the comparison of the whole runs."""
     message = (
         f"{_difference(first, 'ONNX Runtime')}, but each layer agrees, given the same earlier tensors."
-        " Rounding spreads through this model."
+        " Either rounding spreads through this model, or ONNX Runtime's optimisations change its result."
     )
     hint = "Nothing needs to change. Expect this difference when you compare with ONNX Runtime."
     return finding(Code.DISAGREEMENT, message, hint, severity="note")

@@ -86,6 +86,13 @@ def has_steps(kernel: Computation) -> bool:
     )
 
 
+def quantises(kernel: Computation) -> bool:
+    """Whether it rounds floats, and makes integers of one or two bytes."""
+    operations = [node for node in _nodes(kernel) if isinstance(node, Op)]
+    narrows = any(node.op == "cast" and node.dtype.is_integer and node.dtype.bytes <= 2 for node in operations)
+    return narrows and any(node.op == "round" for node in operations)
+
+
 def narrow_roundings(kernel: Computation) -> set[DType]:
     """The narrow floats that it rounds to. Loading one rounds nothing."""
     casts = {node.dtype for node in _nodes(kernel) if isinstance(node, Op) and node.op == "cast"}
@@ -98,8 +105,7 @@ def kernel_tolerance(kernel: Computation, target: Target, dtype: np.dtype) -> To
     types = {node.dtype.bytes for node in every if node.dtype.is_float}
     is_narrow = FLOAT16.bytes in types or target.precision in ("tf32", "fp16", "bf16")
     if kind(dtype) != "f":
-        is_quantised = dtype.itemsize <= 2 and any(isinstance(node, Op) and node.op == "round" for node in every)
-        if not is_quantised or kind(dtype) == "b":
+        if kind(dtype) == "b" or dtype.itemsize > 2 or not quantises(kernel):
             return Tolerance(0.0, outliers)
         # What is rounded on the way moves many more values across a tie.
         is_rough = bool(narrow_roundings(kernel)) or target.precision == "tf32"

@@ -39,8 +39,8 @@ class PeerError(Exception):
 class Peer:
     """`outputs` names inner tensors to compute in place of the model's own outputs.
 
-    A quantised model is timed as it is, but answers as exactly as ONNX Runtime can. One that computes in bfloat16, for
-    which it has few kernels, runs node by node and has no time.
+    A quantised model is timed as it is, but answers as exactly as ONNX Runtime can. Where it lacks the kernels, as it
+    does for most of bfloat16, the model runs node by node and has no time.
 
     Raises Rejected for an upload that cannot be read, and PeerError.
     """
@@ -63,23 +63,22 @@ class Peer:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Inputs that the model does not take are ignored."""
-        try:
-            return self._in(self._session, inputs)
-        except PeerError:
-            if self._session is None or not self._has_shortcuts:
-                raise
-        # Its rewrite against saturation breaks some models.
-        results = self._in(self._usual_session, inputs)
-        self._session, self._has_shortcuts = self._usual_session, False
-        return results
+        if self._has_shortcuts and self._session is not None:
+            with suppress(PeerError):
+                return self._in(self._session, inputs)
+            # Its rewrite against saturation breaks some models, and it lacks kernels for some mixes of signs.
+            results = self._in(None, inputs)
+            self._session = None
+            return results
+        return self._in(self._session, inputs)
 
     def _exact_session(self) -> Any:
-        if self._has_shortcuts:
-            has_bytes = self.is_quantized or any(n.op_type in stand_ins.BYTE_PRODUCTS for n in self.model.graph.node)
-            with suppress(PeerError):
-                return _session(self.model, self._threads, _UNROUNDED | (_UNSATURATED if has_bytes else {}))
-        self._has_shortcuts = False
-        return _session(self.model, self._threads)
+        if not self._has_shortcuts:
+            return _session(self.model, self._threads)
+        has_bytes = self.is_quantized or any(node.op_type in stand_ins.BYTE_PRODUCTS for node in self.model.graph.node)
+        with suppress(PeerError):
+            return _session(self.model, self._threads, _UNROUNDED | (_UNSATURATED if has_bytes else {}))
+        return None
 
     def _in(self, session: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         given = {name: array for name, array in {**inputs, **self.constants}.items() if name in self.inputs}
@@ -117,9 +116,12 @@ class Peer:
         first = self._latest
         if first is None or any(first.inputs.get(name) is not array for name, array in inputs.items()):
             first = self._run(inputs)
-        if self._session is None or (self._has_shortcuts and not runs):
+        if self.has_bfloat16 or (self._has_shortcuts and not runs):
             return first.outputs, None
-        warming = self._seconds(inputs) if self._has_shortcuts else first.seconds
+        try:
+            warming = self._seconds(inputs) if self._has_shortcuts else first.seconds
+        except PeerError:
+            return first.outputs, None
         if warming > SLOW_SECONDS or not runs:
             return first.outputs, warming * 1000
         times: list[float] = []
