@@ -1,6 +1,6 @@
 """Words of narrow values, and the instructions for their dot products."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from compiler.codegen.llvm.function import Function, Value, vector_type
 from compiler.ir.dtype import INT8, UINT8, DType
@@ -31,7 +31,7 @@ def of_pairs(f: Function, target: Target, a: Value, b: Value) -> Value:
         halves = [recast(f, one, "i16", 2 * lanes) for one in words]
         return f.define("i32", lanes, f.call_text(words[0].type, f"llvm.x86.{name}", *halves), *halves)
 
-    return _in_registers(f, most, multiply, a, b)
+    return f.in_registers(most, multiply, a, b)
 
 
 def takes_bytes(target: Target, types: tuple[DType, DType]) -> bool:
@@ -51,7 +51,7 @@ def add_bytes(f: Function, target: Target, types: tuple[DType, DType], total: Va
         parts = [recast(f, one, "i8", 4 * sums.lanes) for one in words]
         return f.define("i32", sums.lanes, f.call_text(sums.type, f"llvm.{name}", sums, *parts), sums, *parts)
 
-    return _in_registers(f, target.byte_dot_lanes or 4, add, total, a, b)
+    return f.in_registers(target.byte_dot_lanes or 4, add, total, a, b)
 
 
 def add_bfloats(f: Function, total: Value, a: Value, b: Value) -> Value:
@@ -62,16 +62,4 @@ def add_bfloats(f: Function, total: Value, a: Value, b: Value) -> Value:
         text = f.call_text(sums.type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, *parts)
         return f.define("float", sums.lanes, text, sums, *parts)
 
-    return _in_registers(f, 16, add, total, a, b)
-
-
-def _in_registers(f: Function, most: int, instruction: Callable[..., Value], *operands: Value) -> Value:
-    """An instruction that takes whole registers of 4 to `most` lanes, on any number of lanes."""
-    values = f.align(*operands)
-    lanes = values[0].lanes
-    width = min(max(1 << (lanes - 1).bit_length(), 4), most)
-    pieces = []
-    for first in range(0, lanes, width):
-        picks = [min(first + lane, lanes - 1) for lane in range(width)]
-        pieces.append(instruction(*[f.shuffle(v, None, picks) if lanes > 1 else f.spread(v, width) for v in values]))
-    return f.shuffle(f.concatenate(pieces), None, range(lanes)) if lanes > 1 else f.extract(pieces[0], 0)
+    return f.in_registers(16, add, total, a, b)

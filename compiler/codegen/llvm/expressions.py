@@ -108,10 +108,11 @@ class Evaluator:
     def _rounded(self, node: Op, guard: Guard | None) -> Value | None:
         """Casts of a float32 that is rounded to an integer, in fewer instructions than their parts would take."""
         match node.args[0]:
-            case Op("cast", (Op("cast", (whole,)),)) as byte if (
-                node.dtype is whole.dtype and _saturated(byte) is not None
-            ):
-                return self.value(whole, guard)
+            case Op("cast", (whole,)) as byte if (node.dtype, whole.dtype) == (FLOAT32, INT32):
+                if (steps := saturated_source(byte)) is None:
+                    return None
+                low, high = byte.dtype.limits  # with a bound of 0, LLVM would make two instructions of the maximum
+                return self.value(arith.apply("round", arith.clamp(steps, low + 0.25, high)), guard)
             case Op("round", (source,)) if self._is_x86 and (source.dtype, node.dtype) == (FLOAT32, INT32):
                 return operations.nearest_integer(self.f, self.value(source, guard))
         if self._is_x86 and (steps := _saturated(node)) is not None:

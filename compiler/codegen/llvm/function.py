@@ -253,3 +253,15 @@ class Function:
             pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
             vectors = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
         return vectors[0]
+
+    def in_registers(self, most: int, instruction: Callable[..., Value], *operands: Value) -> Value:
+        """An instruction that takes whole registers of 4 to `most` lanes, on any number of lanes."""
+        values = self.align(*operands)
+        lanes = values[0].lanes
+        width = min(max(1 << (lanes - 1).bit_length(), 4), most)
+        pieces = []
+        for first in range(0, lanes, width):
+            picks = [min(first + lane, lanes - 1) for lane in range(width)]
+            parts = [self.shuffle(value, None, picks) if lanes > 1 else self.spread(value, width) for value in values]
+            pieces.append(instruction(*parts))
+        return self.shuffle(self.concatenate(pieces), None, range(lanes)) if lanes > 1 else self.extract(pieces[0], 0)

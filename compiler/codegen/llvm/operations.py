@@ -166,20 +166,23 @@ def nibble(f: Function, word: Value, dtype: DType, shift: Value | None = None) -
 
 def nearest_integer(f: Function, value: Value) -> Value:
     """An x86 rounds a float32 as it converts it. NaN and all that is out of range give the lowest int32."""
-    lanes = value.lanes
-    if lanes < 4 or lanes & lanes - 1:
-        inside = f.binary("fcmp olt", f.intrinsic("fabs", value), 2.0**31)
-        return f.select(inside, f.convert("fptosi", f.intrinsic("rint", value), "i32"), -(2**31))
-    text = f.call_text(vector_type("i32", lanes), f"llvm.lrint.v{lanes}i32.{value.suffix}", value)
-    return f.define("i32", lanes, text, value)
+
+    def convert(part: Value) -> Value:
+        text = f.call_text(vector_type("i32", part.lanes), f"llvm.lrint.v{part.lanes}i32.{part.suffix}", part)
+        return f.define("i32", part.lanes, text, part)
+
+    return f.in_registers(16, convert, value)
 
 
 def saturated(f: Function, value: Value, dtype: DType) -> Value:
     """A float32, rounded to the nearest of a narrow integer type, in the form that x86 does as it packs lanes."""
     low, high = dtype.limits
-    whole = nearest_integer(f, f.select(f.binary("fcmp olt", high, value), high, value))
-    whole = f.intrinsic("smin", f.intrinsic("smax", whole, low), high)
-    return f.resize(whole, element_type(dtype), signed=True)
+
+    def pack(part: Value) -> Value:
+        whole = nearest_integer(f, f.select(f.binary("fcmp olt", high, part), high, part))
+        return f.resize(f.intrinsic("smin", f.intrinsic("smax", whole, low), high), element_type(dtype), signed=True)
+
+    return f.in_registers(16 if value.lanes % 32 else 32, pack, value)
 
 
 def _round_to_odd(f: Function, double: Value) -> Value:
