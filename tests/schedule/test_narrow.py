@@ -64,9 +64,9 @@ def test_the_largest_bytes_do_not_saturate(weight, host):
     assert (check_schedules(kernel_of(y, host), inputs, host, 1) == 64 * 255 * weight).all()
 
 
-@pytest.mark.parametrize("patch", exact_transforms.PATCHES)
-def test_no_transformed_byte_overflows_int16(patch):
-    sides, points = exact_transforms.PATCHES[patch], patch + 2
+@pytest.mark.parametrize(("stride", "patch"), exact_transforms.PATCHES)
+def test_no_transformed_byte_overflows_int16(stride, patch):
+    sides, points = exact_transforms.PATCHES[stride, patch], (patch - 1) * stride + 3
 
     def matrix(transform, count):
         units = [[arith.const(value, INT32) for value in row] for row in np.eye(count, dtype=int)]
@@ -79,15 +79,17 @@ def test_no_transformed_byte_overflows_int16(patch):
         assert np.minimum(weights * low, weights * high).sum(0).min() >= -(2**15)
 
 
-@pytest.mark.parametrize(("channels", "patches"), [(456, {2, 4}), (458, {2})])
-def test_winograd_is_exact_on_the_largest_sums_that_it_takes(channels, patches, host):
+@pytest.mark.parametrize(("stride", "channels", "patches"), [(1, 456, {2, 4}), (1, 458, {2}), (2, 22, {2, 4})])
+def test_winograd_is_exact_on_the_largest_sums_that_it_takes(stride, channels, patches, host):
     target = replace(host, features=PROFILES["avx2"].features, vector_bytes=32, vector_registers=16)
     require(set(target.features) <= set(host.features), "needs AVX2")
     w = Network().integers((3, 3, channels, 19), INT8)
     w[..., 0], w[..., 1] = -128, 127
-    x = Network().integers((1, 7, 9, channels), UINT8)
+    x = Network().integers((1, 7 * stride, 9 * stride + 1, channels), UINT8)
     x[:, :4] = 255
-    kernel = kernel_of(conv(given(*x.shape, dtype=UINT8), constant(w, "w"), channels_last=True, dtype=INT32), target)
+    kernel = kernel_of(
+        conv(given(*x.shape, dtype=UINT8), constant(w, "w"), step=stride, channels_last=True, dtype=INT32), target
+    )
     picks = [one.schedule for one in schedule.candidates(kernel, target) if one.schedule.family == "winograd"]
     assert {pick.knobs["patch"] for pick in picks} == patches
     for pick in covering(picks, 2):

@@ -54,7 +54,9 @@ class Convolution:
 
     @property
     def patches(self) -> list[int]:
-        return [patch for patch in (2, 4) if not self.is_exact or exact_transforms.fits(patch, self.channels)]
+        return [
+            patch for patch in (2, 4) if not self.is_exact or exact_transforms.fits(self.x.stride, patch, self.channels)
+        ]
 
     @cached_property
     def images(self) -> tuple[Var, ...]:
@@ -162,7 +164,8 @@ def convolution_of(kernel: Kernel, target: Target) -> Convolution | None:
         return None
     for c in map(_unmerged, (found, found.swapped())):
         image, sliding = windows.find_windows(c.a.value, c.m, c.k)
-        if [(w.tap.extent, w.stride, w.dilation) for w in sliding] == [(TAPS, 1, 1)] * 2 and not c.a.constant:
+        forms = [[(TAPS, step, 1)] * 2 for step in ((1, 2) if c.dtype is INT32 else (1,))]
+        if [(w.tap.extent, w.stride, w.dilation) for w in sliding] in forms and not c.a.constant:
             conv = Convolution(c, image, sliding[0], sliding[1], costs.lanes_of(target, [FLOAT32]))
             is_whole = kernel.limits.keys() <= set(
                 conv.images
@@ -205,7 +208,7 @@ class WinogradTiling:
 
     @property
     def points(self) -> int:
-        return self.patch + TAPS - 1
+        return (self.patch - 1) * self.conv.x.stride + TAPS
 
     @property
     def count(self) -> int:
@@ -249,4 +252,7 @@ class WinogradTiling:
     @property
     def transforms(self) -> tuple[Transform, Transform]:
         """Down and across."""
-        return exact_transforms.PATCHES[self.patch] if self.conv.is_exact else (Rounded(self.points),) * 2
+        if not self.conv.is_exact:
+            return Rounded(self.points), Rounded(self.points)
+        down, across = exact_transforms.PATCHES[self.conv.x.stride, self.patch]
+        return down, across

@@ -21,6 +21,7 @@ class Exact:
     """Along one dimension. Each point of interpolation is a numerator and a denominator."""
 
     points: tuple[tuple[int, int], ...]
+    taps: int = 3
 
     @cached_property
     def _divisors(self) -> list[int]:
@@ -41,15 +42,36 @@ class Exact:
         return rows
 
     def from_taps(self, taps: Sequence[Expr]) -> list[Expr]:
-        return [_weighted([v * v, u * v, u * u], taps) for u, v in self.points]
+        return [_weighted([u**n * v ** (self.taps - 1 - n) for n in range(self.taps)], taps) for u, v in self.points]
 
     def to_outputs(self, sums: Sequence[Expr]) -> list[Expr]:
         twos = [divisor & -divisor for divisor in self._divisors]
         factors = [
             (1 << self.shift) // two * pow(divisor // two, -1, 1 << 32) for divisor, two in zip(self._divisors, twos)
         ]
-        scaled, last = [total * factor for total, factor in zip(sums, factors)], len(self.points) - 3
+        scaled, last = [total * factor for total, factor in zip(sums, factors)], len(self.points) - self.taps
         return [_weighted([u**n * v ** (last - n) for u, v in self.points], scaled) for n in range(last + 1)]
+
+
+@dataclass(frozen=True)
+class Strided:
+    """With a stride of 2, the outer taps are a filter of two over the even inputs. The odd ones are just multiplied."""
+
+    even: Exact
+
+    @property
+    def shift(self) -> int:
+        return self.even.shift
+
+    def from_inputs(self, inputs: Sequence[Expr]) -> list[Expr]:
+        return [*self.even.from_inputs(inputs[::2]), *inputs[1::2]]
+
+    def from_taps(self, taps: Sequence[Expr]) -> list[Expr]:
+        return [*self.even.from_taps(taps[::2]), *[taps[1] * (1 << self.shift)] * (len(self.even.points) - 1)]
+
+    def to_outputs(self, sums: Sequence[Expr]) -> list[Expr]:
+        count = len(self.even.points)
+        return [even + odd for even, odd in zip(self.even.to_outputs(sums[:count]), sums[count:])]
 
 
 def _weighted(weights: Sequence[int], values: Sequence[Expr]) -> Expr:
@@ -70,10 +92,15 @@ def _signed_sum(terms: Sequence[tuple[int, Expr]], sign: int) -> Expr:
 
 
 _FEW = ((0, 1), (1, 1), (-1, 1), (1, 0))
-# For each patch, down and across. With the first set both ways, outputs would lose six bits; with the second, one
-# transformed input would not fit.
-PATCHES = {2: (Exact(_FEW), Exact(_FEW)), 4: (Exact((*_FEW, (2, 1), (-2, 1))), Exact((*_FEW, (2, 1), (1, 2))))}
+# For each stride and patch, down and across. With ±2 both ways, outputs would lose six bits; with 2 and 1/2 both ways,
+# one transformed input would not fit.
+PATCHES: dict[tuple[int, int], tuple[Exact | Strided, ...]] = {
+    (1, 2): (Exact(_FEW),) * 2,
+    (1, 4): (Exact((*_FEW, (2, 1), (-2, 1))), Exact((*_FEW, (2, 1), (1, 2)))),
+    (2, 2): (Strided(Exact(((0, 1), (1, 1), (1, 0)), 2)),) * 2,
+    (2, 4): (Strided(Exact((*_FEW, (2, 1)), 2)),) * 2,
+}
 
 
-def fits(patch: int, channels: int) -> bool:
-    return _LARGEST_PRODUCT * 9 * channels << sum(side.shift for side in PATCHES[patch]) < 1 << 31
+def fits(stride: int, patch: int, channels: int) -> bool:
+    return _LARGEST_PRODUCT * 9 * channels << sum(side.shift for side in PATCHES[stride, patch]) < 1 << 31

@@ -45,7 +45,7 @@ def _corner(tiling: WinogradTiling, patch: Expr) -> tuple[Expr, Expr, Expr]:
 def _transform_patch(b: Builder, tiling: WinogradTiling, patch: Expr, into: Buffer, slot: Expr) -> None:
     """Down the columns and then along the rows, into [point][slot][channel]."""
     conv, points, lanes = tiling.conv, tiling.points, tiling.conv.lanes * tiling.conv.together
-    down, across = tiling.transforms
+    (down, across), step = tiling.transforms, conv.x.stride
     vectors = ceil_div(min(conv.channels, _CHANNELS_AT_ONCE), lanes)
     size, plane = vectors * lanes, into.size // points**2
     half = b.allocate("half", conv.operand_type, points**2 * size, Scope.SHARED)
@@ -53,7 +53,7 @@ def _transform_patch(b: Builder, tiling: WinogradTiling, patch: Expr, into: Buff
     with b.loop("chunk", ceil_div(conv.channels, size)) as chunk:
         with b.loop("column", points) as column:
             for channel in _along(b, chunk, vectors, conv.channels, lanes):
-                pixels = [conv.pixel(image, top + row, left + column, channel) for row in range(points)]
+                pixels = [conv.pixel(image, top * step + row, left * step + column, channel) for row in range(points)]
                 first = column * size + channel - chunk * size
                 _store_all(b, half, first, points * size, down.from_inputs(pixels))
         with b.loop("row", points) as row:

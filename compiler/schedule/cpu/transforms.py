@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from compiler.ir import arith
 from compiler.ir.expr import Expr
-from compiler.schedule.cpu.exact_transforms import Exact
+from compiler.schedule.cpu.exact_transforms import Exact, Strided
 
 TAPS = 3
 
@@ -44,7 +44,7 @@ class Rounded:
         return [m[0] + even_1 + even_2, odd_1 + odd_2 * 2.0, even_1 + even_2 * 4.0, odd_1 + odd_2 * 8.0 + m[5]]
 
 
-Transform: TypeAlias = Rounded | Exact
+Transform: TypeAlias = Rounded | Exact | Strided
 
 
 def from_filter(taps: Sequence[Sequence[Expr]], down: Transform, across: Transform) -> list[Expr]:
@@ -55,6 +55,6 @@ def from_filter(taps: Sequence[Sequence[Expr]], down: Transform, across: Transfo
 
 def unscaled(total: Expr, down: Transform, across: Transform) -> Expr:
     """An output, after both dimensions' `to_outputs`."""
-    if isinstance(down, Exact) and isinstance(across, Exact):
-        return arith.apply("shr", total, down.shift + across.shift)
-    return total
+    if isinstance(down, Rounded) or isinstance(across, Rounded):
+        return total
+    return arith.apply("shr", total, down.shift + across.shift)

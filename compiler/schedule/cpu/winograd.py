@@ -2,7 +2,7 @@
 
 The image is cut into patches that give `patch` x `patch` outputs. Transformed, each of a patch's points is one matrix
 product of patches by channels with channels by filters. Rounding errors are about 1e-5 of the largest output.
-Bytes have none, and gain where a CPU has no dot product for them.
+Bytes have none, and gain where a CPU has no dot product for them, at a stride of 2 as well.
 """
 
 from collections.abc import Iterator
