@@ -1,6 +1,7 @@
 """A kernel at some run-time sizes: how much of its work is needed there, and which elements that work touches."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -13,6 +14,7 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import buffers_in, loads, ordered
 from compiler.ir.unfused import Computation, parts_of
 from compiler.reference.evaluator import spread
+from compiler.schedule import contraction
 
 CAPACITY = 1 << 30  # as a size, it is clamped to the most of its range
 _MOST_TABULATED = 1 << 24
@@ -31,19 +33,25 @@ def needs(kernel: Computation, values: Values = ()) -> tuple[int, int]:
     """Its flops and its traffic at these sizes."""
     parts, sizes = parts_of(kernel), filled(kernel, values)
     if not sizes:
-        return kernel.flops, kernel.traffic
+        return sum(map(_flops, parts)), kernel.traffic
     flops, touched = 0.0, dict.fromkeys(kernel.inputs + kernel.outputs, 0.0)
     for part in parts:
         extents = reference.extents(part, sizes)
         nests = [one.axes for one in part.reductions] + [one.axes for one in part.writes]
         inner = max(nests, key=lambda axes: _volume(axes, {}))
-        flops += part.flops * _share((*part.axes, *inner), extents)
+        flops += _flops(part) * _share((*part.axes, *inner), extents)
         for buffer, index in _accesses(part):
             axes = [axis for axis in index.vars if axis.dtype is INDEX]
             whole = min(_volume(axes, {}), buffer.size)
             touched[buffer] = max(touched.get(buffer, 0.0), whole * _share(axes, extents))
     bits = sum(touched[buffer] * buffer.dtype.bits for buffer in kernel.inputs + kernel.outputs)
     return round(flops), round(bits / 8)
+
+
+def _flops(kernel: Kernel) -> int:
+    """A product's operands are dequantised once, and not again for each term that they are in."""
+    found = contraction.recognise(kernel)
+    return 2 * prod(found.sizes) + replace(kernel, reductions=()).flops if found else kernel.flops
 
 
 def most_written(kernel: Computation, values: Values) -> int:

@@ -29,7 +29,9 @@ def notes(graphs: Sequence[Graph]) -> Iterator[Finding]:
     for reason, kernels in by_reason.items():
         names, (first, *others) = list(kernels), kernels.values()
         listed = ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-        subject = f"{len(names)} quantised products run" if others else "A quantised product runs"
-        message = f"{subject} in floats, because {reason}: {listed}."
+        subject = (
+            f"{len(names)} quantised products ({listed}) run" if others else f"The quantised product {listed} runs"
+        )
+        message = f"{subject} in floats, because {reason}."
         note = finding(Code.FLOAT_FALLBACK, message, ADVICE.get(reason, ""), first.origin, severity="note")
         yield replace(note, other_nodes=tuple(other.origin.node for other in others if other.origin.node))

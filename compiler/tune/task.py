@@ -171,7 +171,7 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
     nodes: dict[str, dict[str, None]] = {}
     operands: dict[str, str] = {}
     sizes: dict[str, tuple[limits.Values, ...]] = {}
-    converting = {node.name for node in model_nodes if node.converts}
+    minor = {node.name for node in model_nodes if node.converts or node.constant}  # listed last
     ladder = {id(rung.graph): rung for rung in rungs.ladder(graphs)}
     dims = [rung.dims(rung.typical) if (rung := ladder.get(id(graph))) else dict(graph.dims) for graph in graphs]
     for graph in graphs:
@@ -194,7 +194,7 @@ def uses(graphs: Sequence[Graph], model_nodes: Sequence[ModelNode] = ()) -> list
         most = max(one.count for one in calls)
         label = labels[key] if is_limited(equal[0]) else sized(labels[key], calls)
         why = next((part.fallback for kernel in equal for part in parts_of(kernel) if part.fallback), "")
-        computed = tuple(sorted(nodes[key], key=converting.__contains__))
+        computed = tuple(sorted(nodes[key], key=minor.__contains__))
         found[name] = Use(equal[0], name, most, computed, label, operands[key], calls, sizes[key], why)
     return list(found.values())
 

@@ -136,9 +136,12 @@ def test_each_reason_for_floats_is_one_note_with_its_nodes(tmp_path, capsys):
         "dense1",
         ("dense3",),
     )
-    assert "scale varies along the summed axis: dense1, dense3." in note.message and "one scale" in note.hint
+    assert (
+        "(dense1, dense3) run in floats, because an operand's scale varies" in note.message and "one scale" in note.hint
+    )
     products = {(task.compute_type.dtype, bool(task.why_floats)) for task in report.tasks if "MatMul" in task.label}
     assert products == {("int8", False), ("float32", True)}
+    assert max(task.flops for task in report.tasks if task.why_floats) < 1.2 * 2 * 64**3
     print_report(report)
     assert re.search(
         r"computes in .*\n.*\nMatMul \+ Add, 64x64.* int8, as pairs of int16 (?s:.*)\(fell back\)",

@@ -150,7 +150,7 @@ def _chosen(
         "node": node,
         "ms": ms,
         "share": share_text(ms / measures.total_ms) if ms else "",
-        "fused": len({name for call in calls for name in call.nodes} - {node.name, *hosts}),
+        "fused": len({name for call in calls for name in call.nodes if name in measures.calls} - {node.name, *hosts}),
         "tensors": (own + stored)[:MOST_LISTED],
         "weights": node.weights[:MOST_LISTED],
         "tasks": [(task, report) for task, report in tasks if node.name in task.info.nodes][:MOST_LISTED],
