@@ -22,6 +22,7 @@ import onnx
 SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 BATCH, NEW, PAST = "batch_size", "sequence_length", "past_sequence_length"
 TOTAL = f"{PAST} + {NEW}"
+HEAD = 64  # the size of every model's heads
 Ports = dict[str, tuple[Any, dict[int, str]]]  # by name: an example, and the names of its open axes
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 # With smaller weights the layers add so little that the last token is repeated for ever.
@@ -90,7 +91,7 @@ def _cache_ports(layers: int, heads: int, dtype: Any) -> tuple[Ports, Ports]:
 
     parts = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
     past = {
-        f"past_key_values.{part}": (torch.zeros(2, heads, 5, 64, dtype=dtype), {0: BATCH, 2: PAST}) for part in parts
+        f"past_key_values.{part}": (torch.zeros(2, heads, 5, HEAD, dtype=dtype), {0: BATCH, 2: PAST}) for part in parts
     }
     return past, {f"present.{part}": (None, {0: BATCH, 2: TOTAL}) for part in parts}
 
@@ -133,7 +134,7 @@ def _whisper(part: str) -> tuple[Any, Callable[..., Any], Ports, Ports]:
     decoder, heads = model.model.decoder, model.config.decoder_attention_heads
 
     def split(x: Any) -> Any:
-        return x.reshape(x.shape[0], x.shape[1], heads, 64).transpose(1, 2)
+        return x.reshape(x.shape[0], x.shape[1], heads, HEAD).transpose(1, 2)
 
     def attend(layer: Any, x: Any, keys: Any, values: Any, mask: Any = None) -> Any:
         scores = split(layer.q_proj(x) * layer.scaling) @ keys.transpose(2, 3)
@@ -160,7 +161,7 @@ def _whisper(part: str) -> tuple[Any, Callable[..., Any], Ports, Ports]:
         return model.proj_out(decoder.layer_norm(x)), *cache.tensors
 
     past, present = _cache_ports(len(decoder.layers), heads, torch.float32)
-    audio = {name.replace("past_key_values", "audio"): (torch.zeros(2, heads, 1500, 64), {0: BATCH}) for name in past}
+    audio = {name.replace("past_key_values", "audio"): (torch.zeros(2, heads, 1500, HEAD), {0: BATCH}) for name in past}
     if part == "encoder":
         return model, encode, {"input_features": (torch.zeros(1, 80, 3000), {0: BATCH})}, audio
     axes = {0: BATCH, 1: NEW}

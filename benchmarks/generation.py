@@ -9,8 +9,9 @@ A model that --models lacks is made. On a CPU the peer is ONNX Runtime, and the 
 --torch adds the peer, torch.compile with a static cache, and no loop waits for a token. In narrow types two close
 logits may swap, so there each token must be within MARGIN of ONNX Runtime's best, after the same earlier tokens.
 
-With 4-bit weights on a CPU, ONNX Runtime also runs at accuracy_level 4, which rounds activations to int8. Every
-contender is then fed one text, and its logits are compared with those of the same weights multiplied out to floats.
+With 4-bit weights on a CPU, ONNX Runtime runs at accuracy_level 0, in floats, and at 4, which rounds activations to
+int8. Every contender is then fed one text, and its logits are compared with those of the same weights multiplied out
+to floats.
 """
 
 import argparse
@@ -37,13 +38,15 @@ ORT_INT8 = f"{ORT}, accuracy_level 4"
 PROMPTS, TOKENS, CAPACITY = (5, 700), 64, 1024
 OPENING = (6403, 1980, 253, 655, 28)  # "Once upon a time,"
 MARGIN = 0.02  # of the logits' largest magnitude
+GENAI_SIZES = {"total_sequence_length": f"{decoders.PAST}+{decoders.NEW}", "kv_cache_dim": decoders.HEAD}
 # A contender fills `tokens[prompt:]`, and pauses twice: when the first new token is there, and the last.
 Contender = Callable[[np.ndarray, int], Iterator[None]]
 
 
-def flags(longest_prompt: int) -> list[str]:
-    most = 1 << (longest_prompt - 1).bit_length()
-    sizes = (f"{decoders.BATCH}=1", f"{decoders.NEW}=1..{most}", f"{decoders.PAST}=0..{CAPACITY}")
+def flags(path: Path, longest_prompt: int) -> list[str]:
+    most, named = 1 << (longest_prompt - 1).bit_length(), models.open_dimensions(path)
+    sizes = [f"{decoders.BATCH}=1", f"{decoders.NEW}=1..{most}", f"{decoders.PAST}=0..{CAPACITY}"]
+    sizes += [f"{name}={size}" for name, size in GENAI_SIZES.items() if name in named]
     return [*(word for size in sizes for word in ("--dim", size)), "--state", "past_key_values.*=present.*"]
 
 
@@ -59,7 +62,13 @@ def steps(tokens: Any, prompt: int, ones: Any, positions: Any) -> Iterator[tuple
         yield end, {"input_ids": ids, "attention_mask": ones[None, :end], "position_ids": places}
 
 
+def only(names: set[str], inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name in names}
+
+
 class OnHost(ABC):
+    wanted: set[str]  # the inputs' names: fused attention takes no positions
+
     @abstractmethod
     def reset(self) -> None: ...
 
@@ -70,7 +79,7 @@ class OnHost(ABC):
         """The place of each new token, and its logits given what `tokens` holds by then."""
         self.reset()
         for place, inputs in steps(tokens, prompt, np.ones_like(tokens), np.arange(len(tokens))):
-            yield place, self.run(inputs)[0, -1]
+            yield place, self.run(only(self.wanted, inputs))[0, -1]
 
     def __call__(self, tokens: np.ndarray, prompt: int) -> Iterator[None]:
         for place, logits in self.predictions(tokens, prompt):
@@ -82,6 +91,7 @@ class OnHost(ABC):
 class OursOnHost(OnHost):
     def __init__(self, folder: Path) -> None:
         self.model = harness.load(folder)
+        self.wanted = {port["name"] for port in self.model.inputs}
 
     def reset(self) -> None:
         self.model.reset()
@@ -102,12 +112,13 @@ class OnnxRuntime(OnHost):
         self.session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
         self.value = onnxruntime.OrtValue.ortvalue_from_numpy
         self.past = [port for port in self.session.get_inputs() if port.name.startswith("past_")]
+        self.wanted = {port.name for port in self.session.get_inputs()}
         self.outputs = [port.name for port in self.session.get_outputs()]
         self.reset()
 
     def reset(self) -> None:
         dtype = np.float16 if "16" in self.past[0].type else np.float32
-        self.cache = {x.name: self.value(np.zeros((1, x.shape[1], 0, x.shape[3]), dtype)) for x in self.past}
+        self.cache = {x.name: self.value(np.zeros((1, x.shape[1], 0, decoders.HEAD), dtype)) for x in self.past}
 
     def run(self, inputs: dict[str, Any]) -> np.ndarray:
         given = {name: self.value(array) for name, array in inputs.items()} | self.cache
@@ -119,7 +130,7 @@ class OnnxRuntime(OnHost):
         """The logits of every new token, given the tokens before it."""
         self.reset()
         _, inputs = next(steps(tokens, len(tokens) - 1, np.ones_like(tokens), np.arange(len(tokens))))
-        return self.run(inputs)[0, prompt - 1 :].astype(np.float32)
+        return self.run(only(self.wanted, inputs))[0, prompt - 1 :].astype(np.float32)
 
     def shortfall(self, tokens: np.ndarray, prompt: int) -> float:
         """How far below the best logit a new token's is at most."""
@@ -147,7 +158,7 @@ def ours_on_device(folder: Path) -> Contender:
     torch = harness.strict_torch()
     stream = torch.cuda.Stream()
     model = harness.load(folder, stream=stream.cuda_stream)
-    (port,) = model.outputs
+    (port,), wanted = model.outputs, {port["name"] for port in model.inputs}
     logits = torch.empty(1, CAPACITY, port["shape"][-1], dtype=getattr(torch, port["dtype"]), device="cuda")
     positions, ones = torch.arange(CAPACITY, device="cuda"), torch.ones(CAPACITY, dtype=torch.int64, device="cuda")
     token, position, latest = ones[None, :1].clone(), ones[None, :1].clone(), logits[:, :1]
@@ -155,13 +166,14 @@ def ours_on_device(folder: Path) -> Contender:
 
     def fill(tokens: Any, prompt: int) -> Iterator[int]:
         model.reset()
-        model.run(next(steps(tokens, prompt, ones, positions))[1], {"logits": logits[:, :prompt]}, wait=False)
+        _, inputs = next(steps(tokens, prompt, ones, positions))
+        model.run(only(wanted, inputs), {"logits": logits[:, :prompt]}, wait=False)
         tokens[prompt] = torch.argmax(logits[:, prompt - 1 : prompt], -1, out=token)[0, 0]
         position.fill_(prompt)
         yield prompt
         for place in range(prompt + 1, len(tokens)):
             inputs = {"input_ids": token, "attention_mask": ones[None, :place], "position_ids": position}
-            model.run(inputs, {"logits": latest}, wait=False)
+            model.run(only(wanted, inputs), {"logits": latest}, wait=False)
             tokens[place : place + 1].copy_(torch.argmax(latest, -1, out=token)[0])
             position.add_(1)
         yield len(tokens) - 1
@@ -223,7 +235,7 @@ def folder_of(model: str, args: argparse.Namespace) -> Path:
 
 def tune(model: str, args: argparse.Namespace) -> str:
     path, folder = (args.models / f"{model}.onnx").resolve(), folder_of(model, args)
-    line = harness.tuning_line(model, harness.tuned(path, folder, flags(max(args.prompts)), args))
+    line = harness.tuning_line(model, harness.tuned(path, folder, flags(path, max(args.prompts)), args))
     return f"{line}; weights.bin is {harness.weights_share(folder, path):.2f}x the file"
 
 
@@ -231,14 +243,16 @@ def entrants(args: argparse.Namespace) -> tuple[dict[str, Contender], dict[str, 
     """Each contender, and the judge of its tokens."""
     path, (base, recipe) = args.models / f"{args.model}.onnx", quantized.split(args.model)
     on_cpu = args.target == "cpu"
-    ours, judge = OursOnHost if on_cpu else ours_on_device, OnnxRuntime(path, args.threads)
+    ours = OursOnHost if on_cpu else ours_on_device
     contenders: dict[str, Contender] = {OURS: ours(folder_of(args.model, args))}
-    if on_cpu:
-        contenders[ORT] = judge
-        if recipe and (rounding := nbits.at_accuracy_level(path, 4)):
-            contenders[ORT_INT8] = OnnxRuntime(rounding, args.threads)
-            judge = OnnxRuntime(nbits.multiplied_out(path), args.threads)
-    elif args.torch:
+    if on_cpu and recipe and nbits.has_products(path):
+        for label, level in ((ORT, 0), (ORT_INT8, 4)):
+            contenders[label] = OnnxRuntime(nbits.at_accuracy_level(path, level), args.threads)
+        judge = OnnxRuntime(nbits.multiplied_out(path), args.threads)
+    else:
+        judge = OnnxRuntime(path, args.threads)
+        contenders |= {ORT: judge} if on_cpu else {}
+    if args.torch and not on_cpu:
         contenders[TORCH] = compiled_torch(decoders.Name.of(base), max(args.prompts))
     judges = dict.fromkeys(contenders, judge)
     if args.against:

@@ -63,9 +63,13 @@ def results_folder(args: argparse.Namespace) -> Path:
     return args.work.resolve() / f"models-{args.target}{f'-{args.precision}' if args.precision else ''}"
 
 
-def open_sizes(path: Path, args: argparse.Namespace) -> dict[str, str]:
+def open_dimensions(path: Path) -> set[str]:
     ports = onnx.load(path, load_external_data=False).graph.input
-    names = {dim.dim_param for port in ports for dim in port.type.tensor_type.shape.dim}
+    return {dim.dim_param for port in ports for dim in port.type.tensor_type.shape.dim}
+
+
+def open_sizes(path: Path, args: argparse.Namespace) -> dict[str, str]:
+    names = open_dimensions(path)
     return {name: str(size) for name, size in SIZES.items() if name in names} | dict(x.split("=", 1) for x in args.dim)
 
 

@@ -1,4 +1,4 @@
-"""Other forms of a model whose weights are in MatMulNBits nodes: a peer's faster one, and one to judge by."""
+"""Other forms of a model whose weights are in MatMulNBits nodes: a peer's settings, and one to judge by."""
 
 from pathlib import Path
 
@@ -11,14 +11,17 @@ def _products(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in model.graph.node if node.op_type == "MatMulNBits"]
 
 
-def at_accuracy_level(path: Path, level: int) -> bytes | None:
-    """None if the model has no such node."""
+def has_products(path: Path) -> bool:
+    return bool(_products(onnx.load(path, load_external_data=False)))
+
+
+def at_accuracy_level(path: Path, level: int) -> bytes:
     model = onnx.load(path)
     for node in _products(model):
         others = [attribute for attribute in node.attribute if attribute.name != "accuracy_level"]
         node.ClearField("attribute")
         node.attribute.extend([*others, helper.make_attribute("accuracy_level", level)])
-    return model.SerializeToString() if _products(model) else None
+    return model.SerializeToString()
 
 
 def _nibbles(packed: np.ndarray, rows: int) -> np.ndarray:

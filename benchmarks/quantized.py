@@ -4,10 +4,15 @@
 
 A name is that of a float model and then a recipe's. The float model is FOLDER/MODEL.onnx, which model_zoo.py or
 decoders.py makes if it is missing. Files that exist are kept. This script imports nothing from Tuneyard.
+
+smollm2-genai is SmolLM2 in 4 bits as the model builder of ONNX Runtime GenAI writes it, with fused attention and norms.
+It needs onnxruntime-genai.
 """
 
 import argparse
 import logging
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +27,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 CALIBRATION_ROWS = 8
+GENAI = "genai"
 
 
 class _Samples(quantization.CalibrationDataReader):
@@ -65,6 +71,15 @@ def weight_only(source: Path, path: Path, **changes: Any) -> None:
     decoders.save(quantizer.model.model, path, external=source.with_suffix(".onnx.data").exists())
 
 
+def built_by_genai(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", decoders.SMOLLM2, "-p", "int4"]
+        options = ["-e", "cpu", "-o", scratch, "-c", f"{scratch}/cache", "--extra_options", "hf_token=false"]
+        subprocess.run([*builder, *options], check=True)
+        decoders.save(onnx.load(f"{scratch}/model.onnx"), path, external=False)
+
+
 RECIPES: dict[str, tuple[str, Callable[[Path, Path], None]]] = {
     "qdq": ("uint8 activations, and int8 weights with a scale for each channel", static),
     "qdq-s8": (
@@ -91,7 +106,7 @@ RECIPES: dict[str, tuple[str, Callable[[Path, Path], None]]] = {
 
 def split(name: str) -> tuple[str, str | None]:
     """The float model's name, and the recipe's if there is one."""
-    recipe = max((recipe for recipe in RECIPES if name.endswith(f"-{recipe}")), key=len, default=None)
+    recipe = max((recipe for recipe in (*RECIPES, GENAI) if name.endswith(f"-{recipe}")), key=len, default=None)
     return name.removesuffix(f"-{recipe}"), recipe
 
 
@@ -102,6 +117,11 @@ def make(name: str, folder: Path) -> Path:
         return path
     if recipe is None:
         return (model_zoo if name in model_zoo.NAMES or model_zoo.Name.of(name) else decoders).make(name, folder)
+    if recipe == GENAI:
+        if base != "smollm2":
+            raise ValueError(f"no such model: {name}")
+        built_by_genai(path)
+        return path
     source = make(base, folder)
     logging.disable(logging.WARNING)  # The quantisers write a line for every node.
     try:
