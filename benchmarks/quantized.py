@@ -27,6 +27,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 CALIBRATION_ROWS = 8
+PER_CHANNEL_OPSET = 13  # Given an older model, the quantiser writes an invalid file.
 GENAI = "genai"
 
 
@@ -58,7 +59,10 @@ def static(source: Path, path: Path, **changes: Any) -> None:
     settings = {"per_channel": True, "activation_type": QuantType.QUInt8, "weight_type": QuantType.QInt8} | changes
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         prepared, result = Path(scratch) / "prepared.onnx", Path(scratch) / path.name
-        quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+        model = onnx.load(source)
+        if next(opset.version for opset in model.opset_import if not opset.domain) < PER_CHANNEL_OPSET:
+            model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+        quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
         quantization.quantize_static(prepared, result, _Samples(prepared), **settings)
         result.rename(path)
 
