@@ -1,9 +1,12 @@
 """Bytes, bfloat16 and quantised weights in the GPU families: answers on OpenCL, and verified CUDA programs."""
 
+from dataclasses import replace
+
 import pytest
 
 from compiler import codegen, link, schedule
 from compiler.ir.dtype import BFLOAT16, FLOAT16, INT8, DType
+from compiler.ir.loop import Intrinsic, walk
 from compiler.link.plan import used_buffers
 from compiler.targets.profiles import PROFILES
 from compiler.verify import verify
@@ -54,11 +57,15 @@ def test_cuda_programs_are_verified(name):
         assert "failed" not in statuses.values() and statuses["bounds"] == "passed", record.knobs
 
 
-def test_a_ring_of_short_lines_is_proved_free_of_races():
-    kernel = kernel_of(dense(200, 64, 320), H100)
-    offered = (one.schedule for one in schedule.candidates(kernel, H100) if one.schedule.family == "contract")
-    record = next(one for one in offered if (one.knobs["instruction"], one.knobs["block_k"]) == ("wgmma", 64))
-    checks = verify(schedule.lower(kernel, record, H100), H100).checks
+def test_a_ring_of_short_lines_that_keeps_its_weights_is_proved_free_of_races():
+    target = replace(H100, cores=2)
+    kernel = kernel_of(dense(700, 64, 192), target)
+    wanted = {"instruction": "wgmma", "block_m": 64, "block_n": 64, "block_k": 64, "stages": 6, "teams": 2}.items()
+    record = next(one.schedule for one in schedule.candidates(kernel, target) if wanted <= one.schedule.knobs.items())
+    program = schedule.lower(kernel, record, target)
+    calls = [one for one in walk(program.launches[0].body) if isinstance(one, Intrinsic)]
+    assert {call.args[0].lo for call in calls if call.name == "mbarrier_expect"} == {64 * 64, 2 * 64 * 64}
+    checks = verify(program, target).checks
     assert {check.status for check in checks if check.name == "races"} == {"passed"}
 
 

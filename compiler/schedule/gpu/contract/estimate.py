@@ -13,6 +13,7 @@ from compiler.ir.kernel import Kernel
 from compiler.ir.rewrite import nodes
 from compiler.schedule.family import Estimate
 from compiler.schedule.gpu import cost
+from compiler.schedule.gpu.contract.boxes import LINE
 from compiler.schedule.gpu.contract.groups import Groups
 from compiler.schedule.gpu.contract.matrix import Matrix, Problem, element_count
 from compiler.schedule.gpu.contract.space import tilings
@@ -23,6 +24,7 @@ from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
 _HEIGHTS = (0.0, 0.33, 0.67, 1.0)  # how far up their ranges the run-time sizes are, where tilings are compared
+_POINTS = Tiling("mma", 1, 1, 1, 1, 1, 1, 1, 1, "", "", gathered="a")
 _MOST_LOSS = 1.3  # over the most even tiling's
 
 
@@ -54,7 +56,7 @@ def _at_height(problem: Problem, target: Target, tiling: Tiling, height: float) 
     model, kernel = _wgmma if tiling.instruction == "wgmma" else _pipelined, problem.contraction.kernel
     tiles, traffic, used = tiling.tiles(problem), float(kernel.traffic), 1.0
     if height < 1:
-        some, used = _shares(problem, _only_blocks(tiling), height)
+        some, used = _share(problem, _only_walk(problem, tiling), height), _share(problem, _POINTS, height)
         weights = min(sum(buffer.bytes for buffer in kernel.inputs if buffer.constant), traffic)
         tiles, traffic = max(ceil(some * tiles - 1e-6), 1), weights + used * (traffic - weights)
     main = model(problem, target, tiling, tiles, traffic)
@@ -73,17 +75,16 @@ def _at_height(problem: Problem, target: Target, tiling: Tiling, height: float) 
     return Estimate(main.seconds + extra, features)
 
 
-def _only_blocks(tiling: Tiling) -> Tiling:
+def _only_walk(problem: Problem, tiling: Tiling) -> Tiling:
     """Without the knobs that leave its walk as it is."""
-    return tiling._replace(block_k=1, tile_m=1, tile_n=1, slices=1, split=1, stages=1, transposed="", resident=0)
+    instruction, route = "wgmma" if tiling.instruction == "wgmma" else "mma", "a" * (tiling.dense_rows(problem) is None)
+    return _POINTS._replace(instruction=instruction, block_m=tiling.block_m, block_n=tiling.block_n, repacked=route)
 
 
 @lru_cache(maxsize=4096)
-def _shares(problem: Problem, tiling: Tiling, height: float) -> tuple[float, float]:
-    """Of the tiles and of the points, those in use."""
-    points = tiling._replace(block_m=1, block_n=1).walk(problem)
-    # Persistent blocks cannot step over the unused tiles that lie between those in use.
-    return tiling.walk(problem).share(height, tiling.instruction != "wgmma"), points.share(height)
+def _share(problem: Problem, tiling: Tiling, height: float) -> float:
+    """Of the tiles, those in use. Persistent blocks cannot step over the unused ones that lie between."""
+    return tiling.walk(problem).share(height, tiling.instruction != "wgmma")
 
 
 def _fetch_cost(matrix: Matrix, feed: Feed, threads: int) -> tuple[float, float, float]:
@@ -182,7 +183,12 @@ def _wgmma(problem: Problem, target: Target, tiling: Tiling, tiles: int, traffic
     # An instruction reads all of a however narrow it is, and one group alone leaves gaps between its own.
     columns = (14.0 + 0.97 * groups.width) * (1.15 if tiling.block_m * tiling.resident == instruction.m else 1)
     multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
-    fetching = groups.stage_bytes / (1.7 * cost.cache_rate(target))
+    is_bytes = problem.contraction.dtype.is_integer
+    fetches = (
+        min(tiling.stages * tiling.resident / (steps * per_core), 1) if is_bytes and groups.keeps_weights(target) else 1
+    )
+    # A short line takes as long as a whole one.
+    fetching = (tiling.block_m + groups.width * fetches) * LINE / (1.7 * cost.cache_rate(target))
     if tiling.gathered:
         fetching *= 1.2
     waiting = 1.1 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)

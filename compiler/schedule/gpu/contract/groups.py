@@ -11,6 +11,7 @@ from compiler.schedule.gpu.contract.engine import registers_of
 from compiler.schedule.gpu.contract.matrix import Problem
 from compiler.schedule.gpu.contract.tiling import Tiling
 from compiler.schedule.stages import ceil_div
+from compiler.targets import Target
 
 OVERHEAD = 32  # registers for addresses, counters and the epilogue's own values
 
@@ -44,6 +45,23 @@ class Groups:
         tiling = self.tiling
         strips = 2 * self.count * WARP_GROUP // WARP * STRIP * LINE if tiling.tensor_store else 0
         return tiling.stages * self.stage_bytes + strips + 16 * tiling.stages + 64
+
+    def steady_blocks(self, target: Target) -> int | None:
+        """A number of blocks with which each keeps to the same columns for several tiles, and none takes more."""
+        problem, tiling, room = self.problem, self.tiling, target.cores * self.tiling.resident
+        if problem.sizes[0] > 1 or tiling.split > 1 or problem.contraction.kernel.limits or tiling.gathered:
+            return None
+        across = ceil_div(problem.sizes[2], tiling.block_n) * tiling.band(problem)
+        blocks, tiles = room - room % across, tiling.tiles(problem)
+        return blocks if blocks and 1 < ceil_div(tiles, room) == ceil_div(tiles, blocks) else None
+
+    def keeps_weights(self, target: Target) -> bool:
+        """Whether each slot of the ring always takes the same tile of `b`, which is then fetched only once."""
+        return self.tiling.stages % self.tiling.steps(self.problem) == 0 and self.steady_blocks(target) is not None
+
+    def blocks(self, target: Target) -> int:
+        steady = self.steady_blocks(target) if self.keeps_weights(target) else None
+        return steady or min(self.tiling.tiles(self.problem), target.cores * self.tiling.resident)
 
     @cached_property
     def run(self) -> int:

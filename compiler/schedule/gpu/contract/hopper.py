@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from compiler.ir import arith, intrinsics
 from compiler.ir.builder import Builder
-from compiler.ir.expr import TRUE, ZERO, Expr
+from compiler.ir.expr import FALSE, TRUE, ZERO, Expr
 from compiler.ir.loop import Launch, Loop, Region
 from compiler.ir.tensor_cores import WARP_GROUP
 from compiler.schedule.gpu import cost
@@ -33,7 +33,7 @@ WARM = True
 
 def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matrix, split: Split | None) -> Launch:
     builder, groups = Builder(), Groups(problem, tiling)
-    blocks = min(tiling.tiles(problem), target.cores * tiling.resident)
+    blocks = groups.blocks(target)
     lacking = cost.spreading_bytes(target, blocks) - groups.shared_bytes
     spare = (lacking // 1024 + 1) * 1024 if lacking > 0 else 0
     consumers = groups.count * WARP_GROUP
@@ -122,17 +122,20 @@ class _Roles:
         constants = [side for side in self.copied if self.matrices[side].constant and not self.walk.is_limited]
         early = min(stages, self.steps) if constants else 0
         with builder.when(leader), builder.loop("step", early) as step:
-            self._copy(self.first_tile, step, step, constants, announce=True)
+            self._copy(self.first_tile, step, step, constants, self.copied)
         builder.intrinsic(intrinsics.AWAIT_INPUTS)
         with self._tiles() as (tile, earlier):
             loaders = [self._loader(tile, side) for side in self.gathered]
             with builder.loop("step", self.steps, stop=self.used) as step:
                 turn = earlier * self.used + step
                 self.slots.acquire(turn)
-                with builder.when(leader), builder.either(turn < early) as sides:
+                is_kept = turn >= stages if self.groups.keeps_weights(self.target) else FALSE
+                with builder.when(leader & is_kept):
+                    self._copy(tile, step, turn, self.copied[:1], self.copied[:1])
+                with builder.when(leader & ~is_kept), builder.either(turn < early) as sides:
                     for begun in sides:
                         rest = [side for side in self.copied if not (begun and side in constants)]
-                        self._copy(tile, step, turn, rest, announce=not begun)
+                        self._copy(tile, step, turn, rest, () if begun else self.copied)
                 for loader in loaders:
                     loader.start(tile.first_step + step, turn % stages, self.steps * self.tiling.split * self.depth)
                 if loaders:
@@ -149,9 +152,9 @@ class _Roles:
         thread, dense = self.thread % WARP_GROUP, None if side else tile.dense
         return Loader(self.builder, self.matrices[side], ring, thread, tile.batch, first, dense)
 
-    def _copy(self, tile: Tile, step: Expr, turn: Expr, sides: Sequence[int], announce: bool) -> None:
-        if announce and self.copied:
-            self.slots.expect(turn, sum(self.tiles[side].bytes for side in self.copied))
+    def _copy(self, tile: Tile, step: Expr, turn: Expr, sides: Sequence[int], announced: Sequence[int]) -> None:
+        if announced:
+            self.slots.expect(turn, sum(self.tiles[side].bytes for side in announced))
         for side in sides:
             place = tile.batch, self._first_row(tile, side), (tile.first_step + step) * self.depth
             self.tiles[side].load(self.maps[side], self.copied.index(side), self.slots, turn, *place)

@@ -50,8 +50,7 @@ def locate(problem: Problem, tiling: Tiling, number: Expr, split: Split | None, 
     """For the operands named in `shifted`, the last tile moves back to end at the edge, and so needs no mask."""
     batches, m, n, _ = problem.sizes
     down, across = ceil_div(m, tiling.block_m), ceil_div(n, tiling.block_n)
-    # Blocks that run together cover a squarer patch, and so share more of both operands in the cache.
-    band = gcd(down, 8) if across > 8 and not problem.contraction.kernel.limits else 1
+    band = tiling.band(problem)
     part, batch, high, x, low = unflatten(number, [tiling.split, batches, down // band, across, band])
     writes = problem.contraction.kernel.writes if split is None else split.writes_of(part)
     own = (high * band + low) * tiling.block_m, x * tiling.block_n

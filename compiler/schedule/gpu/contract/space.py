@@ -210,7 +210,11 @@ def _staged(problem: Problem, target: Target, tiling: Tiling) -> Iterator[Tiling
     each = Groups(problem, tiling._replace(stages=3)).shared_bytes - groups.shared_bytes
     most = 2 + (room - groups.shared_bytes) // each
     wanted = (4, 8, 12) if (tiling.tile_m, tiling.teams) == (64, 1) else (6,)
-    for stages in sorted({min(stages, max(turns, 2), most) for stages in wanted if most >= 2}):
+    depths = {min(stages, max(turns, 2), most) for stages in wanted if most >= 2}
+    if problem.contraction.dtype.is_integer and groups.steady_blocks(target):  # a ring of whole tiles keeps the weights
+        steps = tiling.steps(problem)
+        depths |= {stages for stages in [max(6 // steps, 1) * steps] if 2 < stages <= min(most, 12)}
+    for stages in sorted(depths):
         yield tiling._replace(stages=stages)
 
 

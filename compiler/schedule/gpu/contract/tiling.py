@@ -78,6 +78,11 @@ class Tiling(NamedTuple):
             nests[1] = Tiled([Extent(problem.sizes[1], as_index(rows.count))], self.block_m)
         return Walk(limits, Tiled([Extent.whole(self.split)]), *nests)
 
+    def band(self, problem: Problem) -> int:
+        """Tiles go down so far before they go across: blocks that run together then share more of both operands."""
+        down, across = ceil_div(problem.sizes[1], self.block_m), ceil_div(problem.sizes[2], self.block_n)
+        return gcd(down, 8) if across > 8 and not problem.contraction.kernel.limits else 1
+
     def tiles(self, problem: Problem) -> int:
         batch, m, n, _ = problem.sizes
         return batch * ceil_div(m, self.block_m) * ceil_div(n, self.block_n) * self.split
