@@ -24,7 +24,6 @@ enum {
 
 typedef struct {
   _Alignas(LINE) _Atomic uint64_t range; /* the first unclaimed unit, and in the high half the end */
-  _Alignas(LINE) _Atomic uint64_t finished; /* units, ever. With one count for all, threads would queue for its line. */
   _Alignas(LINE) atomic_int asleep;
   sem_t wake;
   pthread_t thread;
@@ -33,7 +32,7 @@ typedef struct {
 } lane;
 
 struct ty_pool {
-  _Alignas(LINE) uint64_t launched; /* units, ever */
+  _Alignas(LINE) _Atomic uint64_t unfinished; /* units */
   _Alignas(LINE) ty_kernel kernel;
   void *const *buffers;
   uint64_t tasks;
@@ -89,22 +88,11 @@ static uint64_t drain(ty_pool *pool, lane *from, lane *self) {
 }
 
 static void work(ty_pool *pool, lane *self) {
-  uint64_t finished = atomic_load_explicit(&self->finished, memory_order_relaxed);
   int own = self - pool->lanes;
-  __builtin_prefetch(&pool->kernel);
   for (int i = 0; i < pool->threads; i++) {
-    /* The next launch has begun, and the others' tasks are better left to them. */
-    if (i && !is_empty(atomic_load_explicit(&self->range, memory_order_relaxed))) return;
     uint64_t done = drain(pool, &pool->lanes[(own + i) % pool->threads], self);
-    if (done) atomic_store_explicit(&self->finished, finished += done, memory_order_release);
+    if (done && atomic_fetch_sub(&pool->unfinished, done) == done) return;
   }
-}
-
-static int is_finished(ty_pool *pool) {
-  uint64_t finished = 0;
-  for (int i = 0; i < pool->threads; i++)
-    finished += atomic_load_explicit(&pool->lanes[i].finished, memory_order_acquire);
-  return finished == pool->launched;
 }
 
 static int is_wanted(lane *self) { return !is_empty(atomic_load(&self->range)) || atomic_load(&self->pool->stopping); }
@@ -152,7 +140,7 @@ void ty_pool_launch(ty_pool *pool, ty_kernel kernel, void *const *buffers, uint6
   pool->buffers = buffers;
   pool->tasks = tasks;
   pool->unit_shift = shift;
-  pool->launched += units;
+  atomic_store_explicit(&pool->unfinished, units, memory_order_relaxed);
   for (uint64_t i = used; i-- > 0;) {
     uint64_t first = (units * i + used - 1) / used, end = (units * (i + 1) + used - 1) / used;
     atomic_store_explicit(&pool->lanes[i].range, end << 32 | first, memory_order_release);
@@ -160,7 +148,7 @@ void ty_pool_launch(ty_pool *pool, ty_kernel kernel, void *const *buffers, uint6
   wake_all(pool, used);
   work(pool, pool->lanes);
   waiting wait = {0};
-  while (!is_finished(pool)) spin(&wait);
+  while (atomic_load_explicit(&pool->unfinished, memory_order_acquire)) spin(&wait);
 }
 
 void ty_pool_keep_awake(ty_pool *pool, int awake) { atomic_store_explicit(&pool->awake, awake, memory_order_relaxed); }
