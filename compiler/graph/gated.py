@@ -16,7 +16,7 @@ from compiler.targets import Target
 
 
 def may_begin(kernel: Kernel) -> bool:
-    return is_product(kernel) and _operands(kernel.reductions[0].sources[0]) is not None
+    return is_product(kernel) and operands(kernel.reductions[0].sources[0]) is not None
 
 
 def holds(chain: Chain, target: Target) -> bool:
@@ -29,8 +29,8 @@ def pays(kernel: Kernel, target: Target) -> bool:
     With many rows the two weights are packed into one, which is not for those that other sizes' kernels share.
     """
     (source,) = kernel.reductions[0].sources
-    operands = _operands(source)
-    if target.is_gpu and operands and volume(operands[0].vars & {*kernel.axes}) <= FEW_ROWS:
+    pair = operands(source)
+    if target.is_gpu and pair and volume(pair[0].vars & {*kernel.axes}) <= FEW_ROWS:
         return True
     dtype = loads(source)[0].dtype
     is_half = dtype.is_narrow_float and all(load.dtype is dtype and not load.buffer.shared for load in loads(source))
@@ -68,7 +68,7 @@ def merged(chain: Chain) -> Kernel | None:
         writes = tuple(replace(w, value=transform(with_sums(w.value, last, {}), element)) for w in last.writes)
     except Mismatch:
         return None
-    pairs = [pair for term in results if (pair := _operands(term)) is not None]
+    pairs = [pair for term in results if (pair := operands(term)) is not None]
     if not len(pairs) == len(results) == 2 or pairs[0][0] is not pairs[1][0] or pairs[0][1].vars != pairs[1][1].vars:
         return None
     sums = tuple(Reduction(first.reductions[0].reducer, (depth,), (term,), (t,)) for term, t in results.items())
@@ -79,7 +79,7 @@ def merged(chain: Chain) -> Kernel | None:
     return replace(kernel, labels=chain.labels) if kernel.reductions[0].axes == kernel.reductions[1].axes else None
 
 
-def _operands(term: Expr) -> tuple[Expr, Expr] | None:
+def operands(term: Expr) -> tuple[Expr, Expr] | None:
     """The factor that is known only at run time, and the weight."""
     if isinstance(term, Op) and term.op == "mul" and all(loads(factor) for factor in term.args):
         a, b = map(is_constant, term.args)

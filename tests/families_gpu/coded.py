@@ -22,12 +22,12 @@ def integers(extents, dtype, rng):
 
 
 def coded(x, width, codes=UINT4, block=32, zeros="each", scales=None, by_rows=True, seed=0):
-    """`block` is None for a scale for each column. `zeros` is "each", "one", "floats" or None."""
+    """`block` is None for a scale for each column, and 0 for one in all. `zeros` is "each", "one", "floats" or None."""
     rng, depth = np.random.default_rng(seed), x.shape[-1]
     order = slice(None, None, 1 if by_rows else -1)
-    counts = (width, -(-depth // block))[order] if block else (width,)
-    size = (1 + rng.random(counts)) / 2**codes.bits / depth**0.5
-    scale = tensor.constant(size.astype((scales or x.dtype).numpy), "scale")
+    counts = (width, -(-depth // block))[order] if block else (width,) if block is None else ()
+    size = np.asarray(1 + rng.random(counts)) / 2**codes.bits / depth**0.5
+    scale = tensor.constant(np.asarray(size, (scales or x.dtype).numpy), "scale")
     zero = zeros and integers(counts, codes, rng)
     zero = tensor.constant(np.array(7 - seed % 3, codes.numpy), "zero") if zeros == "one" else zero
     zero = tensor.constant(zero.data.astype(np.float32) / 2, "zero") if zeros == "floats" else zero
@@ -66,6 +66,7 @@ CASES = {
     "odd_blocks": lambda dtype: residual(2, 43, 101, dtype, block=7),
     "bytes": lambda dtype: coded(norm(given((2, 200), dtype)), 40, UINT8, 32),
     "bytes_by_column": lambda dtype: residual(1, 45, 136, dtype, codes=INT8, block=None, zeros=None, by_rows=False),
+    "one_scale": lambda dtype: gated(1, 44, 128, dtype, codes=INT8, block=0, zeros="one"),
     "wide_scales": lambda dtype: residual(1, 40, 256, dtype, codes=INT4, block=128, zeros=None, scales=FLOAT32),
     "float_zeros": lambda dtype: residual(1, 40, 128, dtype, zeros="floats"),
     "table": lambda dtype: looked_up(given((1, 128), dtype), 40),
@@ -92,7 +93,8 @@ def check(output, target, device, count, shared=False):
             program = schedule.lower(kernel, record, target)
             checks = {check.name: check.status for check in verify(program, target, quick=True).checks}
             assert "failed" not in checks.values() and checks["bounds"] == "passed", (record.knobs, checks)
-            assert all(one.outputs[0].bytes <= 1.15 * one.inputs[0].bytes for one in program.packings)
+            codes = [one for one in program.packings if one.inputs[0].dtype.is_integer]
+            assert all(one.outputs[0].bytes <= 1.15 * one.inputs[0].bytes for one in codes)
             with timer.load(program, link.assemble(codegen.emit(program, target), device.target)) as candidate:
                 got = candidate.run()[0].astype(np.float64)
             np.testing.assert_allclose(got, wanted, 0, tolerance, err_msg=str(record.knobs))

@@ -3,7 +3,7 @@
 The weights go straight to registers. They are packed in the order of the threads that use them, unless other sizes'
 kernels share them. A block asks for them before it waits for its inputs, so that they arrive while the kernels ahead of
 it run. A chain may put a norm of the rows first, which each block computes for itself, and may have several products
-of the same rows, as a gated pair does.
+of the same rows, as a gated pair does. Quantised weights are streamed as their codes, and decoded in the registers.
 """
 
 from collections.abc import Iterator
@@ -77,6 +77,8 @@ def estimate(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate:
     each, reads = _instructions(problem, target)
     issued = 40 + turns * (plan.width * each + 2 * reads) + plan.posts(target) * len(problem.weights)
     chain = cost.LATENCY * (1 + plan.rounds + (0 if plan.staged else turns / 16)) + cost.BARRIER * (1 + plan.staged)
+    if problem.codings:  # A slot is refilled only once it is decoded, and only other slots hide the wait.
+        chain += cost.LATENCY * (plan.rounds - 1) * (2 + 3 / plan.depth**2)
     if problem.norm:
         issued += plan.norm_elements * 12
         chain += plan.norm_passes * len(problem.norm.reductions) * 3 * cost.BARRIER
@@ -101,7 +103,8 @@ def lower(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
         builder.loop("thread", plan.threads, Loop.THREAD_X) as thread,
     ):
         Block(builder, target, plan, sources, block, thread).run()
-    return Program(whole, (builder.finish("stream"),), (), tuple(filter(None, packings)))
+    launch = builder.finish("stream", min_blocks=plan.least_resident(target))
+    return Program(whole, (launch,), (), tuple(filter(None, packings)))
 
 
 def _source(problem: Problem, number: int) -> tuple[Kernel | None, Load | None]:
@@ -113,7 +116,8 @@ def _source(problem: Problem, number: int) -> tuple[Kernel | None, Load | None]:
     code = problem.codings[number].code
     # Columns are padded to whole accesses, which are narrower where that would otherwise add much.
     length = next((size for size in (problem.vector, problem.vector // 2) if 8 * (-k.extent % size) <= k.extent), None)
-    if code.buffer.shared or run_length(code, k) >= (length := length or problem.piece):
+    length, is_repeated = length or problem.piece, code.buffer.size < n.extent * k.extent
+    if code.buffer.shared or is_repeated or run_length(code, k) >= length:
         return None, code
     column, depth = Var("i0", n.extent), Var("i1", ceil_div(k.extent, length) * length)
     packed = packing(name, [column, depth], substitute(code, {n: column, k: arith.minimum(depth, k.hi)}))

@@ -41,6 +41,7 @@ class Block:
         self.group, self.slice, self.lane = unflatten(thread, [plan.groups, plan.slices, WARP])
         self.rows, self.vector = plan.problem.m.extent, plan.problem.vector
         self.instruction = plan.problem.instruction(target)
+        self.is_transposed = plan.problem.is_transposed(target)
         self.chains = ceil_div(4, plan.width)  # of sums for one tile, so that an instruction need not wait for the last
         common = builder, target, plan, (block * plan.groups + self.group) * plan.tiles, self.lane
         self.weights: list[Weights] = (
@@ -71,9 +72,8 @@ class Block:
         each = self.instruction.sums(COLUMNS) * self.chains if self.instruction else self.rows
         sums = [start_totals(builder, reducer("sum", FLOAT32), plan.tiles * each)[0] for _ in self.weights]
         with builder.loop("round", plan.rounds) as turn, builder.loop("slot", plan.depth, Loop.UNROLL) as slot:
-            step, pieces = self._step(turn, slot), self.vector // self.problem.piece
-            with builder.when(step < self.problem.steps), builder.loop("part", pieces, Loop.UNROLL) as piece:
-                (self._multiply_on_cores if self.instruction else self._multiply)(sums, step, slot, piece)
+            with builder.when(self._step(turn, slot) < self.problem.steps):
+                self._multiply_step(sums, self._step(turn, slot), slot)
             self._fetch_weights(turn + 1, slot)
         boards = [self._post(own) for own in sums]
         builder.barrier()
@@ -133,6 +133,12 @@ class Block:
                 builder.store(run, first + lane, element)
         return run
 
+    def _multiply_step(self, sums: Sequence[Buffer], step: Expr, slot: Expr) -> None:
+        multiply = self._multiply_on_cores if self.instruction else self._multiply
+        multiply, count = (self._multiply_transposed, 2) if self.is_transposed else (multiply, 1)
+        with self.builder.loop("part", self.vector // (count * self.problem.piece), Loop.UNROLL) as part:
+            multiply(sums, step, slot, part)
+
     def _multiply(self, sums: Sequence[Buffer], step: Expr, slot: Expr, piece: Expr) -> None:
         builder, tiles = self.builder, self.plan.tiles
         ready = [weights.floats(slot, step, piece) for weights in self.weights]
@@ -158,8 +164,7 @@ class Block:
         words, each = problem.piece // 2, instruction.sums(COLUMNS)
         halves = [builder.allocate("pairs", DType.UINT32, words) for _ in range(ceil_div(self.rows, 8))]
         for half, pairs in enumerate(halves):
-            run = self._paired(self._fetch_row(arith.minimum(half * 8 + self.lane // QUAD, self.rows - 1), step, piece))
-            builder.intrinsic(intrinsics.COPY, [Region(pairs, ZERO, words), Region(run, ZERO, run.size)])
+            self._fetch_pairs(pairs, half * 8 + self.lane // QUAD, step, piece)
         fragments = builder.allocate("fragments", DType.UINT32, 2 * words)
         with builder.loop("word", words, Loop.UNROLL) as word:
             for half in (0, 1):
@@ -176,13 +181,40 @@ class Block:
                 ]
                 builder.intrinsic(intrinsics.multiply(instruction), regions)
 
-    def _paired(self, run: Buffer) -> Buffer:
-        if not self.problem.codings:
-            return run
-        paired = self.builder.allocate("paired", run.dtype, run.size)
-        with self.builder.loop("lane", run.size, Loop.UNROLL) as lane:
-            self.builder.store(paired, lane, run[self.problem.pairing(lane)])
-        return paired
+    def _multiply_transposed(self, sums: Sequence[Buffer], step: Expr, slot: Expr, part: Expr) -> None:
+        """The instruction's upper and lower rows take one piece each, and its even and odd columns what goes with them.
+
+        So of a thread's four sums the first and the last make up one result, and the others mean nothing.
+        """
+        builder, tiles, instruction = self.builder, self.plan.tiles, self.instruction
+        assert instruction is not None
+        words, each = self.problem.piece // 2, instruction.sums(COLUMNS)
+        a, b, pairs = instruction.a_registers, instruction.b_registers, builder.allocate("pairs", DType.UINT32, words)
+        number, side, _ = unflatten(self.lane, [QUAD, 2, QUAD])
+        self._fetch_pairs(pairs, number, step, part * 2 + side)
+        for own, weights in zip(sums, self.weights):
+            halves = [weights.pairs(slot, step, part * 2 + half).buffer for half in (0, 1)]
+            fragments = builder.allocate("fragments", DType.UINT32, 2 * tiles * words)
+            with builder.loop("word", tiles * words, Loop.UNROLL) as word:
+                for half, decoded in enumerate(halves):
+                    builder.store(fragments, word * 2 + half, decoded[word])
+            with builder.loop("tile", tiles, Loop.UNROLL) as tile, builder.loop("piece", words // b, Loop.UNROLL) as n:
+                chain = ((slot * 2 + part) * (words // b) + n) % self.chains
+                regions = [
+                    Region(own, (tile * self.chains + chain) * each, each),
+                    Region(fragments, tile * 2 * words + n * a, a),
+                    Region(pairs, n * b, b),
+                ]
+                builder.intrinsic(intrinsics.multiply(instruction), regions)
+
+    def _fetch_pairs(self, pairs: Buffer, number: Expr, step: Expr, piece: Expr) -> None:
+        builder = self.builder
+        run = lying = self._fetch_row(arith.minimum(number, self.rows - 1), step, piece)
+        if self.problem.codings:
+            run = builder.allocate("paired", run.dtype, run.size)
+            with builder.loop("lane", run.size, Loop.UNROLL) as lane:
+                builder.store(run, lane, lying[self.problem.pairing(lane)])
+        builder.intrinsic(intrinsics.COPY, [Region(pairs, ZERO, pairs.size), Region(run, ZERO, run.size)])
 
     def _post(self, sums: Buffer) -> Buffer:
         """To shared memory, by post, row and column."""
@@ -192,7 +224,11 @@ class Block:
         quad, member = unflatten(self.lane, [COLUMNS, QUAD])
         with builder.loop("tile", plan.tiles, Loop.UNROLL) as tile:
             first = (self.group * plan.tiles + tile) * COLUMNS
-            if self.instruction:
+            if self.is_transposed:
+                with builder.when(member < self.rows):
+                    own = [sums[(tile * self.chains + n) * 4 + corner] for n in range(self.chains) for corner in (0, 3)]
+                    builder.store(board, flatten([self.slice, member, first + quad], shape), reduce(arith.add, own))
+            elif self.instruction:
                 with (
                     builder.loop("half", ceil_div(self.rows, 8), Loop.UNROLL) as half,
                     builder.when(half * 8 + quad < self.rows),

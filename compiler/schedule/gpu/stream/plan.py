@@ -14,8 +14,8 @@ from compiler.ir.kernel import Kernel, Write
 from compiler.ir.rewrite import buffers_in, loads, substitute
 from compiler.ir.tensor_cores import WARP, MatrixInstruction, find_instruction
 from compiler.ir.unfused import parts_of
-from compiler.schedule.contraction import Contraction, is_enlarged, recognise
-from compiler.schedule.gpu import accumulation, row
+from compiler.schedule.contraction import Contraction, is_enlarged, operand, recognise
+from compiler.schedule.gpu import accumulation, cost, row
 from compiler.schedule.gpu.access import step_of
 from compiler.schedule.gpu.stream.coding import Coding, coding_of
 from compiler.schedule.gpu.walk import span
@@ -84,6 +84,10 @@ class Problem:
         permuted = flatten([step, number, member, lane], [self.steps, self.vector // self.run, QUAD, self.run])
         return row * self.pitch + (permuted if self.codings else k)
 
+    def is_transposed(self, target: Target) -> bool:
+        """Whether the weights are the instruction's larger operand, which then takes two pieces of a tile at once."""
+        return bool(self.codings) and self.m.extent <= QUAD and self.instruction(target) is not None
+
     def instruction(self, target: Target) -> MatrixInstruction | None:
         halves = self.a.dtype.is_narrow_float and self.a.dtype is self.weights[0].dtype
         return find_instruction("mma", self.a.dtype, FLOAT32, target) if halves else None
@@ -123,6 +127,10 @@ def _of_few_rows(kernel: Kernel) -> Contraction | None:
     if (found := recognise(kernel)) is None or found.batch or found.dtype is not FLOAT32:
         return None
     found = found.swapped() if found.a.constant else found
+    # A scale for the whole tensor stays with its codes, so that the rows are still those that a norm makes.
+    written = gated.operands(kernel.reductions[0].sources[0])
+    if found.b.decoded and written and written[1].vars.isdisjoint(found.m) and written[0].vars.isdisjoint(found.n):
+        found = replace(found, a=operand([written[0]]), b=operand([written[1]]))
     _, m, n, k = found.sizes
     is_float = found.a.stored.dtype.is_float and found.b.stored.dtype.is_float
     return found if found.b.constant and is_float and 0 < m <= FEW_ROWS and n * k >= _LEAST_WEIGHTS else None
@@ -202,4 +210,11 @@ class Plan:
         norm = 2 * ceil_div(problem.k.extent, self.norm_lanes) if problem.norm else 0
         main = max(self.width, 4) * sums + operand * (2 if self.staged else min(self.depth, 8))
         fetched = self.tiles * sum(sum(one.parameters.values()) for one in problem.codings) + WORDS * self.width
-        return 24 + 16 * bool(problem.codings) + fetched * self.depth + max(main, norm)
+        decoding = 8 + 4 * self.width if problem.codings else 0
+        return 24 + fetched * self.depth + max(main + decoding, norm)
+
+    def least_resident(self, target: Target) -> int:
+        """The blocks that a core must be able to hold. Left to itself, the assembler decodes far ahead of the products,
+        in so many registers that a core's share of the blocks no longer runs at once."""
+        fitting = cost.resident_blocks(target, self.threads, cost.allotted(self.registers(target)))
+        return min(fitting, ceil_div(self.blocks, target.cores)) if self.problem.codings else 1
