@@ -6,7 +6,7 @@ from itertools import product as combinations
 from math import gcd, prod
 
 from compiler.graph.tied import NIBBLES, PANEL_VECTORS
-from compiler.ir import arith
+from compiler.ir import arith, dots
 from compiler.ir.expr import TRUE, Op
 from compiler.ir.index import stride, volume
 from compiler.ir.kernel import Kernel
@@ -39,7 +39,7 @@ def _placements(product: Product) -> tuple[list[str], list[str]]:
         if product.grouping and len(product.k) == 1 and _staging_cycles(product) <= _IN_PLACE:
             left.append("task")
     if c.b.constant:
-        return left, ["panels", "task"][: 1 + (product.decodes and m > 16)]
+        return left, ["panels", "task"][: 1 + (product.decodes and m > 16 and not product.grouping)]
     right = ["task", "panels"] if m > 16 else ["task"]
     if costs.vector_cycles([c.b.value], (), c.n, product.lanes) <= _IN_PLACE and c.b.stored is c.b.load:
         right.append("direct")
@@ -123,18 +123,23 @@ def _shapes(product: Product, target: Target) -> list[tuple[int, int]]:
     return ranked[:3] + [shape for shape in ranked[3:] if is_shared and shape[1] < narrowest][:1]
 
 
+def _unrolls(product: Product) -> list[int]:
+    if product.weight_bits == 4 and product.decodes:
+        return [NIBBLES]
+    if product.sum.dtype.is_float:
+        return [9 if product.k[-1].extent <= 9 else 4]
+    # LLVM reorders integer sums that are unrolled further, and then runs out of registers.
+    return [2, 1] if product.multiply is dots.of_pairs and product.k[-1].extent % 2 == 0 else [1]
+
+
 def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
     for swap, product in _products(kernel, target):
         m = product.sizes[1]
-        last = product.k[-1].extent
-        # LLVM reorders unrolled integer sums, and then runs out of registers.
-        unroll = int(__import__("os").environ.get("U", 1)) if not product.sum.dtype.is_float else 9 if last <= 9 else 4
-        unroll = NIBBLES if product.weight_bits == 4 and product.decodes else unroll
         placements = list(combinations(*_placements(product), (False, True)[: 1 + (kernel.traffic > target.l2_bytes)]))
         for rows, vectors in _shapes(product, target):
             for block_m, block_n, k_blocks, major in _blockings(product, target, rows, vectors):
                 shape = {"swap": swap, "rows": rows, "vectors": vectors, "block_m": block_m, "block_n": block_n}
-                for a, b, prefetch in placements:
+                for (a, b, prefetch), unroll in combinations(placements, _unrolls(product)):
                     repacks = b == "task" and block_m * rows < min(m, 64)
                     if not repacks and not (a == "panels" and b == "direct"):
                         order = {"k_blocks": k_blocks, "major": major, "unroll": unroll}
@@ -142,9 +147,9 @@ def space(kernel: Kernel, target: Target) -> Iterator[Knobs]:
 
 
 def _decoding_steps(product: Product) -> int:
-    """Instructions for a vector of weights."""
+    """Instructions for a vector of weights, beside the load, which can widen bytes."""
     if product.grouping:
-        return 1
+        return 0
     return 4 if product.weight_bits == 4 else sum(isinstance(node, Op) for node in nodes(product.sum.b.value))
 
 
@@ -158,6 +163,8 @@ def _reading(product: Product, target: Target, side: str, mode: str) -> tuple[fl
         copy = product.staged(side)[0]
         share = batches * extent / (product.sizes[0] * volume(group))
         cycles = 0.0 if operand.constant else mapping.best(copy, target)[1]
+        if product.grouping and not operand.constant:  # the widened copy passes between cores
+            cycles += costs.far_cycles(target, copy.outputs[0].bytes) / target.threads
         return cycles * share, 0.0, 0.0, round(copy.outputs[0].bytes * share)
     if side == "b" and product.decodes:
         each = _DECODING * _decoding_steps(product)
@@ -169,6 +176,7 @@ def _reading(product: Product, target: Target, side: str, mode: str) -> tuple[fl
     if mode == "direct":
         extra = costs.vector_cycles([operand.value], (), group if side == "b" else (), product.lanes) - 0.5
         extra += 1.0 * (operand.mask is not TRUE)
+        extra += 0.6 * (side == "a" and product.grouping is not None and product.a_in_place is None)  # it is widened
         # Steps that are a page or more apart defeat the prefetchers, and crowd a few sets of the cache.
         gap = max(abs(stride(load.index, product.k[-1]) or 0) * load.dtype.bytes for load in accesses)
         extra += (
@@ -248,7 +256,8 @@ def estimate(kernel: Kernel, target: Target, knobs: Knobs) -> Estimate:
     feeding = 0.03 * near / costs.L2_RATE + 0.5 * max(near / costs.L2_RATE - 0.8 * tile.step_cycles(rows, vectors), 0)
     # The rows of a convolution's windows take divisions to find, and registers to hold.
     fetching = tiling.prefetch * (0.1 if product.a_slides else 0.02) * rows / tiling.block_n
-    stalls = tiles * k * (feeding + a_extra * rows + b_extra * vectors + fetching)
+    stalls = 0.02 * inner * (tiling.unroll == 1 and product.multiply is dots.of_pairs)
+    stalls += tiles * k * (feeding + a_extra * rows + b_extra * vectors + fetching)
     stalls += (0.25 if tiling.prefetch and not (product.decodes and tiles_m == 1) else 0.4) * costs.far_cycles(
         target, far
     )

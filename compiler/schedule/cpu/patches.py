@@ -191,7 +191,7 @@ class _Unit:
         matrix = channels * tiling.width
         right = _matrix(tiling, panel, point) if self.weights.constant else point % tiling.points_at_once * self.pitch
         together = self.conv.together
-        acc, factor = b.allocate("acc", self.sums.dtype, tile.size), 1 if together > 1 else unroll_factor(channels, 4)
+        acc, factor = b.allocate("acc", self.sums.dtype, tile.size), unroll_factor(channels // together, 4 // together)
         for row, column in tile.cells(b):
             b.store(acc, tile.slot(row, column), 0)
         with b.loop("k", channels // together // factor) as outer:
