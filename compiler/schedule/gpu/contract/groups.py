@@ -59,8 +59,13 @@ class Groups:
         """Whether each slot of the ring always takes the same tile of `b`, which is then fetched only once."""
         return self.tiling.stages % self.tiling.steps(self.problem) == 0 and self.steady_blocks(target) is not None
 
+    def keeps_columns(self, target: Target) -> bool:
+        """Whether the columns' scales and offsets stay in registers: they take longer to fetch than to use."""
+        is_bytes = self.problem.contraction.dtype.is_integer
+        return is_bytes and self.fetched_ahead == 1 and self.steady_blocks(target) is not None
+
     def blocks(self, target: Target) -> int:
-        steady = self.steady_blocks(target) if self.keeps_weights(target) else None
+        steady = self.steady_blocks(target) if self.keeps_weights(target) or self.keeps_columns(target) else None
         return steady or min(self.tiling.tiles(self.problem), target.cores * self.tiling.resident)
 
     @cached_property

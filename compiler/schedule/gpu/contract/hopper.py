@@ -28,8 +28,6 @@ from compiler.schedule.gpu.contract.tiling import Feed, Tiling
 from compiler.schedule.stages import ceil_div
 from compiler.targets import Target
 
-WARM = True
-
 
 def launch(problem: Problem, target: Target, tiling: Tiling, a: Matrix, b: Matrix, split: Split | None) -> Launch:
     builder, groups = Builder(), Groups(problem, tiling)
@@ -161,10 +159,11 @@ class _Roles:
 
     def consume(self) -> None:
         builder, tiling, thread = self.builder, self.tiling, self.thread
+        kept = self.sums.epilogue(self.first_tile).keep_columns() if self.groups.keeps_columns(self.target) else {}
         builder.intrinsic(intrinsics.AWAIT_INPUTS)
         with self._tiles(thread // (self.groups.count // tiling.teams * WARP_GROUP) % tiling.teams) as (tile, earlier):
             epilogue = self.sums.epilogue(tile)
-            epilogue.prefetch()
+            epilogue.prefetch(kept)
             self._warm_residual(earlier + tiling.teams)
             if tiling.teams > 1:
                 with builder.when(earlier > 0):
@@ -191,7 +190,7 @@ class _Roles:
     def _warm_residual(self, earlier: Expr) -> None:
         """For the team's next tile. Bytes are multiplied too quickly to hide a wait for main memory."""
         tiling, number = self.tiling, earlier * (self.block.hi + 1) + self.block
-        if self.problem.contraction.dtype.is_integer and not self.walk.is_limited and WARM:
+        if self.problem.contraction.dtype.is_integer and not self.walk.is_limited:
             with self.builder.when(number < self.walk.count):
                 tile = locate(self.problem, tiling, number, self.split)
                 thread = self.thread % (self.groups.count // tiling.teams * WARP_GROUP)

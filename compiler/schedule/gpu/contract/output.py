@@ -1,18 +1,19 @@
 """Where a block's tile lies in the whole product, and the epilogue that stores it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
 
 from compiler.ir import arith, intrinsics
+from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
 from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from compiler.ir.index import unflatten
 from compiler.ir.kernel import Write
 from compiler.ir.loop import Loop, Region
 from compiler.ir.prove import is_static
-from compiler.ir.rewrite import guarded, loads, replace, substitute
+from compiler.ir.rewrite import guarded, is_constant, loads, replace, substitute
 from compiler.schedule.gpu.access import always_safe, at_flat
 from compiler.schedule.gpu.accumulation import Split
 from compiler.schedule.gpu.contract.matrix import Problem
@@ -113,12 +114,26 @@ class Epilogue:
         self.ahead = count * self.is_unrolled if ahead is None else ahead
         self.first: Expr = ZERO
         self.held = {load: builder.allocate("extra", load.dtype, count * run) for load in self.guards}
+        self.kept: Mapping[Load, Buffer] = {}
+
+    def _by_columns(self, load: Load) -> bool:
+        return (load.vars | self.guards[load].vars).isdisjoint(self.tile.problem.contraction.m)
 
     def _holder(self, load: Load, item: Expr) -> Expr:
-        by_columns = (load.vars | self.guards[load].vars).isdisjoint(self.tile.problem.contraction.m)
-        return self.topmost(item) if by_columns else item
+        return self.topmost(item) if self._by_columns(load) else item
 
-    def prefetch(self) -> None:
+    def keep_columns(self) -> dict[Load, Buffer]:
+        """Fetches the constants that only columns decide, for the epilogues of all the tiles below this one."""
+        self.guards = {
+            load: guard for load, guard in self.guards.items() if is_constant(load) and self._by_columns(load)
+        }
+        self._fetch(ZERO, self.count)
+        return {load: self.held[load] for load in self.guards}
+
+    def prefetch(self, kept: Mapping[Load, Buffer] | None = None) -> None:
+        """`kept` comes from `keep_columns`."""
+        self.kept = kept or {}
+        self.held |= self.kept
         self._fetch(ZERO, self.ahead)
 
     def _fetch(self, first: Expr, count: int) -> None:
@@ -132,6 +147,8 @@ class Epilogue:
             row, column = self.place(item)
             at = _at_most(tile.row + row, m - 1, 1), _at_most(tile.column + column + piece * width, n - width, width)
             for load, guard in self.guards.items():
+                if load in self.kept:
+                    continue
                 is_wanted = (item < self.count) & arith.equal(self._holder(load, item), item)
                 with builder.when(is_wanted), builder.loop("lane", width, Loop.VECTOR) as lane:
                     value = tile.at(arith.select(guard, load, 0), at[0], at[1] + lane)
