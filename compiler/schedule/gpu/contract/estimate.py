@@ -176,30 +176,48 @@ def _epilogue(kernel: Kernel, target: Target) -> float:
     return max(issued, 8 * sum(node.op in arith.ROUGH for node in operations))
 
 
-def _wgmma(problem: Problem, target: Target, tiling: Tiling, tiles: int, traffic: float) -> Estimate:
-    rate, steps, groups = cost.instruction_rate(target), tiling.steps(problem), Groups(problem, tiling)
-    area, per_core = tiling.block_m * tiling.block_n, ceil_div(tiles, target.cores)
-    instruction, kernel = tiling.matrix_instruction(problem, target), problem.contraction.kernel
-    # An instruction reads all of a however narrow it is, and one group alone leaves gaps between its own.
-    columns = (14.0 + 0.97 * groups.width) * (1.15 if tiling.block_m * tiling.resident == instruction.m else 1)
-    multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
-    is_bytes = problem.contraction.dtype.is_integer
-    fetches = (
-        min(tiling.stages * tiling.resident / (steps * per_core), 1) if is_bytes and groups.keeps_weights(target) else 1
-    )
-    # A short line takes as long as a whole one.
-    fetching = (tiling.block_m + groups.width * fetches) * LINE / (1.7 * cost.cache_rate(target))
-    if tiling.gathered:
-        fetching *= 1.2
-    waiting = 1.1 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)
-    size = problem.out_bytes
+def _cache_rate(problem: Problem, target: Target) -> float:
+    """Layers of bytes mostly fit the shared cache, so a core's clock limits them and not main memory's rate."""
+    return 0.29 * cost.instruction_rate(target) if problem.contraction.dtype.is_integer else cost.cache_rate(target)
+
+
+def _storing(groups: Groups, target: Target) -> float:
+    """The seconds of one wgmma tile's epilogue."""
+    problem, tiling, size = groups.problem, groups.tiling, groups.problem.out_bytes
     scattered = 20.0 * problem.out_scatter * (2 if problem.out_vector == 1 else 1)
     # A thread's run of float32 takes two stores, each of which fills half of every sector.
     spread = size if tiling.tensor_store else size * (1.0 if size <= 2 else 5.0) if groups.run > 2 else scattered
     if tiling.split > 1 and problem.out_vector > 1:
         spread = 11.0
-    storing = area * (0.6 * _epilogue(kernel, target) / rate + spread / cost.cache_rate(target)) / tiling.resident**0.6
-    storing += cost.LATENCY * 6 * (1 - groups.fetched_ahead) ** 2
+    issued, waits = 0.6 * _epilogue(problem.contraction.kernel, target), 6 * (1 - groups.fetched_ahead) ** 2
+    if size == 1 and tiling.split == 1:
+        # The wider a thread's run, the more lines of the first cache its columns' parameters span.
+        issued = 1.5 * issued + (0 if groups.keeps_columns(target) else 14 * groups.run / tiling.tile_m)
+        spread *= 2.7 if tiling.tensor_store else 1.5
+        waits += 0.9 / (tiling.teams * tiling.resident)
+    each = issued / cost.instruction_rate(target) + spread / _cache_rate(problem, target)
+    return tiling.block_m * tiling.block_n * each / tiling.resident**0.6 + waits * cost.LATENCY
+
+
+def _wgmma(problem: Problem, target: Target, tiling: Tiling, tiles: int, traffic: float) -> Estimate:
+    rate, steps, groups = cost.instruction_rate(target), tiling.steps(problem), Groups(problem, tiling)
+    per_core, instruction = ceil_div(tiles, target.cores), tiling.matrix_instruction(problem, target)
+    # An instruction reads all of a however narrow it is, and one group alone leaves gaps between its own.
+    columns = (14.0 + 0.97 * groups.width) * (1.15 if tiling.block_m * tiling.resident == instruction.m else 1)
+    multiplying = tiling.block_m * columns * tiling.block_k / (instruction.speedup_on(target) * rate)
+    is_bytes, fetches = problem.contraction.dtype.is_integer, 1.0
+    if is_bytes and groups.keeps_weights(target):
+        fetches = min(tiling.stages * tiling.resident / (steps * per_core), 1)
+    # A short line takes as long as a whole one.
+    fetching = (tiling.block_m + groups.width * fetches) * LINE / (1.7 * _cache_rate(problem, target))
+    if tiling.gathered:
+        fetching *= 1.45 if is_bytes else 1.2
+    waiting = 1.1 * cost.LATENCY / ((tiling.stages - 1) * tiling.resident)
+    if tiling.stages == 2 < steps:  # two steps' products hold both slots, so nothing is fetched ahead
+        waiting = multiplying + 2 * cost.LATENCY / tiling.resident
+    if is_bytes:  # a step may now be shorter than its barriers
+        waiting = max(waiting, 1.2 * cost.LATENCY / tiling.resident)
+    storing = _storing(groups, target)
     looping = steps * (max(multiplying, fetching, waiting) + 0.025 * min(multiplying, fetching))
     each = max(looping, storing) + 0.1 * min(looping, storing) if tiling.teams > 1 else looping + storing
     seconds = (per_core - 1) * each + looping + storing + (5.2 + (tiling.split > 1)) * cost.LATENCY
