@@ -47,6 +47,12 @@ def residual(rows, width, depth, dtype, **kind):
     return elementwise(arith.add, y, given((rows, width), dtype, "r"), name="y")
 
 
+def cast_and_scaled(x, width):
+    """As PyTorch spells it."""
+    codes, scale = integers((x.shape[-1], width), INT8, np.random.default_rng(0)), weights((width,), x.dtype)
+    return linalg.matmul(x, elementwise(arith.mul, cast(codes, x.dtype), scale, name="w"))
+
+
 def looked_up(x, width):
     """The codes index a table of floats."""
     codes, table = integers((width, x.shape[-1]), UINT4, np.random.default_rng(0)), weights((16,), x.dtype)
@@ -69,6 +75,7 @@ CASES = {
     "one_scale": lambda dtype: gated(1, 44, 128, dtype, codes=INT8, block=0, zeros="one"),
     "wide_scales": lambda dtype: residual(1, 40, 256, dtype, codes=INT4, block=128, zeros=None, scales=FLOAT32),
     "float_zeros": lambda dtype: residual(1, 40, 128, dtype, zeros="floats"),
+    "cast": lambda dtype: cast_and_scaled(given((4, 144), dtype), 40),
     "table": lambda dtype: looked_up(given((1, 128), dtype), 40),
 }
 TYPES = (FLOAT16, BFLOAT16, FLOAT32)

@@ -22,6 +22,7 @@ MALI, T4, H100 = (PROFILES[name] for name in ("mali", "t4", "h100"))
         ("bytes", BFLOAT16, False),
         ("bytes_by_column", FLOAT32, False),
         ("one_scale", FLOAT32, False),
+        ("cast", FLOAT16, False),
         ("float_zeros", FLOAT32, False),
         ("table", FLOAT32, False),
     ],

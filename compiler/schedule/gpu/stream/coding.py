@@ -7,7 +7,7 @@ from compiler.ir import arith
 from compiler.ir.dtype import FLOAT32, DType
 from compiler.ir.expr import ZERO, Const, Expr, Load, Op, Var
 from compiler.ir.index import alignment, stride
-from compiler.ir.rewrite import loads, nodes, substitute
+from compiler.ir.rewrite import loads, nodes, substitute, transform
 from compiler.schedule.gpu.access import always_safe
 
 _MOST_PARAMETERS = 2  # of one kind, for a thread's 16 bytes of codes. More would crowd the codes out of the registers.
@@ -28,7 +28,8 @@ class Coding:
 
 def coding_of(weights: Expr, k: Var, dtype: DType) -> Coding | None:
     """`dtype` is that of the other operand, which the weights take if that changes none of them."""
-    code = max(loads(weights), key=lambda load: (len(load.vars), load.buffer.size, k.extent * is_dense(load, k)))
+    weights = transform(weights, _by_way_of_float32)
+    code = max(loads(weights), key=lambda load: (len(load.vars), load.buffer.size, _is_dense(load, k)))
     if not (code.dtype.is_integer and code.dtype.bits <= 8 and k in code.vars and always_safe(code)):
         return None
     counts = {load: _count(load, k, 128 // code.dtype.bits) for load in loads(weights) if load is not code}
@@ -43,13 +44,29 @@ def coding_of(weights: Expr, k: Var, dtype: DType) -> Coding | None:
     return Coding(weights, code, parameters, steps, zero, scale if is_ready else None)
 
 
-def is_dense(load: Load, k: Var) -> bool:
+def _by_way_of_float32(node: Expr) -> Expr:
+    """One spelling for a cast of bytes to a narrow float, which holds them all."""
+    match node:
+        case Op("cast", (inner,)) if node.dtype.is_narrow_float and _is_byte(inner):
+            return arith.cast(arith.cast(inner, FLOAT32), node.dtype)
+        case Op("cast", (Op("cast", (Op("cast", (inner,)) as wide,)) as narrow,)) if (
+            node.dtype is wide.dtype is FLOAT32
+        ):
+            return wide if narrow.dtype.is_narrow_float and _is_byte(inner) else node
+    return node
+
+
+def _is_byte(value: Expr) -> bool:
+    return value.dtype.is_integer and max(-value.lo, value.hi) <= 256
+
+
+def _is_dense(load: Load, k: Var) -> bool:
     return stride(load.index, k) == 1
 
 
 def run_length(code: Load, k: Var) -> int:
     """How many codes along `k` one aligned access of up to 16 bytes can take. The last may reach past `k`'s end."""
-    length = alignment(substitute(code.index, {k: ZERO}), 128 // code.dtype.bits) if is_dense(code, k) else 1
+    length = alignment(substitute(code.index, {k: ZERO}), 128 // code.dtype.bits) if _is_dense(code, k) else 1
     while code.index.hi + -k.extent % length >= code.buffer.size:
         length //= 2
     return length
