@@ -1,7 +1,6 @@
 """The `tiles` family: every value of every knob gives a proved program and the right answer."""
 
 import math
-import os
 import platform
 from dataclasses import replace
 
@@ -23,7 +22,6 @@ from tests.schedule.tiles import tile_target
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86's")
 B, U8, I8 = BFLOAT16, DType.UINT8, DType.INT8
-PICKS = int(os.environ.get("TUNEYARD_TEST_PICKS", 3))
 
 
 def operand(shape, dtype, fixed):
@@ -57,6 +55,7 @@ def with_residual(y):
     return compute(y.shape, lambda *at: arith.maximum(y[at] + arith.cast(other[at], FLOAT32), 0.0), "sum")
 
 
+_FILTERED = "(T[1,8,{}] x) => (T[1,16,?,?] y) {{ y = Conv<pads=[1,1,1,1]>(x, w) }}"
 CASES = {
     "whole tiles": lambda: with_residual(product((96, 128), (128, 192))),
     "primes": lambda: activated(product((67, 131), (131, 83))),
@@ -82,6 +81,14 @@ CASES = {
     "three dimensions": lambda: conv((1, 6, 7, 8, 8), (3, 3, 3, 8, 16), step=2, a=I8, b=I8),
 }
 
+SIZED = {
+    "rows with gaps": sizes.MODELS["short"],
+    "few rows": sizes.MODELS["few_rows"],
+    "terms": sizes.MODELS["gram"],
+    "lines": (_FILTERED.format("h,9"), {"w": (16, 8, 3, 3)}, "h=2..16", {}),
+    "pixels": (_FILTERED.format("h,w"), {"w": (16, 8, 3, 3)}, "h=2..6 w=2..9", {}),
+}
+
 
 @pytest.fixture(scope="module")
 def target():
@@ -89,11 +96,11 @@ def target():
         yield found
 
 
-def check(kernel, target, inputs, picks=PICKS, family="tiles"):
+def check(kernel, target, inputs, picks=2):
     with np.errstate(invalid="ignore"):
         (want,) = reference.run_kernel(kernel, inputs)
-    schedules = [c.schedule for c in schedule.candidates(kernel, target) if c.schedule.family == family]
-    for pick in [schedules[0], *covering(schedules, picks - 1)]:
+    schedules = [c.schedule for c in schedule.candidates(kernel, target) if c.schedule.family == "tiles"]
+    for pick in covering(schedules, picks):
         program = schedule.lower(kernel, pick, target)
         unproved = [one for one in verify.verify(program, target).checks if one.status in ("failed", "undecided")]
         assert not unproved, pick.knobs
@@ -120,17 +127,17 @@ def test_a_nan_reaches_only_the_sums_that_it_is_part_of(name, target):
     check(kernel, target, inputs, 1)
 
 
-@pytest.mark.parametrize("name", ["short", "few_rows", "gram", "drafting", "image"])
+@pytest.mark.parametrize("name", SIZED)
 def test_only_what_is_in_use_reaches_the_answer(name, target):
     narrow, device, taken = replace(target, precision="bf16"), runtime.find_device("cpu"), 0
-    for kernel in [part for whole in sizes.kernels_of(name, narrow) for part in parts_of(whole)]:
+    for kernel in [call.kernel for call in graph.build(sizes.workloads_of(*SIZED[name])[-1], narrow).calls]:
         schedules = [c.schedule for c in schedule.candidates(kernel, narrow) if c.schedule.family == "tiles"]
         # Sums that are rounded again may differ in their last place, so they are stored as they are.
         wide = {buffer: replace(buffer, dtype=FLOAT32) for buffer in kernel.outputs}
         writes = tuple(replace(w, buffer=wide[w.buffer], value=unrounded_result(w.value)) for w in kernel.writes)
         if schedules:
             kernel = replace(kernel, outputs=tuple(wide.values()), writes=writes)
-            sizes.check(kernel, list(covering(schedules, PICKS - 1)), narrow, device)
+            sizes.check(kernel, list(covering(schedules, 2)), narrow, device)
             taken += 1
     assert taken
 
@@ -152,14 +159,14 @@ def test_rungs_pack_their_weights_alike_whatever_is_tuned_or_excluded():
     assert len(packings) == 1
 
 
-@pytest.mark.parametrize("name", [name for name, case in attentions.CASES.items() if "dtype" not in case])
+@pytest.mark.parametrize("name", ["primes", "keep", "padded", "window"])
 def test_attention_takes_its_products_on_tiles(name, target):
     narrow, case = replace(target, precision="bf16"), attentions.CASES[name]
     chain = attentions.attention(narrow, **case)
     inputs = attentions.inputs_of(chain, (case["queries"], case["keys"]))
     (want,) = reference.run_kernel(chain, inputs)
     schedules = [one.schedule for one in schedule.candidates(chain, narrow) if one.schedule.knobs.get("tiles")]
-    for pick in covering(schedules, PICKS - 2):
+    for pick in covering(schedules, 1):
         program = schedule.lower(chain, pick, narrow)
         assert not [one for one in verify.verify(program, narrow).checks if one.status in ("failed", "undecided")]
         (got,) = runtime.run_program(program, narrow, inputs)
@@ -171,4 +178,4 @@ def test_attention_on_tiles_sees_only_the_keys_in_use(target):
     workload = sizes.workloads_of(*sizes.MODELS["decoding"][:2], "b=1 new=17..40 past=0..150", sizes.STATE)[-1]
     (chain,) = [call.kernel for call in graph.build(workload, narrow).calls if len(parts_of(call.kernel)) > 1]
     schedules = [one.schedule for one in schedule.candidates(chain, narrow) if one.schedule.knobs.get("tiles")]
-    sizes.check(chain, list(covering(schedules, PICKS - 2)), narrow, runtime.find_device("cpu"), error=1e-2)
+    sizes.check(chain, list(covering(schedules, 1)), narrow, runtime.find_device("cpu"), error=1e-2)

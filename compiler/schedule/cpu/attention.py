@@ -14,6 +14,7 @@ from compiler.ir.loop import Program
 from compiler.schedule.attention import Attention, describe
 from compiler.schedule.cpu import costs, queries, tile
 from compiler.schedule.cpu.amx import attention as on_tiles
+from compiler.schedule.cpu.amx.estimates import turns
 from compiler.schedule.cpu.queries import AttentionTiling
 from compiler.schedule.family import Estimate, Family, Knobs
 from compiler.schedule.in_use import InUse
@@ -84,6 +85,8 @@ def estimate(chain: Chain, target: Target, knobs: Knobs) -> Estimate:
     units, uneven = batches * blocks, blocks * tiling.block_q * vectors / across
     work = batches * (inner * (1.05 if crowded else 1.02) + ends + staging)
     work *= 1 + (uneven / found.density - 1) * min(1, target.threads / units)
+    if knobs.get("tiles"):
+        work *= turns(units, target) / ceil_div(units, target.threads)
     cycles = costs.overlap(costs.launch_cycles(target, work, units), costs.memory_cycles(target, chain.traffic))
     return Estimate(cycles / costs.HERTZ, {"inner": inner, "ends": ends, "packing": staging, "units": units})
 

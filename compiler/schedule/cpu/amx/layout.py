@@ -70,6 +70,20 @@ class TileProduct:
     def in_use(self, group: str) -> InUse:
         return InUse.of(getattr(self.sum, group), self.sum.kernel.limit)
 
+    @cached_property
+    def typical(self) -> tuple[int, int, int]:
+        """The batches, steps and panels at which schedules are compared."""
+        steps = as_index(self.steps_in_use)
+        panels = ceil_div(self.in_use("n").with_gaps.typical, self.columns)
+        return self.in_use("batch").typical, round((max(steps.lo, 1) * steps.hi) ** 0.5), panels
+
+    def rows(self, slides: bool) -> "Rows":
+        return self._rows[slides]
+
+    @cached_property
+    def _rows(self) -> tuple["Rows", "Rows"]:
+        return Rows(self, False), Rows(self, True)
+
     def weight(self, step: Expr, within: Expr, column: Expr) -> Expr:
         """An element of `b`, in the batch's axes."""
         if self.padded % self.depth:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import product as combinations
 
 from compiler.ir import amx, arith
@@ -36,11 +36,12 @@ class Tiling:
     block_m: int
     block_n: int
     major: str  # whether consecutive squares share their rows ("m") or their columns ("n")
+    order: str  # the same for consecutive blocks, of which each thread starts on a run
     prefetch: bool  # the next squares' weights
 
-    @cached_property
+    @property
     def layout(self) -> Rows:
-        return Rows(self.product, self.slide)
+        return self.product.rows(self.slide)
 
     @property
     def height(self) -> int:
@@ -189,9 +190,12 @@ class _Unit:
         turns = ceil_div(least, 2 * tiling.rows) if tiling.major == "n" else 1
         share = ceil_div(2 * self.tile_size, turns * line) * line
         offset = (square.down * self.product.steps + step) * share
-        end = arith.minimum(self.panels - 2 * square.across - 2, 2) * (self.product.steps * self.tile_size)
+        # The next block is most often this thread's too.
+        ahead = self.product.panels - self.panel if tiling.order == "m" else self.panels
+        following = arith.minimum(2 * square.across + 2, tiling.block_n)
+        end = arith.minimum(ahead - following, 2) * (self.product.steps * self.tile_size)
         with b.when(offset < end), b.loop("line", share // line, Loop.UNROLL) as each:
-            loops.prefetch(b, self.right, self._panel_at(2 * square.across + 2, 0) + offset + each * line)
+            loops.prefetch(b, self.right, self._panel_at(following, 0) + offset + each * line)
 
     def _widths(self, square: _Square) -> Iterator[tuple[Expr, int]]:
         """Inside the branches: the square's first column, and how many it has."""
@@ -237,7 +241,9 @@ def lower(kernel: Kernel, target: Target, tiling: Tiling) -> Program:
         right = before[-1][0]
     b, batches = Builder(), product.in_use("batch")
     down, across = pieces(tiling.layout.count, tiling.height), pieces(product.in_use("n").with_gaps.count, tiling.width)
-    with loops.shared_out(b, [batches.count, down, across], most_tasks(target)) as (batch, *block):
-        _Unit(b, tiling, (left, right), (batches.place(batch), block[0], block[1])).emit()
+    order = 1 if tiling.order == "m" else -1
+    with loops.shared_out(b, [batches.count, *[down, across][::order]], most_tasks(target)) as (batch, *block):
+        top, panel = block[::order]
+        _Unit(b, tiling, (left, right), (batches.place(batch), top, panel)).emit()
     launches = (*[launch for _, launch in before], b.finish("tiles"))
     return Program(kernel, launches, tuple(buffer for buffer, _ in before), tuple(packings))
