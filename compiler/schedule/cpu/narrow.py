@@ -55,7 +55,9 @@ class Grouping:
 def grouping(c: Contraction, axis: Var, target: Target) -> Grouping | None:
     """None unless the operands are narrow enough for one of the target's instructions."""
     a, b = c.a.value, c.b.value
-    if c.dtype is FLOAT32 and "avx512bf16" in target.features and c.a.stored.dtype is c.b.stored.dtype is BFLOAT16:
+    # On cores with AMX, the instruction for pairs of bfloat16 is slower than widening them.
+    has_pairs = "avx512bf16" in target.features and "amx-bf16" not in target.features
+    if c.dtype is FLOAT32 and has_pairs and c.a.stored.dtype is c.b.stored.dtype is BFLOAT16:
         return None if c.a.decoded or c.b.decoded else Grouping(axis, (BFLOAT16, BFLOAT16), dots.of_bfloats)
     if c.dtype is not INT32:
         return None
