@@ -212,11 +212,18 @@ def _can_contract(tensor: Tensor, uses: list[_Use]) -> bool:
     return alone and use.vars == use.group.axes and _is_row_level(tensor, use)
 
 
+def _has_phases(tensor: Tensor) -> bool:
+    """Whether its outputs take turns, as a transposed convolution's do. Cut short, the turns would not be an axis."""
+    assert tensor.body is not None
+    remainders = (node for node in nodes(tensor.body) if isinstance(node, Op) and node.op == "floormod")
+    return any(node.vars and node.vars.issubset(tensor.axes) for node in remainders)
+
+
 def _joins(tensor: Tensor, uses: list[_Use]) -> bool:
     """Whether a reduction can run inside the kernel that reads it."""
     assert isinstance(tensor.body, Reduce)
     if is_contraction(tensor):
-        return _can_contract(tensor, uses)
+        return _can_contract(tensor, uses) and not (volume(uses[0].vars) < tensor.size and _has_phases(tensor))
     use, group = uses[0], uses[0].group
     if len({(other.group, other.indices) for other in uses}) > 1 or not _is_row_level(tensor, use):
         return False

@@ -7,7 +7,7 @@ from math import prod
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import DType
 from compiler.ir.expr import Expr, Value
-from compiler.ir.sizes import falls_short, maximum, minimum, most
+from compiler.ir.sizes import Size, falls_short, maximum, minimum, most
 from compiler.ir.tensor import Tensor, compute
 from compiler.ops.elementwise import cast, elementwise
 from compiler.ops.linalg import product
@@ -145,7 +145,10 @@ def conv_transpose(
         factor = arith.select(real, weight[(channel, f % width, *taps)], 0)
         return tensor.reduce("sum", product(value, factor, dtype), [c, *offsets])
 
-    return compute((x.shape[0], width * groups, *sizes), element, name)
+    # Only in whole strides do the outputs that share their taps make a matrix product.
+    whole = [size if isinstance(size, Size) else size + -size % step for size, step in zip(sizes, steps)]
+    result = compute((x.shape[0], width * groups, *whole), element, name)
+    return result if whole == sizes else compute((*result.shape[:2], *sizes), lambda *at: result[at], name)
 
 
 def pool(

@@ -96,7 +96,9 @@ INTEGER = {
     "unsigned weights": lambda net: net.conv(net.image(16), 20, dtype=UINT8),
     "weights' zero points": lambda net: net.conv(net.image(16), 20, dtype=UINT8, zeros=True),
     "depthwise zero points": lambda net: net.conv(net.image(16), 16, groups=16, zeros=True),
-    "transposed": lambda net: nn.conv_transpose(net.image(16), net.weights(16, 9, 3, 3, axis=1), [nn.Window(3, 2)] * 2),
+    "transposed": lambda net: nn.conv_transpose(
+        net.image(16), net.weights(16, 9, 3, 3, axis=1), [nn.Window(3, 2, 1, 1)] * 2
+    ),
     "dense": lambda net: linalg.matmul(net.rounded(net.input(13, 131)), net.weights(131, 50, axis=1)),
     "one row": lambda net: linalg.matmul(net.rounded(net.input(1, 96)), net.weights(96, 130, axis=1)),
     "activations": lambda net: net.rounded(

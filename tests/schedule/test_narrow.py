@@ -13,7 +13,7 @@ from compiler.ir.dtype import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from compiler.ir.tensor import Workload, compute, constant, topological
 from compiler.link.plan import used_buffers
 from compiler.link.shipped.model import load
-from compiler.ops import linalg
+from compiler.ops import linalg, nn
 from compiler.schedule.cpu import exact_transforms
 from compiler.targets.cpus import CPUS, X86, cpu_target
 from compiler.targets.profiles import PROFILES, parse_target
@@ -120,13 +120,15 @@ def test_bfloat16_products_are_right(build, host):
     [
         lambda net: net.conv(net.image(64), 64),
         lambda net: net.conv(net.input(1, 64, 14, 14), 64),
+        lambda net: nn.conv_transpose(net.image(64), net.weights(64, 64, 3, 3, axis=1), [nn.Window(3, 3, 1, 1)] * 2),
         lambda net: linalg.matmul(net.input(40, 200), net.weights(128, 200, axis=1, block=32), transpose_b=True),
     ],
 )
 def test_no_schedule_widens_quantised_weights(build, cpu):
     target, net = cpu_target(cpu, X86, cpu, CPUS[X86][cpu]), Network()
     y = build(net)
-    kernel = graph.build(Workload("test", tuple(net.given), (y,), ("y",)), target).calls[-1].kernel
+    calls = graph.build(Workload("test", tuple(net.given), (y,), ("y",)), target).calls
+    kernel = max((call.kernel for call in calls), key=lambda kernel: kernel.flops)
     for pick in covering([one.schedule for one in schedule.candidates(kernel, target)]):
         read = used_buffers(schedule.lower(kernel, pick, target))
         assert sum(b.bytes for b in read if b.constant) <= 1.3 * sum(b.bytes for b in kernel.inputs if b.constant), pick

@@ -124,6 +124,9 @@ class Evaluator:
         if first is None or (index := self.index(first.index, guard)).scattered:
             return instructions.word(f, [self.value(part, guard) for part in node.args])
         condition = guard.condition if guard and self._needs_guard(node) else None
+        is_run = index.offsets == tuple(range(index.offsets[0], index.offsets[0] + count * index.lanes, count))
+        if is_run and first is node.args[0] and (condition is None or condition.lanes == 1):
+            return self.memory.load_words(first.buffer, index, condition)
         lanes = max(index.lanes, condition.lanes if condition else 1)
         if condition and condition.lanes > 1:
             condition = f.shuffle(condition, None, [lane // count for lane in range(lanes * count)])

@@ -71,8 +71,8 @@ class Memory:
             pointer = self._offset(buffer, pointer, materialise(self.f, Index(terms)))
         return pointer
 
-    def _read(self, buffer: Buffer, pointer: Value, lanes: int, guard: Value | None = None) -> Value:
-        element, version = stored_type(buffer), self._versions.get(buffer, 0)
+    def _read(self, buffer: Buffer, pointer: Value, lanes: int, guard: Value | None = None, element: str = "") -> Value:
+        element, version = element or stored_type(buffer), self._versions.get(buffer, 0)
         if guard is not None and guard.lanes > 1:
             if lanes * buffer.dtype.bytes > self._register_bytes:
                 guard = self._opaque(guard)
@@ -107,6 +107,10 @@ class Memory:
             pointer = self.address(buffer, index, index.offsets[0])
             return self._loaded(buffer, self._read(buffer, pointer, index.lanes, guard))
         return self._loaded(buffer, self._strided(buffer, index, guard))
+
+    def load_words(self, buffer: Buffer, index: Index, guard: Value | None) -> Value:
+        """A run of narrow elements as i32. The guard is for all lanes."""
+        return self._read(buffer, self.address(buffer, index, index.offsets[0]), index.lanes, guard, "i32")
 
     def _strided(self, buffer: Buffer, index: Index, guard: Value | None) -> Value:
         offsets = index.offsets
