@@ -7,6 +7,7 @@ import re
 import runpy
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,3 +81,12 @@ def test_an_older_cpu_gets_an_error_and_no_crash(tmp_path):
     require(shutil.which("qemu-x86_64"), "needs qemu-user")
     build(tmp_path, PROFILES["avx2"], perceptron(3))
     assert "this CPU lacks avx, avx2" in refusal("qemu-x86_64", "-cpu", "Nehalem", models.compile_example(tmp_path))
+
+
+def test_only_a_library_that_uses_the_tiles_needs_amx(tmp_path):
+    require(shutil.which("qemu-x86_64"), "needs qemu-user")
+    target, haswell = parse_target("llvm -mcpu=haswell -mattr=+amx-bf16")[0], ("qemu-x86_64", "-cpu", "Haswell")
+    build(tmp_path / "wide", target, perceptron(32, layers=1))
+    run(*haswell, compile_example(tmp_path / "wide"), cwd=tmp_path / "wide")
+    build(tmp_path / "narrow", replace(target, precision="bf16"), perceptron(32, layers=1))
+    assert "this CPU lacks amx-bf16, amx-tile:" in refusal(*haswell, compile_example(tmp_path / "narrow"))

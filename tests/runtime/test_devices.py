@@ -5,6 +5,7 @@ import pytest
 
 from compiler import runtime
 from compiler.findings import UsageError
+from compiler.runtime import host
 from compiler.runtime.host import probe_cpu
 from compiler.targets.cpus import ARM, X86
 from tests.link import models
@@ -59,6 +60,14 @@ def machine(root, files):
 def test_threads_follow_affinity_quotas_and_physical_cores(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert probe_cpu(machine(tmp_path, files), X86).threads == cores
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_amx_counts_only_where_linux_lends_it(tmp_path, monkeypatch, allowed):
+    monkeypatch.setattr(host.llvm_binding(), "get_host_cpu_features", lambda: {"avx2": True, "amx-int8": True})
+    monkeypatch.setattr(host, "_may_use_tiles", lambda: allowed)
+    features = probe_cpu(tmp_path, X86).features
+    assert "avx2" in features and ("amx-int8" in features) == ("amx-tile" in features) == allowed
 
 
 def test_an_arm_machine_gets_what_all_its_cores_have(tmp_path, monkeypatch):

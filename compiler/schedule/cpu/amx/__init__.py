@@ -24,7 +24,9 @@ def _layouts(product: TileProduct) -> Iterator[tuple[Rows, str]]:
         yield from ((product.rows(True), mode) for mode in ("task", "staged"))
     rows = product.rows(False)
     if not slides or product.rows(True).capacity > 1.5 * rows.capacity:
-        yield from ((rows, mode) for mode in ("task", "staged" if rows.in_place is None else "direct"))
+        yield rows, "task"
+    if not product.windows:  # All rows at once would be as many images as there are taps.
+        yield rows, "staged" if rows.in_place is None else "direct"
 
 
 def _blocks(rows: Rows, target: Target) -> Iterator[tuple[int, int, int]]:

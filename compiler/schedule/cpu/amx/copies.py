@@ -20,6 +20,7 @@ from compiler.targets import Target
 
 
 def lines(b: Builder, length: int, lanes: int, used: Expr | None = None) -> Iterator[Expr]:
+    """Yields the position inside the loops over so many elements, a vector at a time and no further than `used`."""
     for start, count, width in loops.spans(length, lanes):
         stop = None if used is None else (used - start + lanes - 1) // lanes
         kind = Loop.UNROLL if count <= 4 and stop is None else Loop.SERIAL
@@ -49,7 +50,7 @@ def copy_entries(
     b: Builder, rows: Rows, corner: tuple[Expr, Expr, Expr], most: int, count: Expr, to: Buffer, start: Expr
 ) -> None:
     """From the batch, plane and entry of `corner`. Pixels of few channels go several at a time, away from the edges."""
-    batch, plane, first = corner
+    (batch, plane, first), count = corner, arith.minimum(count, most)
     with b.loop("run", ceil_div(most, rows.run), stop=as_index(pieces(count, rows.run))) as run:
         entry, place = first + run * rows.run, start + run * rows.run * rows.pitch
         pixel = Var("pixel", rows.run * rows.pixels)
@@ -57,14 +58,12 @@ def copy_entries(
         value, inner = substitute(value, rows.product.sum.at(batch=batch)), [pixel, *rows.product.channels]
         tests = [*loops.bounds_tests([value]), *[test for test in arith.conjuncts(is_read) if test is not TRUE]]
         inside = arith.all_of(*[loops.throughout(test, {}, inner) for test in tests]) if rows.run > 1 else FALSE
-        with b.either(inside & ((run + 1) * rows.run <= arith.minimum(count, most))) as sides:
+        with b.either(inside & ((run + 1) * rows.run <= count)) as sides:
             for is_inside in sides:
                 if is_inside:
                     _interleave(b, rows.product, replace(value, dict.fromkeys(tests, TRUE)), pixel, to, place)
                     continue
-                with b.loop(
-                    "entry", rows.run, stop=arith.minimum(count, most) - run * rows.run if rows.run > 1 else None
-                ) as step:
+                with b.loop("entry", rows.run, stop=count - run * rows.run if rows.run > 1 else None) as step:
                     _copy_entry(b, rows, batch, plane, entry + step, to, place + step * rows.pitch)
 
 

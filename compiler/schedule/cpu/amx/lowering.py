@@ -29,7 +29,7 @@ class Tiling:
     """Blocks are counted in tiles."""
 
     product: TileProduct
-    slide: bool
+    slide: bool  # as in `Rows`
     a: str  # "direct"; or copied by each "task", or "staged" by a launch before
     b: str  # packed by each "task", or once into "panels"
     rows: int  # of a tile
@@ -86,15 +86,8 @@ class _Unit:
         b, layout, entries = self.b, self.layout, self.tiling.height + self.layout.halo
         copy = b.allocate("rows", self.product.a.dtype, layout.planes * entries * layout.pitch, Scope.SHARED)
         with b.loop("plane", layout.planes) as plane:
-            copies.copy_entries(
-                b,
-                layout,
-                (self.batch, plane, self.top),
-                entries,
-                self.height + layout.halo,
-                copy,
-                plane * entries * layout.pitch,
-            )
+            corner, start = (self.batch, plane, self.top), plane * entries * layout.pitch
+            copies.copy_entries(b, layout, corner, entries, self.height + layout.halo, copy, start)
         return copy
 
     def _pack_panels(self) -> Buffer:
@@ -133,12 +126,9 @@ class _Unit:
     def _is_wide(self, square: _Square) -> Expr:
         if self.tiling.block_n == 1:
             return FALSE
-        is_even = self.tiling.block_n % 2 == self.product.panels % 2 == 0
-        return (
-            TRUE
-            if is_even
-            else 2 * square.across + 1 < self._part(self.product.panels, self.panel, self.tiling.block_n)
-        )
+        if self.tiling.block_n % 2 == self.product.panels % 2 == 0:
+            return TRUE
+        return 2 * square.across + 1 < self._part(self.product.panels, self.panel, self.tiling.block_n)
 
     def _first_row(self, square: _Square, tile: int) -> Expr:
         row = self.top + (2 * square.down + tile) * self.tiling.rows
