@@ -5,16 +5,32 @@ The scales of the first are powers of two, so that a fused multiply and add chan
 
 import math
 
+import numpy as np
+
+from compiler import reference, runtime, schedule
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from compiler.ops import linalg, nn
 from compiler.ops.elementwise import cast
 from compiler.ops.quantization import dequantize
-from tests.families_gpu.kernels import operand
+from tests.families_gpu.kernels import kernel_of, operand
 
 
 def rounded(value, dtype):
     return arith.cast(arith.cast(arith.apply("round", arith.clamp(value, *dtype.limits)), INT32), dtype)
+
+
+def check_rounding(dtype, device):
+    """Ties, both limits and the values that are no numbers; one at a time, packed, and widened again."""
+    values = np.concatenate([np.arange(-300, 300, 0.25), [math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9, -0.0]])
+    x, inputs = operand(values.shape), [values.astype(np.float32)]
+    for result in (dtype, FLOAT32):
+        y = tensor.compute(x.shape, lambda i, to=result: arith.cast(rounded(x[i], dtype), to), "y")
+        kernel = kernel_of(y, device.target)
+        by_vector = {one.schedule.knobs["vector"]: one.schedule for one in schedule.candidates(kernel, device.target)}
+        for record in by_vector[1], by_vector[4]:
+            got = runtime.run_program(schedule.lower(kernel, record, device.target), device.target, inputs, device)
+            np.testing.assert_array_equal(got, reference.run_kernel(kernel, inputs))
 
 
 def requantised(total, depth, dtype=UINT8, residual=False):

@@ -25,6 +25,10 @@ def test_schedules_match_the_reference(name, opencl):
     check(kernel, varied(kernel, MALI, family, 1), MALI, opencl)
 
 
+def test_floats_are_rounded_to_bytes_as_the_reference_does(opencl):
+    quantised.check_rounding(INT8, opencl)
+
+
 @pytest.mark.parametrize(
     ("target", "make", "instruction"),
     [

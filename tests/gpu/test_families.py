@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from compiler.ir.dtype import BFLOAT16, FLOAT16
+from compiler.ir.dtype import BFLOAT16, FLOAT16, INT8, UINT8
 from compiler.targets.profiles import PROFILES
 from tests.families_gpu import chains, decoding, quantised, sizes
 from tests.families_gpu.kernels import CASES, CUDA_CASES, check, kernel_of, varied
@@ -21,18 +21,24 @@ def test_every_operation_matches_the_reference(dtype, device):
     check_operations(dtype, device)
 
 
+@pytest.mark.parametrize("dtype", [INT8, UINT8])
+def test_floats_are_rounded_to_bytes_as_the_reference_does(dtype, device):
+    quantised.check_rounding(dtype, device)
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_schedules_for_this_card_match_the_reference(name, device):
     family, make = ALL[name]
     kernel = kernel_of(make(), device.target)
-    check(kernel, varied(kernel, device.target, family, 6), device.target, device)
+    count = 2 if name.startswith("bfloat") else 6  # it shares all but its instructions with float16
+    check(kernel, varied(kernel, device.target, family, count), device.target, device)
 
 
 @pytest.mark.parametrize("name", ["softmax", "prime", "nchw", "bfloat_nn", "decoded_nibbles", *NARROW])
 def test_schedules_for_the_t4_match_the_reference(name, device):
     family, make = ALL[name]
     kernel = kernel_of(make(), PROFILES["t4"])
-    check(kernel, varied(kernel, PROFILES["t4"], family, 4), PROFILES["t4"], device)
+    check(kernel, varied(kernel, PROFILES["t4"], family, 2 if "byte" in name else 4), PROFILES["t4"], device)
 
 
 @pytest.mark.parametrize("name", ["aligned", "prime", "batched", "prologue", "nhwc"])

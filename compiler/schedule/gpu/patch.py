@@ -325,10 +325,11 @@ class _Block:
     def _read(self, to: Region, turn: int, tile: Expr) -> None:
         """The four members of a group take four quads of one pixel's window."""
         builder, found, held = self.builder, self.found, self.shape.patch
-        numbers = range(4 * turn, min(4 * turn + 4, prod(found.window))) or range(1)
+        numbers = range(4 * turn, min(4 * turn + 4, prod(found.window)))
         taps = [flatten(unflatten(as_index(number), found.window), held) for number in numbers]
         row, column = self._pixel(tile, self.group)
-        place = flatten([row * found.down.stride, column * found.across.stride], held[1:]) + taps[0] + self.member
+        place = flatten([row * found.down.stride, column * found.across.stride], held[1:]) + self.member
+        place += taps[0] if taps else 0
         for member, (before, tap) in enumerate(pairwise(taps), 1):  # a sum of jumps, which needs no true division
             place += (self.member + 4 - member) // 4 * (tap - before - 1)
         with builder.either(self.member < len(taps)) as sides:

@@ -196,7 +196,7 @@ def _line_depths(problem: Problem, instruction: MatrixInstruction) -> list[int]:
     """A tile is one line deep. Bytes take short lines where long ones would be half empty, or would span taps."""
     if instruction.operand.bits > 8:
         return [LINE // instruction.operand.bytes]
-    is_ragged = 0 < problem.a.merged.k[-1].extent % LINE <= SHORT_LINE
+    is_ragged = any(0 < matrix.merged.k[-1].extent % LINE <= SHORT_LINE for matrix in (problem.a, problem.b))
     return [LINE] * (problem.sizes[3] > SHORT_LINE) + [SHORT_LINE] * (is_ragged or problem.sizes[3] <= SHORT_LINE)
 
 
