@@ -7,13 +7,15 @@ import math
 
 import numpy as np
 
-from compiler import reference, runtime, schedule
+from compiler import graph, reference, runtime, schedule
 from compiler.ir import arith, tensor
 from compiler.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from compiler.ops import linalg, nn
 from compiler.ops.elementwise import cast
 from compiler.ops.quantization import dequantize
+from tests.families_gpu import sizes
 from tests.families_gpu.kernels import kernel_of, operand
+from tests.onnx import models
 
 
 def rounded(value, dtype):
@@ -102,3 +104,32 @@ CUDA_CASES = {
     "decoded_columns": ("contract", lambda: decoded(130, 128, 192, DType.INT4, BFLOAT16, 64)),
     "decoded_bytes": ("contract", lambda: decoded(100, 136, 200, INT8, FLOAT16)),
 }
+
+# Models with ranges, whose weights are read in place: the text, the weights' shape and the dimensions.
+RANGED = {
+    "rows": ("(uint8[b,n,192] x) => (int32[b,n,72] y) { y = MatMulInteger(x, w) }", (192, 72), "b=2..5 n=17..50"),
+    "images": (
+        "(uint8[b,h,v,64] x) => (int32[b,?,?,48] y) { t = Transpose<perm=[0,3,1,2]>(x)"
+        "  c = ConvInteger<pads=[1,1,1,1]>(t, w)  y = Transpose<perm=[0,2,3,1]>(c) }",
+        (48, 64, 3, 3),
+        "b=2..3 h=17..28 v=17..30",
+    ),
+    "decoded": (
+        "(float16[b,n,192] x) => (float16[b,n,72] y) { d = DequantizeLinear<axis=1>(w, s)  y = MatMul(x, d) }",
+        (192, 72),
+        "b=2..3 n=129..200",
+    ),
+}
+
+
+def check_ranged(name, target, device):
+    """The best schedule for each instruction and each way of fetching."""
+    text, shape, dims = RANGED[name]
+    weights = {"w": np.arange(math.prod(shape)).astype(np.int8).reshape(shape), "s": np.arange(72, dtype=np.float16)}
+    workload = models.read(models.model(text, 21, **weights), dim=dims.split()).workloads[-1]
+    (kernel,) = [call.kernel for call in graph.build(workload, target).calls if call.kernel.reductions]
+    routes = {}
+    for one in schedule.candidates(kernel, target):
+        if one.schedule.family == "contract":
+            routes.setdefault(tuple(map(one.schedule.knobs.get, ("instruction", "repacked", "gathered"))), one.schedule)
+    sizes.check(kernel, list(routes.values()), target, device)

@@ -86,6 +86,11 @@ def test_rows_in_use_share_tiles(name, half, device):
         sizes.check(kernel, records, device.target, device)
 
 
+@pytest.mark.parametrize("name", quantised.RANGED)
+def test_quantised_products_follow_run_time_sizes(name, device):
+    quantised.check_ranged(name, device.target, device)
+
+
 @pytest.mark.parametrize("family", DRAWS)
 def test_random_windows_match_the_reference(family, device):
     for seed in range(8):
