@@ -44,23 +44,27 @@ def _staged(x, form, array):
     return room
 
 
-def run(reading, inputs):
+def _in_numpy(workload, given):
+    return reference.evaluate(workload.outputs, given)
+
+
+def run(reading, inputs, evaluate=_in_numpy):
     """Every output by name. State is given and returned like any other array."""
     for workload in reading.workloads:
         if workload.sizing is None:
             if all(x.shape == inputs[x.name].shape for x in workload.inputs):
-                results = reference.evaluate(workload.outputs, {x: inputs[x.name] for x in workload.inputs})
+                results = evaluate(workload, {x: inputs[x.name] for x in workload.inputs})
                 return dict(zip(workload.output_names, results))
         elif (sizes := _sizes(workload, inputs)) is not None:
-            return _results(workload, sizes, inputs)
+            return _results(workload, sizes, inputs, evaluate)
     raise Refused({name: array.shape for name, array in inputs.items()})
 
 
-def _results(workload, sizes, inputs):
+def _results(workload, sizes, inputs, evaluate):
     sizing, (*arrays, port) = workload.sizing, workload.inputs
     given = {x: _staged(x, form, inputs[x.name]) for x, form in zip(arrays, sizing.inputs)}
     given[port] = np.array([sizes[name] for name in sizing.ranges], np.int32)
-    ports = list(zip(workload.output_names, sizing.outputs, reference.evaluate(workload.outputs, given)))
+    ports = list(zip(workload.output_names, sizing.outputs, evaluate(workload, given)))
     sizes = sizes | {name: value.item() for name, form, value in ports if form.role is Role.COUNT}
     results = {}
     for name, form, value in ports:

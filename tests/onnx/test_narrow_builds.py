@@ -61,6 +61,14 @@ CASES = {
         None,
         1.05,
     ),
+    "tied embedding and head": (
+        """t = Reshape(w, rows)  e = ms.GatherBlockQuantized<bits=4, block_size=32>(t, x, s)
+        y = ms.MatMulNBits<K=256, N=512, bits=4, block_size=32>(e, w, s)""",
+        TOKENS,
+        {"w": whole(u8, 512, 8, 16), "s": steps(512, 8), "rows": np.int64([512, 128])},
+        "1..9",
+        1.3,
+    ),
 }
 
 

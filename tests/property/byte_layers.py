@@ -12,7 +12,7 @@ from tests.property.graph_draws import Unfit
 
 U8, I8, F32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.float32)
 CHANNELS = [1, 3, 4, 7, 8, 16, 16, 24, 32, 33, 48, 64, 64, 96, 128]
-WIDTHS = [1, 5, 8, 16, 30, 32, 64, 64, 67, 96, 128, 128, 192, 260, 512]
+WIDTHS = [1, 5, 8, 16, 30, 32, 64, 64, 67, 96, 128, 128, 192, 256, 260, 512]
 MINUS = Bounds.exact(-1)
 
 
@@ -28,7 +28,7 @@ def _centred(x, zero, axis=1):
     return x + zero.moved(_along(axis, x.mid.ndim)) * MINUS if zero else x
 
 
-def dequantized(g, x, axis=1):
+def _plain(g, x, axis=1):
     def function(values, scale, zero=None):
         return _centred(values, zero, axis) * scale.moved(_along(axis, values.mid.ndim))
 
@@ -37,8 +37,65 @@ def dequantized(g, x, axis=1):
     return x.real
 
 
+def dequantized(g, x, axis=1):
+    return _disturbed(g, _plain(g, x, axis))
+
+
+def _disturbed(g, x):
+    """In some draws, with an operator that the passes must either account for or stop at."""
+    if not g.chance(g.oddities) or not x.shape:
+        return x
+    axis, rank = g.rng.randrange(len(x.shape)), len(x.shape)
+    each = [x.shape[axis]] if x.shape[axis] and g.chance(0.6) else []
+    size = max(np.abs(bounds.mid).max() for bounds in x.bounds) + 1e-3
+    numbers = g.numbers.uniform(0.5, 1.5, each) * g.rng.choice([1, 1, -1, g.numbers.choice([-1, 1], each)])
+    factor, shift = (g.constant(_along(axis, rank)(np.asarray(numbers * by))) for by in (1, size / 4))
+    match g.rng.randrange(9):
+        case 0 | 1:
+            y = g.node("Mul", g.rng.sample([x, factor], 2), Bounds.__mul__)
+        case 2:
+            y = g.node("Div", [x, factor], lambda a, b: a * Bounds.exact(1 / b.mid))
+        case 3:
+            y = g.node("Sub", g.rng.sample([x, shift], 2), lambda a, b: a + b * MINUS)
+        case 4:
+            op, function = g.rng.choice([("Max", np.maximum), ("Min", np.minimum)])
+            y = g.node(op, [x, shift], lambda a, b: a.rising(lambda one: function(one, b.mid)))
+        case 5:
+            ends = [g.constant([number], np.int64) for number in (-1, -(2**40), axis, -1)]
+            y = g.node("Slice", [x, *ends], lambda a, *_: a.moved(partial(np.flip, axis=axis)))
+        case 6 if rank > 2 and x.shape[1]:
+            vectors = [g.constant(g.numbers.uniform(low, 1.5, x.shape[1])) for low in (-1.5, -1.5, -1.5, 0.5)]
+
+            def normalised(a, *given):
+                gain, bias, mean, variance = (_along(1, rank)(one.mid) for one in given)
+                scaled = gain / np.sqrt(variance + 1e-5)
+                room = Bounds(bias - mean * scaled, 4 * g.rounding * (np.abs(bias) + np.abs(mean * scaled)))
+                return (a * Bounds.exact(scaled)).rounded(4 * g.rounding) + room
+
+            y = g.node("BatchNormalization", [x, *vectors], normalised)
+        case _:  # quantised again, along any axis
+            scale, dtype = g.constant(numbers * size / 100), g.rng.choice([U8, I8])
+            zero = g.constant(g.numbers.integers(-9, 9, each) + 128 * (dtype == U8), dtype) if g.chance(0.8) else None
+            y = _rounded(g, x, scale, zero, axis)
+            y = _plain(g, y, axis)
+    return _disturbed(g, y)
+
+
+def _rounded(g, x, scale, zero, axis=1):
+    dtype, spread = zero.dtype if zero else U8, _along(axis, len(x.shape))
+
+    def function(values, step, point=None):
+        ratio = values.rounded(0 if g.rounding == SINGLE else 2 * g.rounding)
+        return ratio.quantised(step.moved(spread), spread(point.mid) if point else 0, _limits(dtype))
+
+    y = g.node("QuantizeLinear", [x, scale, zero], function, dtype, **({"axis": axis} if scale.shape else {}))
+    y.scale, y.zero = scale, zero
+    return y
+
+
 def quantized(g, x, like=None, dtype=None):
     """With the scale of `like`, or else with the one of several that leaves the fewest ties. Some values saturate."""
+    x = _disturbed(g, x)
     dtype = like.dtype if like else dtype or (g.bytes if g.chance(0.93) else g.rng.choice([U8, I8, np.dtype("int16")]))
     (low, high), values = _limits(dtype), np.concatenate([bounds.mid.ravel() for bounds in x.bounds])
     if like:
@@ -55,9 +112,7 @@ def quantized(g, x, like=None, dtype=None):
             return sum(one.quantised(Bounds.exact(step), point, (low, high)).radius.sum() for one in x.bounds)
 
         scale, zero = g.constant(min(steps, key=ties)), g.constant(point, dtype)
-    y = g.node("QuantizeLinear", [x, scale, zero], lambda v, s, z: v.quantised(s, z.mid, (low, high)), dtype)
-    y.scale, y.zero = scale, zero
-    return g.usable(y)
+    return g.usable(_rounded(g, x, scale, zero))
 
 
 def _weights(g, shape, axis, terms):
@@ -67,8 +122,8 @@ def _weights(g, shape, axis, terms):
     w.scale = g.constant(g.numbers.uniform(0.5, 1.5, each) * 3 / (high - low) / math.sqrt(terms))
     odd = g.rng.choice([0, 0, 0, g.rng.randint(-5, 5), g.numbers.integers(-5, 5, each)])
     w.zero = g.constant(np.full(each, (low + high + 1) // 2) + odd, dtype)
-    if g.chance(0.1) and dtype.itemsize == 1:  # as training leaves them: floats, which the model quantises
-        floats = g.constant(dequantized(g, w, axis).bounds[0].mid)
+    if g.chance(0.1) and g.rounding == SINGLE:  # as training leaves them: floats, which the model quantises
+        floats = g.constant(_plain(g, w, axis).bounds[0].mid)
         stored = g.node("QuantizeLinear", [floats, w.scale, w.zero], lambda *_: w.bounds[0], dtype, axis=axis)
         stored.scale, stored.zero = w.scale, w.zero
         return stored
@@ -77,7 +132,7 @@ def _weights(g, shape, axis, terms):
 
 def _bias(g, x, w, count):
     """Integers, in steps of the product of both scales."""
-    step = x.scale.array * w.scale.array
+    step = x.scale.array.astype(F32) * w.scale.array.astype(F32)
     bias = g.constant(np.clip(np.rint(g.numbers.standard_normal(count) / 2 / step), -(2**23), 2**23), np.int32)
     bias.scale = g.constant(step)
     return bias
@@ -160,6 +215,21 @@ def _with_bias(function, terms, rank):
     return total
 
 
+def _framed(g, x):
+    """In some draws, with a border of its own."""
+    if not g.chance(g.oddities):
+        return x
+    rank, mode = len(x.shape) - 2, g.rng.choice(["constant", "constant", "edge"])
+    pads, fill = [[0, 0, *g.rng.choices([0, 1, 2], k=rank)] for _ in "ab"], g.rng.choice([0, 0, 0.5])
+
+    def function(values, *_):
+        both = zip((values.mid, values.radius), (fill, 0))
+        how = [(part, {"constant_values": border} if mode == "constant" else {}) for part, border in both]
+        return Bounds(*[np.pad(part, list(zip(*pads)), mode, **more) for part, more in how])
+
+    return g.node("Pad", [x, g.constant(pads[0] + pads[1], np.int64), g.constant(fill)], function, mode=mode)
+
+
 def convolution(g, x):
     groups, shape, terms, windows = _filters(g, x)
     w, attributes = _weights(g, shape, 0, terms), vars(windows) | {"group": groups}
@@ -168,7 +238,7 @@ def convolution(g, x):
     function = _with_bias(partial(windows.conv, groups), terms, len(x.shape))
     if bias and g.chance(0.2):
         bias, shift = None, g.constant(g.numbers.standard_normal(shape[0]))
-    y = g.node("Conv", [dequantized(g, x), dequantized(g, w, 0), shift], function, **attributes)
+    y = g.node("Conv", [_framed(g, dequantized(g, x)), dequantized(g, w, 0), shift], function, **attributes)
     if not g.chance(g.operators) or (shift and not bias):
         return _ended(g, y)
     y = quantized(g, y)
@@ -271,7 +341,13 @@ def concat(g, x):
 
 def rearranged(g, x):
     rank = len(x.shape)
-    match g.rng.randrange(3):
+    match g.rng.randrange(4):
+        case 3:
+            axis = g.rng.randrange(2, rank)
+            op, function = g.rng.choice([("ReduceMean", np.mean), ("ReduceSum", np.sum), ("ReduceMax", np.max)])
+            over = partial(function, axis=axis, keepdims=True)
+            bounded = (lambda v: v.rising(over)) if op == "ReduceMax" else _averaged(over)
+            return quantized(g, g.node(op, [dequantized(g, x), g.constant([axis], np.int64)], lambda v, _: bounded(v)))
         case 0:
             pads = [0, 0, *g.rng.choices([0, 1, 2], k=rank - 2)], [0, 0, *g.rng.choices([0, 1], k=rank - 2)]
             operands = [dequantized(g, x), g.constant([*pads[0], *pads[1]], np.int64)]
@@ -359,6 +435,8 @@ def _dynamic(g, x):
 
 def integer_product(g, x):
     """MatMulInteger or ConvInteger, of bytes as they are or quantised at run time."""
+    if g.rounding != SINGLE:
+        raise Unfit
     floats = dequantized(g, x) if g.chance(0.7) else None
     a = _dynamic(g, floats) if floats else x
     if len(x.shape) - 2 == g.image_rank:
@@ -396,22 +474,29 @@ ROWS = SHARED | {dense: 8, attention: 2, integer_product: 5}
 
 
 def draw_bytes(g):
-    g.bytes, g.operators = g.rng.choice([U8, I8]), g.rng.choice([0, 0, 0, 0.5, 1])
+    g.bytes, g.operators, g.oddities = g.rng.choice([U8, I8]), 0, 0
+    match g.rng.randrange(10):
+        case 0 | 1 | 2:
+            g.operators = g.rng.choice([0.5, 1])
+        case 3 | 4 | 5:
+            g.oddities = 0.25
+        case 6:
+            g.dtype, g.precision = g.rng.choice([(np.dtype(np.float16), None), (F32, "fp16"), (F32, "bf16")])
     g.image_rank = g.rng.choice([2] * 9 + [1, 3] + [-9] * 6)  # Rows have none.
     if g.image_rank > 0:
-        sides = [1, 2, 5, 7, 8, 9, 14, 16, 19] if g.image_rank < 3 else [3, 4, 6]
+        sides = [1, 2, 5, 7, 8, 9, 14, 14, 16, 19, 28] if g.image_rank < 3 else [3, 4, 6]
         varies = g.rng.sample(range(g.image_rank + 1), g.rng.randint(1, 2))
         dims = [g.dimension(sides, [(5, 12), (3, 9)] * (axis + 1 in varies)) for axis in range(g.image_rank)]
         dims = [g.dimension([1, 1, 1, 2, 3], [(1, 3), (2, 4)] * (0 in varies)), g.rng.choice(CHANNELS), *dims]
     else:
-        rows = g.dimension([1, 2, 3, 7, 16, 17, 32, 50, 64, 128, 130], [(1, 9), (1, 40), (17, 70)])
+        rows = g.dimension([1, 2, 3, 7, 16, 17, 32, 50, 64, 128, 130, 256], [(1, 9), (1, 40), (17, 70)])
         dims = [*[g.rng.choice([1, 2, 3])] * g.rng.randrange(2), rows, g.rng.choice(WIDTHS)]
     if g.chance(0.5):
         x = g.input(dims, g.bytes, lambda shape: g.integers(shape, g.bytes))
         x.scale = g.constant(g.rng.uniform(0.01, 0.03))
         x.zero = g.constant(g.rng.choice([*_limits(g.bytes), 0, 1, 120, 127]), g.bytes)
     else:
-        x = quantized(g, g.input(dims, F32, g.numbers.standard_normal))
+        x = quantized(g, g.input(dims, g.dtype, g.numbers.standard_normal))
     g.known, layers, wanted = [x], IMAGES if g.image_rank > 0 else ROWS, g.rng.randint(2, 6)
     for _ in range(20):
         count = len(g.outputs)

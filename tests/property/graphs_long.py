@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from queue import Empty, SimpleQueue
 
-from tests.property.graph_trial import FORMS, run_graph_draw
+from tests.property.graph_trial import EMULATED, FORMS, run_graph_draw
 from tests.property.trial import KINDS, QUICK_POCL
 
 DRAWS_OF_A_PROCESS = 200  # compiled code is never unloaded
@@ -47,7 +47,7 @@ def run_seeds(seeds, kind):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("kind", choices=KINDS + EMULATED)
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--count", type=int, default=3000)
     parser.add_argument("--jobs", type=int, default=1, help="processes")

@@ -14,7 +14,7 @@ from tests.onnx.models import model
 from tests.property.bounds import SINGLE, Bounds
 from tests.property.graph_draws import Unfit
 
-MOST_ELEMENTS = 60_000
+MOST_ELEMENTS = 110_000
 MOST_DOUBT = 0.08  # of a tensor's spread: bounds that are wider on average would let a fault through
 HALF, BRAIN = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 ROUNDING = {None: SINGLE, "fp16": 2.0**-11, "bf16": 2.0**-8, HALF: 2.0**-11, BRAIN: 2.0**-8}
@@ -129,7 +129,7 @@ class NarrowDrawing:
         """`function` takes the bounds of the operands that are present. Raises Unfit."""
         present, dtype = list(filter(None, operands)), np.dtype(dtype or self.dtype)
         bounds = [function(*[value.bounds[size] for value in present]) for size in self.order]
-        if not all(0 < one.mid.size <= MOST_ELEMENTS * 8 for one in bounds):
+        if not all(0 < one.mid.size <= MOST_ELEMENTS * 4 for one in bounds):
             raise Unfit
         if dtype.kind == "f" or dtype == BRAIN:
             floor = Bounds(0, 2.0**-24 * (dtype == HALF or self.precision == "fp16"))  # its subnormals

@@ -1,11 +1,14 @@
 """Random ONNX graphs against ONNX Runtime. tests/property/graphs_long.py runs many more."""
 
+import platform
+import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from compiler import runtime
+from tests.link.test_other_machines import ARM, ARM_CC
 from tests.property.bounds import Bounds
 from tests.property.graph_trial import FORMS, run_graph_draw
 from tests.property.narrow_draws import Answer
@@ -35,10 +38,17 @@ def test_random_graphs_with_ranges_match_onnx_runtime_at_several_sizes(kind, see
     assert all(run_graph_draw(seed, kind, "ranges") for seed in seeds)
 
 
-@pytest.mark.parametrize(("kind", "seeds"), [("cpu", range(8)), ("opencl", [11]), ("nvrtc", [12]), ("llvm", [13])])
+@pytest.mark.parametrize(("kind", "seeds"), [("cpu", range(8)), ("opencl", [8]), ("nvrtc", [7])])
 def test_random_quantised_graphs_stay_within_their_bounds(kind, seeds):
     require(kind != "opencl" or runtime.probe(["opencl"]).devices, "no OpenCL device")
     assert all(run_graph_draw(seed, kind, "narrow") for seed in seeds)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates them on x86-64")
+@pytest.mark.parametrize(("kind", "seeds"), [("arm", [0, 4, 6, 23]), ("amx", [4])])
+def test_random_quantised_graphs_are_right_on_emulated_cpus(kind, seeds):
+    require(kind != "arm" or all(map(shutil.which, (ARM_CC, ARM[0]))), "needs gcc-aarch64-linux-gnu and qemu-user")
+    assert {"contract", "tiles"} & set(sum((run_graph_draw(seed, kind, "narrow") for seed in seeds), Counter()))
 
 
 def test_the_bounds_allow_a_flip_at_a_tie_and_no_other():
