@@ -111,8 +111,10 @@ def _source(problem: Problem, number: int) -> tuple[Kernel | None, Load | None]:
     """How one product's weights are packed, if they are, and a load of what is then streamed."""
     name, n, k = f"packed{number}", problem.n, problem.k
     if not problem.codings:
-        packed = _packing(problem, name, problem.weights[number]) if problem.is_packed else None
-        return packed, packed and packed.outputs[0][0]
+        if not problem.is_packed:
+            return None, None
+        packed = _packing(problem, name, problem.weights[number])
+        return packed, packed.outputs[0][0]
     code = problem.codings[number].code
     # Columns are padded to whole accesses, which are narrower where that would otherwise add much.
     length = next((size for size in (problem.vector, problem.vector // 2) if 8 * (-k.extent % size) <= k.extent), None)

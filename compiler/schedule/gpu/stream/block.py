@@ -181,8 +181,8 @@ class Block:
                 ]
                 builder.intrinsic(intrinsics.multiply(instruction), regions)
 
-    def _multiply_transposed(self, sums: Sequence[Buffer], step: Expr, slot: Expr, part: Expr) -> None:
-        """The instruction's upper and lower rows take one piece each, and its even and odd columns what goes with them.
+    def _multiply_transposed(self, sums: Sequence[Buffer], step: Expr, slot: Expr, piece: Expr) -> None:
+        """Two pieces, for the instruction's upper and lower rows. Its even and odd columns take what goes with them.
 
         So of a thread's four sums the first and the last make up one result, and the others mean nothing.
         """
@@ -191,15 +191,15 @@ class Block:
         words, each = self.problem.piece // 2, instruction.sums(COLUMNS)
         a, b, pairs = instruction.a_registers, instruction.b_registers, builder.allocate("pairs", DType.UINT32, words)
         number, side, _ = unflatten(self.lane, [QUAD, 2, QUAD])
-        self._fetch_pairs(pairs, number, step, part * 2 + side)
+        self._fetch_pairs(pairs, number, step, piece * 2 + side)
         for own, weights in zip(sums, self.weights):
-            halves = [weights.pairs(slot, step, part * 2 + half).buffer for half in (0, 1)]
+            halves = [weights.pairs(slot, step, piece * 2 + half).buffer for half in (0, 1)]
             fragments = builder.allocate("fragments", DType.UINT32, 2 * tiles * words)
             with builder.loop("word", tiles * words, Loop.UNROLL) as word:
                 for half, decoded in enumerate(halves):
                     builder.store(fragments, word * 2 + half, decoded[word])
             with builder.loop("tile", tiles, Loop.UNROLL) as tile, builder.loop("piece", words // b, Loop.UNROLL) as n:
-                chain = ((slot * 2 + part) * (words // b) + n) % self.chains
+                chain = ((slot * 2 + piece) * (words // b) + n) % self.chains
                 regions = [
                     Region(own, (tile * self.chains + chain) * each, each),
                     Region(fragments, tile * 2 * words + n * a, a),
@@ -226,7 +226,9 @@ class Block:
             first = (self.group * plan.tiles + tile) * COLUMNS
             if self.is_transposed:
                 with builder.when(member < self.rows):
-                    own = [sums[(tile * self.chains + n) * 4 + corner] for n in range(self.chains) for corner in (0, 3)]
+                    own: list[Expr] = [
+                        sums[(tile * self.chains + n) * 4 + at] for n in range(self.chains) for at in (0, 3)
+                    ]
                     builder.store(board, flatten([self.slice, member, first + quad], shape), reduce(arith.add, own))
             elif self.instruction:
                 with (

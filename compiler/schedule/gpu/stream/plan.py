@@ -116,7 +116,7 @@ def analyse(whole: Kernel | Chain, target: Target) -> Problem | None:
     writes = with_rough_maths(kernel, target).changed(lambda value: substitute(value, point)).writes
     if norm and not _makes(norm, a, m, k, writes):
         return None
-    codings = [found for one in weights if (found := coding_of(one, k, a.dtype))]
+    codings = [coding for one in weights if (coding := coding_of(one, k, a.dtype))]
     if len(codings) < len(weights) or len({(one.code.dtype.bits, one.value.dtype) for one in codings}) > 1:
         codings = []
     values = tuple([one.value for one in codings] or weights)
