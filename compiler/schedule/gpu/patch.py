@@ -347,7 +347,7 @@ class _Block:
         builder, shape, found, kernel = self.builder, self.shape, self.found, self.found.problem.contraction.kernel
         width, axes = gcd(shape.run, found.problem.sizes[2]), (found.down.axis, found.across.axis)
         slot = Var("slot", shape.filters // 8, uid=1)
-        held = {load: buffer[slot] for load, buffer in self._fetch_by_filters(width).items()}
+        held: dict[Expr, Expr] = {load: buffer[slot] for load, buffer in self._fetch_by_filters(width).items()}
         with (
             builder.loop("j", shape.pixels // 8, Loop.UNROLL) as j,
             builder.loop("pair", 2, Loop.UNROLL) as pair,
