@@ -79,17 +79,13 @@ class Check:
     ) -> tuple[Comparison, Verdict]:
         """The settled comparison, and the verdict with what it shows."""
         is_model, findings = comparison.reference == cases.PEER, list(earlier.findings)
-        if (
-            is_model
-            and not misshapen
-            and (wants_layers(self.build.prepared, rule) or (rule.spreads and not comparison.ok))
-        ):
+        may_be_spread = rule.spreads and not comparison.ok and not self.build.prepared.options.tolerance
+        if is_model and not misshapen and (may_be_spread or wants_layers(self.build.prepared, rule)):
             comparison, notes = self.by_layers(comparison, rule)
             findings += notes
             if errors(notes):
-                return comparison, replace(
-                    self.looked_inside(comparison, rule, earlier), ran=True, findings=tuple(findings)
-                )
+                earlier = self.looked_inside(comparison, rule, earlier)
+                return comparison, replace(earlier, ran=True, findings=tuple(findings))
         if is_model and not comparison.ok:
             is_known = any((found.code, found.severity) == (Code.DISAGREEMENT, "note") for found in findings)
             comparison, notes = self.settle(comparison, rule, locates=not (is_known and self.graph.sizing))
@@ -206,8 +202,11 @@ def _explain(
 
 
 def wants_layers(prepared: Prepared, rule: answers.Rule) -> bool:
-    """A quantised model's outputs are too loosely bound to show a small fault. A given tolerance is the last word."""
-    return rule.in_norm and not prepared.options.tolerance
+    """A quantised model's outputs are too loosely bound to show a small fault.
+
+    A narrow float moves values by much of a step, which hides one too. A given tolerance is the last word.
+    """
+    return rule.in_norm and rule.narrow is None and not prepared.options.tolerance
 
 
 def rule_for(prepared: Prepared, graph: Graph, expected: cases.Expected) -> answers.Rule:

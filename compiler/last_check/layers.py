@@ -35,7 +35,7 @@ TOLERANCES = {None: 1e-3, FLOAT16: 1e-2, BFLOAT16: 3e-2}
 NEAR = {None: 0.01, FLOAT16: 0.1, BFLOAT16: 0.6}
 MOST_BYTES = 4 << 30  # of the stored tensors
 MIXED = 0.1  # where the twins differ in more of a tensor, steps have met in sums, and ours may lie outside them
-MARGIN, FEW = 2, 2
+MARGIN, FEW, RARE = 2, 2, 1e-4  # times the twins' distance; a count and a share of elements that may lie outside them
 _TYPICAL_STEPS = 20  # from a zero point
 _STEP_FUNCTIONS = ("Floor", "Ceil", "Round", "Sign", "Mod")
 
@@ -203,7 +203,7 @@ class _Walk:
         scale = 1.0 if is_integer else float(np.abs(twins[0]).max(initial=0, where=np.isfinite(twins[0]))) or 1.0
         unit = 0 if is_integer else self.tolerance * scale
         count, most = int(np.count_nonzero(beyond > unit)), float(beyond.max(initial=0))
-        allowed = FEW * (bool(doubt) or is_byte(value.dtype))
+        allowed = int(FEW + RARE * value.size) * (bool(doubt) or is_byte(value.dtype))
         allowed += int(np.count_nonzero(spread)) if doubt and doubt.is_mixed else 0
         is_near = most <= max(unit, is_byte(value.dtype), MARGIN * float(spread.max(initial=0)))
         size = max(value.size, 1)

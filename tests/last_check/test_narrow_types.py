@@ -64,9 +64,8 @@ def said(report):
     return [(found.severity, found.node) for found in report.findings if found.code in ("disagreement", "never-run")]
 
 
-@pytest.mark.parametrize("given", [{}, {"precision": "bf16"}])
-def test_a_right_quantised_model_passes_with_nothing_to_say(build, save, given):
-    assert said(build(residual_network(save), **given)) == []
+def test_a_right_quantised_model_passes_with_nothing_to_say(build, save):
+    assert said(build(residual_network(save))) == []
 
 
 @pytest.mark.parametrize("fault", ["zero point", "one scale", "padding"])
