@@ -10,18 +10,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler.ir.buffer import Buffer
-from compiler.ir.dtype import INT32
+from compiler.ir.dtype import INT32, UINT8
 from compiler.ir.expr import Const, Expr, Load, Op, Var
 from compiler.ir.index import volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import nodes, ordered
+from compiler.ir.rewrite import buffers_in, nodes, ordered
 from compiler.ir.unfused import Computation, Unfused, parts_of
-from compiler.measure.answers import random_array
+from compiler.measure.answers import BLOCK, random_array
 from compiler.reference.evaluator import Evaluator
 
 STEPS = 40  # the typical size of a value that is rounded: a byte holds three times that on either side
 CLIPPED = 0.05  # the share of values beyond each bound
 _POINTS, _FEWEST_POINTS, _MOST_TERMS = 256, 16, 1 << 19
+_POOLED = 16  # terms of an average that are not 0
 _LOWER, _UPPER = ("max", "loose_max"), ("min", "loose_min")
 _HOMOGENEOUS = ("add", "sub", "neg", "abs", "select", "cast", *_LOWER, *_UPPER)
 
@@ -83,12 +84,21 @@ class _Fitter:
         axes = ordered(frozenset[Var]().union(*[one.vars for one in kernel.expressions]))
         self._points = {axis: self._rng.integers(0, max(axis.extent, 1), count) for axis in axes}
         sums: set[Var] = set()
+        self._thin(kernel, terms)
         for reduction in kernel.reductions:
             self._fit_all(reduction.sources, sums)
             totals = self._evaluator.reduce(reduction.reducer, reduction.sources, reduction.axes, self._points)
             self._points.update(zip(reduction.results, totals))
             sums.update(reduction.results)
         self._fit_all([write.value for write in kernel.writes], sums)
+
+    def _thin(self, kernel: Kernel, terms: int) -> None:
+        """Averages of many random bytes all round to one number, so most of what is pooled becomes 0."""
+        sources = [source for one in kernel.reductions if one.reducer.name == "sum" for source in one.sources]
+        match [buffer for buffer in buffers_in(*sources) if buffer.size > 1 and not buffer.sizes]:
+            case [pooled] if pooled.dtype is UINT8 and pooled in self._arrays and terms > _POOLED:
+                kept = np.resize(self._rng.random(min(pooled.size, BLOCK)) < _POOLED / terms, pooled.size)
+                self._arrays[pooled] = self._arrays[pooled] * kept
 
     def _fit_all(self, roots: Sequence[Expr], sums: set[Var]) -> None:
         for node in nodes(*roots):

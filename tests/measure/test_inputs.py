@@ -1,5 +1,7 @@
 """A candidate is checked on inputs at which every part of it matters."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,8 @@ RESIDUAL = """(uint8[1,32,8,8] x, uint8[1,16,8,8] other) => (uint8[1,16,8,8] y) 
     q = QuantizeLinear(c, t, z)  e = DequantizeLinear(q, t, z)  o = DequantizeLinear(other, s, z)
     a = Add(e, o)  r = Relu(a)  y = QuantizeLinear(r, t, z) }"""
 QUANTISE = "(float[64,64] x) => (uint8[64,64] y) { y = QuantizeLinear(x, s, z) }"
+POOL = """(uint8[4,64,24,24] x) => (uint8[4,64,1,1] y) {
+    d = DequantizeLinear(x, s, z)  p = GlobalAveragePool(d)  y = QuantizeLinear(p, t, z) }"""
 CLIP = "(float[64,64] x) => (float[64,64] y) { y = Clip(x, s, t) }"
 
 
@@ -32,7 +36,11 @@ def complaint(kernel, got, expected):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("text", "target"), [(RESIDUAL, "avx2"), (RESIDUAL, "t4"), (QUANTISE, "avx2"), (CLIP, "avx2")])
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [(RESIDUAL, "t4"), *((text, "avx2") for text in (RESIDUAL, QUANTISE, POOL, CLIP))],
+    ids=itertools.count(),
+)
 def test_few_results_saturate_and_each_table_shows_in_them(text, target, seed):
     for kernel in kernels(text, target):
         arrays = inputs.draw(kernel, np.random.default_rng(seed))
@@ -40,7 +48,9 @@ def test_few_results_saturate_and_each_table_shows_in_them(text, target, seed):
         values, counts = np.unique(expected, return_counts=True)
         assert len(values) > 40 and counts.max() < 0.6 * expected.size
         for buffer in (buffer for buffer in arrays if buffer.size > 1):
-            (got,) = reference.run_kernel(kernel, list((arrays | {buffer: np.roll(arrays[buffer], 1)}).values()))
+            (got,) = reference.run_kernel(
+                kernel, list((arrays | {buffer: np.roll(arrays[buffer], buffer.size // 3)}).values())
+            )
             assert complaint(kernel, got, expected), buffer
 
 
