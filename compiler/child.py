@@ -6,6 +6,7 @@ building and measuring a candidate, and the last check.
 
 import contextlib
 import faulthandler
+import io
 import mmap
 import os
 import pickle
@@ -217,6 +218,15 @@ def _ask(method: Callable[..., Result], *args: Any) -> Result:
     return method(_kept, *args)
 
 
+class _Pickler(pickle.Pickler):
+    """NumPy offers no buffer for an array of a type that it lacks, such as bfloat16, so that travels as its bits."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype.isbuiltin == 2:
+            return type(value).view, (value.view(f"u{value.itemsize}"), value.dtype)
+        return NotImplemented
+
+
 def _reply(parent: Connection, result: object) -> None:
     large: list[pickle.PickleBuffer] = []
 
@@ -228,7 +238,8 @@ def _reply(parent: Connection, result: object) -> None:
 
     usual = sys.getrecursionlimit()
     sys.setrecursionlimit(10_000)  # pickling follows a model's expressions to their depth
-    body = pickle.dumps(result, 5, buffer_callback=in_band)
+    _Pickler(stream := io.BytesIO(), 5, buffer_callback=in_band).dump(result)
+    body = stream.getvalue()
     sys.setrecursionlimit(usual)
     if not large:
         parent.send(("result", body, []))

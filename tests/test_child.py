@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -48,6 +49,14 @@ def test_large_arrays_come_back_mapped_and_whole():
     with Child() as child:
         small, large = (child.call(np.arange, size, deadlines=DEADLINES) for size in (5, 100_001))
     assert small.tolist() == [0, 1, 2, 3, 4] and np.array_equal(large, np.arange(100_001))
+    assert large.ctypes.data % 64 == 0 and not large.flags.owndata
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.int4])
+def test_so_do_arrays_of_the_types_that_numpy_lacks(dtype):
+    with Child() as child:
+        large = child.call(np.full, (400, 300), -3, dtype, deadlines=DEADLINES)
+    assert large.dtype == dtype and (large.astype(int) == -3).all() and large.shape == (400, 300)
     assert large.ctypes.data % 64 == 0 and not large.flags.owndata
 
 

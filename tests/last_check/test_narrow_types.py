@@ -87,6 +87,18 @@ def test_a_fault_that_the_outputs_would_hide_is_found_in_its_layer(build, save, 
     assert [one.ok for one in report.comparisons[0].outputs] == [True, False]
 
 
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_a_range_with_state_is_checked_by_layers_and_so_is_its_new_state(build, save, monkeypatch, is_planted):
+    text = """(float[1,32] x, float[p,32] past) => (float[1,32] y, float[?,32] present) {
+        q, s, z = DynamicQuantizeLinear(x)  m = MatMulInteger(q, w, z)  f = Cast<to=1>(m)  g = Mul(f, s)
+        [scale] h = Mul(g, ws)  [append] present = Concat<axis=0>(past, h)  y = ReduceMax(present, first) }"""
+    w = np.random.default_rng(0).integers(-127, 128, (32, 32), np.int8)
+    if is_planted:
+        plant(monkeypatch, "Mul", "scale", 1, one_channel(1.05))
+    path = save(text, w=w, ws=np.full(32, 0.01, np.float32), first=[0])
+    assert said(build(path, dim="p=0..4", state="past=present")) == [("error", "append")] * is_planted
+
+
 def test_outputs_that_only_ties_move_apart_pass_with_a_note(build, save, monkeypatch):
     monkeypatch.setattr(comparing, "QUANTISED_TOLERANCE", -1)
     report = build(residual_network(save, 1))
