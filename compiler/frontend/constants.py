@@ -56,7 +56,7 @@ def _load(path: Path, tensor: Tensor) -> np.ndarray:
         low, high = tensor.dtype.limits
         hint = f"Save integers from {low} to {high}, in an array of shape {tensor.shape}, with numpy.save."
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
+        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
         reraise_if_exhausted(error)
         raise Rejected(
