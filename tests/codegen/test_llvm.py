@@ -13,7 +13,7 @@ from compiler import codegen, link, reference, runtime
 from compiler.ir import arith
 from compiler.ir.buffer import Buffer
 from compiler.ir.builder import Builder
-from compiler.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, DType
+from compiler.ir.dtype import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, DType
 from compiler.ir.expr import Var
 from compiler.ir.kernel import Kernel, Write
 from compiler.ir.loop import Loop, Program
@@ -25,7 +25,7 @@ from compiler.runtime.session import Session
 from compiler.targets.cpus import X86
 from compiler.targets.profiles import PROFILES, parse_target
 
-STORED = [dtype for dtype in DType if dtype is not INDEX]
+STORED = [dtype for dtype in DType if dtype is not INDEX and not dtype.is_nibble]
 UNARY = {*arith.MATHS, "neg", "abs", "not"}
 
 
@@ -65,7 +65,7 @@ def every_operation(dtype):
     def values_at(i):
         values = [arith.select(arith.equal(x[i], y[i]), x[0], y[i])]
         composite = {"floordiv", "floormod"} if dtype.is_float else set()
-        for op in sorted(arith.OPERATIONS.keys() - {"select", "size", "cast", "bitcast"} - composite):
+        for op in sorted(arith.OPERATIONS.keys() - {"select", "size", "cast", "bitcast", "word"} - composite):
             operands = [x[i]] if op in UNARY else [x[i], y[i], x[i]] if op == "fma" else [x[i], y[i]]
             try:
                 values.append(arith.apply(op, *operands))
@@ -74,6 +74,11 @@ def every_operation(dtype):
         if dtype.is_integer:
             values += [x[i] // 7, x[i] % 7]
         finite = arith.select(x[i] > 0, arith.minimum(x[i], 120), 0) if dtype.is_float else x[i]
+        values += [
+            arith.cast(arith.cast(finite, nibble), FLOAT32)
+            for nibble in (DType.INT4, DType.UINT4)
+            if not dtype.is_float
+        ]
         return values + [arith.cast(x[i] if to.is_float else finite, to) for to in STORED]
 
     return elementwise(144, values_at, lanes=4)
@@ -85,16 +90,33 @@ def test_operations_match_the_reference(dtype, target):
     inputs = [np.repeat(edges, len(edges)), np.tile(edges, len(edges))]
     expected = reference.run_kernel(program.kernel, inputs)
     for write, got, want in zip(program.kernel.writes, runtime.run_program(program, target, inputs), expected):
-        if want.dtype.kind == "f":
-            tolerance = 2e-3 if FLOAT16 in (dtype, write.value.dtype) else 2e-6
-            np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=repr(write.value))
+        if write.value.dtype.is_float:
+            types = dtype, write.value.dtype
+            tolerance = 8e-3 if BFLOAT16 in types else 2e-3 if FLOAT16 in types else 2e-6
+            np.testing.assert_allclose(
+                got.astype(np.float64), want.astype(np.float64), tolerance, tolerance, err_msg=repr(write.value)
+            )
         else:
             np.testing.assert_array_equal(got, want, err_msg=repr(write.value))
 
 
+@pytest.mark.parametrize("lanes", [1, 3, 8, 48])
+@pytest.mark.parametrize("dtype", [DType.UINT8, DType.INT8])
+def test_a_float_saturates_to_the_nearest_byte(dtype, lanes, target):
+    x = Buffer("in0", FLOAT32, 96)
+
+    def values_at(i):
+        whole = arith.cast(arith.apply("round", arith.clamp(x[i], *dtype.limits)), DType.INT32)
+        return [arith.cast(whole, dtype), arith.cast(arith.cast(whole, dtype), FLOAT32), whole]
+
+    numbers = np.resize(np.float32([0.5, 1.5, -0.5, -1.5, 0.3, 127.5, -128.5, 254.5, 255.5, 4e4, -4e4, 3e9, -3e9]), 96)
+    for got in runtime.run_program(elementwise(96, values_at, lanes), target, [numbers]):
+        np.testing.assert_array_equal(got, np.rint(numbers).clip(*dtype.limits))
+
+
 @pytest.mark.parametrize("profile", ["avx512", "neon"])
 def test_other_instruction_sets_need_nothing_but_libm(profile):
-    for dtype in (FLOAT16, DType.INT8, BOOL):
+    for dtype in (FLOAT16, BFLOAT16, DType.INT8, BOOL):
         source = codegen.emit(every_operation(dtype), PROFILES[profile])
         assert not re.search(r"\b__\w+", link.assemble(source, PROFILES[profile], listing=True).assembly)
 
