@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from compiler import graph, reference
+from compiler import compilation, graph, reference, runtime
 from compiler.findings import Origin
 from compiler.graph.passes.integer_products import Fallback
 from compiler.ir.dtype import FLOAT32, INT8, INT32, UINT8, DType
 from compiler.ir.tensor import Workload, located
 from compiler.ir.unfused import parts_of
 from compiler.ops import linalg, nn
+from compiler.ops.quantization import dequantize, quantize
 from compiler.schedule.contraction import recognise
 from compiler.targets.profiles import PROFILES, parse_target
 from tests.graph.quantised import DECODED, INTEGER, Network, assert_same, case
@@ -55,6 +56,17 @@ def test_a_cpu_looks_up_a_quantised_silu(target):
     built = graph.build(case("gated")[0], TARGETS[target])
     assert "exp" not in "".join(repr(kernel.expressions) for kernel in kernels(built))
     assert [buffer.size for buffer in built.constants if buffer.dtype.bits == 8].count(256) == 1
+
+
+def test_a_zero_stays_zero_between_scales_that_are_far_apart():
+    net = Network()
+    x = net.input(256, dtype=UINT8)
+    zero = net.number(201, UINT8)
+    y = quantize(dequantize(x, net.number(0.7), zero), net.number(3e-7), zero)
+    host = runtime.find_device("cpu").target
+    built = graph.build(Workload("test", (x,), (y,), ("y",)), host)
+    with runtime.Executable(built, compilation.compile([built], host).programs, host) as model:
+        assert model.run([np.arange(256, dtype=np.uint8)])[0].tolist() == [0] * 201 + [201] + [255] * 54
 
 
 def test_a_window_larger_than_its_image_visits_only_the_image():

@@ -23,6 +23,7 @@ from compiler.ir.tensor import Tensor, Workload, reduce, topological
 _DEEPEST = 32
 _FINEST = 1 << 12  # with factors that are no multiples of its inverse, ties are as rare as errors of rounding
 _LARGEST_TABLE = 1 << 16  # of factors or offsets
+_LARGEST_OFFSET = 1 << 16  # steps. Cancelling a larger zero point in float32 would leave a part of a step.
 _MOST_SUMMED = 2**31 // 256
 _NOTHING, _ONE = arith.const(0, FLOAT64), arith.const(1, FLOAT64)
 _LOWEST, _HIGHEST = arith.lowest(FLOAT64), arith.highest(FLOAT64)
@@ -81,6 +82,8 @@ class _Folding:
         form = form.bounded("max", dtype.limits[0] - shift).bounded("min", dtype.limits[1] - shift)
         parameters = [*form.factors.values(), form.offset, form.low, form.high]
         if not all(self._is_parameter(one) and np.isfinite(self._values(one)).all() for one in parameters):
+            return None
+        if any(is_byte(term.dtype) for term in form.factors) and abs(self._values(form.offset)).max() > _LARGEST_OFFSET:
             return None
         if (same := self._unchanged(form, shift)) is not None or form.is_maximum:
             return same
