@@ -7,6 +7,7 @@ of the same rows, as a gated pair does. Quantised weights are streamed as their 
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -79,11 +80,13 @@ def estimate(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate:
     chain = cost.LATENCY * (1 + plan.rounds + (0 if plan.staged else turns / 16)) + cost.BARRIER * (1 + plan.staged)
     if problem.codings:  # A slot is refilled only once it is decoded, and only other slots hide the wait.
         chain += cost.LATENCY * (plan.rounds - 1) * (2 + 3 / plan.depth**2)
+        # A block that must wait for room has fetched nothing while the launch before it ran.
+        chain += 5 * cost.LATENCY * (plan.least_resident(target) * target.cores < plan.blocks)
     if problem.norm:
         issued += plan.norm_elements * 12
         chain += plan.norm_passes * len(problem.norm.reductions) * 3 * cost.BARRIER
     moved = turns * plan.width * BYTES + rows * problem.k.extent * problem.a.dtype.bytes / plan.threads
-    return cost.streaming(
+    guess = cost.streaming(
         target,
         whole.traffic,
         blocks=plan.blocks,
@@ -93,6 +96,10 @@ def estimate(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Estimate:
         chain=chain,
         registers=plan.registers(target),
     )
+    # Products that would each fit in the shared cache gain nothing by running apart: in a model none is there.
+    count = max(len(problem.codings), 1)
+    unfair = cost.memory_seconds(target, whole.traffic) - count * cost.memory_seconds(target, whole.traffic / count)
+    return replace(guess, seconds=guess.seconds - unfair)
 
 
 def lower(whole: Kernel | Chain, target: Target, knobs: Knobs) -> Program:
