@@ -14,6 +14,7 @@ from tests.families_gpu import chains, sizes
 from tests.families_gpu.decoding import CASES as DECODING
 from tests.families_gpu.kernels import CASES as GPU_KERNELS
 from tests.families_gpu.kernels import CUDA_CASES, kernel_of
+from tests.graph import quantised
 from tests.onnx import models
 from tests.schedule.attentions import attention
 from tests.schedule.choices import CHOICES
@@ -40,14 +41,15 @@ def _block():
     return models.model(text, w=models.normal(16, 16, 3, 3), head=models.normal(16, 10), **statistics)
 
 
-def _quantised(largest):
-    """A product of bytes. Weights that stay bytes without their zero point take a faster path."""
-    weights = (models.normal(64, 32) * 40).clip(-largest, largest).astype(np.int8)
+def _quantised(zero):
+    """A product of bytes. A zero point of the weights also takes the sums of the rows."""
+    weights = (models.normal(64, 32) * 40).clip(-127, 127).astype(np.int8)
     text = "(uint8[8,64] x) => (int32[8,32] y) { y = MatMulInteger(x, w, xz, wz) }"
-    return models.model(text, w=weights, xz=np.uint8(3), wz=np.int8(-2))
+    return models.model(text, w=weights, xz=np.uint8(3), wz=np.int8(zero))
 
 
-MODELS = {"block": _block, "quantised": lambda: _quantised(127), "centred": lambda: _quantised(100)}
+MODELS = {"block": _block, "quantised": lambda: _quantised(-2), "centred": lambda: _quantised(0)}
+NARROW = {"qdq": "padded", "nibbles": "4 bits, one row"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Case:
 
     target: str
     family: str
-    workload: str  # of KERNELS, ATTENTIONS or MODELS, a gated pair, or a script of examples/schedules
+    workload: str  # of KERNELS, ATTENTIONS, MODELS or NARROW, a gated pair, or a script of examples/schedules
     precision: str = ""
 
     @property
@@ -100,6 +102,11 @@ CASES = [
     *_cases("h100", choose="best_of_many suppressed"),
     *_cases("h100", contract="sized_dense", split_attention="sized_decoding"),
     *_cases("mali", row="sized_softmax"),
+    *_cases("avx2", contract="nibbles"),
+    *_cases("amx", tiles="qdq"),
+    *_cases("amx", "bf16", tiles="block"),
+    *_cases("h100", contract="qdq", stream="nibbles"),
+    *_cases("h100", "bf16", contract="block"),
 ]
 
 
@@ -112,6 +119,8 @@ def _kernels(case, target):
         return [chains.product(case.workload, target)[1]]
     if case.workload in ATTENTIONS:
         return [attention(target, **ATTENTIONS[case.workload])]
+    if case.workload in NARROW:
+        return [call.kernel for call in graph.build(quantised.case(NARROW[case.workload])[0], target).calls]
     if case.workload in MODELS:
         reading = models.read(MODELS[case.workload]())
     else:
