@@ -14,7 +14,7 @@ from compiler.ir.tensor import Workload, compute, constant, topological
 from compiler.link.plan import used_buffers
 from compiler.link.shipped.model import load
 from compiler.ops import linalg, nn
-from compiler.schedule.cpu import exact_transforms
+from compiler.schedule.cpu import exact_transforms, tile
 from compiler.targets.cpus import CPUS, X86, cpu_target
 from compiler.targets.profiles import PROFILES, parse_target
 from tests.graph.quantised import DECODED, INTEGER, Network, assert_same, case
@@ -132,6 +132,18 @@ def test_no_schedule_widens_quantised_weights(build, cpu):
     for pick in covering([one.schedule for one in schedule.candidates(kernel, target)]):
         read = used_buffers(schedule.lower(kernel, pick, target))
         assert sum(b.bytes for b in read if b.constant) <= 1.3 * sum(b.bytes for b in kernel.inputs if b.constant), pick
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_shared_float16_weights_keep_the_tile_of_stored_schedules(rows, host):
+    w = np.random.default_rng(0).standard_normal((48, 120)).astype(np.float16)
+    kernel = kernel_of(linalg.matmul(given(rows, 48, dtype=DType.FLOAT16), constant(w, "w"), dtype=FLOAT32), host)
+    kernel = kernel.on({buffer: replace(buffer, shared=True) for buffer in kernel.inputs if buffer.constant})
+    picks = (one.schedule for one in schedule.candidates(kernel, host))
+    shape = tile.shared_shape(host, rows, 120, FLOAT32)
+    pick = next(one for one in picks if (one.knobs["rows"], one.knobs["vectors"], one.knobs["b"]) == (*shape, "panels"))
+    (got,) = runtime.run_program(schedule.lower(kernel, pick, host), host, [w[:rows, :48], w])
+    assert_same(got, w[:rows, :48].astype(np.float32) @ w)
 
 
 @pytest.mark.parametrize(("words", "dtype"), [(512, DType.UINT4), (499, DType.UINT4), (512, INT8)])

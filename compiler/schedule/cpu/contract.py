@@ -113,8 +113,9 @@ def _shapes(product: Product, target: Target) -> list[tuple[int, int]]:
     if product.decodes and product.is_shared:
         best = tile.shapes(target, m, n, product.sum.dtype, 32)
         fitting = [shape for shape in best if PANEL_VECTORS % shape[1] == 0][:3]
-        usual = tile.shared_shape(target, m, n, product.sum.dtype)
-        return list(dict.fromkeys([*fitting, *[usual] * (PANEL_VECTORS % usual[1] == 0)]))
+        # Stored schedules of float16 weights have the shape of other shared weights.
+        usual = [] if _is_quantised(product) and fitting else [tile.shared_shape(target, m, n, product.sum.dtype)]
+        return list(dict.fromkeys([*fitting, *usual]))
     if shared_product(product.sum.kernel, target):
         return [tile.shared_shape(target, m, n, product.sum.dtype)]
     ranked = tile.shapes(target, m, n, product.sum.dtype, 8)
