@@ -14,7 +14,6 @@ from compiler.frontend import listing
 from compiler.ir.compute_type import compute_type
 from compiler.ir.dtype import INT8
 from compiler.options import Options
-from compiler.pipeline import fallbacks
 from compiler.pipeline.automatic import Automatic
 from compiler.report import CallTime, Memory, Report, TaskReport
 from compiler.runtime import Device
@@ -47,7 +46,7 @@ def compile_chosen(
         found += task.info.named(_known_failures(task, origins[key]))
     types = {key: compute_type(one.program, prepared.target) for key, one in compiled.kernels.items() if one.program}
     exact = {key for key, one in types.items() if one.dtype == INT8}
-    found += [*_caveats(progress, prepared.target, exact), *fallbacks.notes(prepared.graphs)]
+    found += _caveats(progress, prepared.target, exact)
     checks = {key: one.checks for key, one in compiled.kernels.items()}
     report = summarise(progress, list(dict.fromkeys(listing.placed(found, prepared.listing))), checks)
     return compiled, replace(report, tasks=tuple(replace(one, compute_type=types.get(one.key)) for one in report.tasks))

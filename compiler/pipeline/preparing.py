@@ -13,7 +13,7 @@ from compiler.graph.narrowing import NARROW_TYPES
 from compiler.ir.tensor import Workload
 from compiler.last_check import samples
 from compiler.options import Options
-from compiler.pipeline import diagnosis
+from compiler.pipeline import diagnosis, fallbacks
 from compiler.report import Report
 from compiler.targets import Target
 from compiler.tune import policy, reuse, schedules_file
@@ -48,6 +48,7 @@ def prepare(
     if options.samples and target.precision in NARROW_TYPES and not errors(findings):
         options, graphs, notes_on_precision = _guided_by_samples(path, reading.workloads, graphs, target, options)
         findings += notes_on_precision
+    findings += fallbacks.notes(graphs)
     cold, tasks, defaults = outgrows_cache(graphs, target), [], {}
     for use in uses(graphs, reading.nodes):
         default = defaults[use.kernel.hash] = choose_default(use.kernel, target, options.exclude)
