@@ -146,6 +146,12 @@ def unrounded_result(value):
     return arith.cast(value.args[0] if value.dtype is B and value.args[0].dtype is FLOAT32 else value, FLOAT32)
 
 
+def test_weights_of_four_bits_are_not_packed_as_bytes():
+    w = constant(numbers((64, 64), I8).clip(-8, 7).astype(DType.INT4.numpy), "w")
+    kernel = kernel_of(linalg.matmul(given(32, 64, dtype=U8), w, dtype=INT32), PROFILES["amx"])
+    assert "tiles" not in schedule.choices(kernel, PROFILES["amx"])
+
+
 def test_rungs_pack_their_weights_alike_whatever_is_tuned_or_excluded():
     amx = replace(PROFILES["amx"], precision="bf16")
     text, weights, *_ = sizes.MODELS["dense"]

@@ -11,7 +11,7 @@ from compiler.ir.index import as_index, bind, flatten, stride, unflatten, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import MOST_LANES
 from compiler.ir.rewrite import substitute
-from compiler.schedule.contraction import Contraction, Operand, recognise
+from compiler.schedule.contraction import Contraction, Operand, is_enlarged, recognise
 from compiler.schedule.cpu import windows
 from compiler.schedule.cpu.windows import Window
 from compiler.schedule.in_use import Count, InUse, count_of, most, pieces
@@ -137,6 +137,8 @@ def product_of(kernel: Kernel, target: Target) -> TileProduct | None:
         c = c.swapped()
     a, b = narrowed(c.a), narrowed(c.b)
     if a is None or b is None or amx.FEATURES[a.dtype] not in target.features:
+        return None
+    if c.b.constant and is_enlarged(b):  # 4-bit weights
         return None
     if volume(c.n) < _LEAST_COLUMNS or volume(c.k) < _LEAST_TERMS:
         return None
