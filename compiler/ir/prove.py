@@ -7,7 +7,7 @@ each group is enumerated if it is small, or sampled for a counterexample if not.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import Any, Literal
 
 import numpy as np
@@ -230,8 +230,8 @@ def _search(index: Expr, limit: int, facts: Sequence[Expr]) -> Verdict:
     example: dict[Var, int] = {}
     for group in _groups([atom for atom, _ in static_terms] + static_facts):
         part = linear([term for term in static_terms if term[0].vars <= group])
-        values, complete = _points(ordered(group))
         allowed = arith.all_of(*[fact for fact in static_facts if fact.vars <= group])
+        values, complete = _points({var: _step(var, part, allowed) for var in ordered(group)})
         totals, valid, *columns = np.broadcast_arrays(
             tabulate(part, values), tabulate(allowed, values), *values.values()
         )
@@ -258,11 +258,19 @@ def _groups(roots: Sequence[Expr]) -> list[frozenset[Var]]:
     return groups
 
 
-def _points(variables: Sequence[Var]) -> tuple[dict[Var, np.ndarray], bool]:
+def _step(var: Var, *roots: Expr) -> int:
+    """Where only its quotients are used, the values between their multiples show nothing new."""
+    users = [node for node in nodes(*roots) if var in node.args]
+    quotients = [node for node in users if isinstance(node, Op) and node.op == "floordiv" and not node.args[1].vars]
+    return 1 if var in roots or len(quotients) < len(users) else gcd(*[node.args[1].lo for node in quotients]) or 1
+
+
+def _points(steps: Mapping[Var, int]) -> tuple[dict[Var, np.ndarray], bool]:
     """Every point if there are few, else samples that favour the ends; and whether that was every point."""
+    variables, counts = list(steps), [var.hi // step + 1 for var, step in steps.items()]
+    if prod(counts) <= MOST_ENUMERATED:
+        return {var: at * steps[var] for var, at in zip(variables, np.indices(counts, sparse=True))}, True
     extents = [var.hi + 1 for var in variables]
-    if prod(extents) <= MOST_ENUMERATED:
-        return dict(zip(variables, np.indices(extents, sparse=True))), True
     rng = np.random.default_rng(0)
     draws: list[Any] = [(rng.integers(0, n, _SAMPLES), 0, n - 1, rng.integers(-8, 8, _SAMPLES) % n) for n in extents]
     return {var: np.choose(rng.integers(0, 4, _SAMPLES), options) for var, options in zip(variables, draws)}, False

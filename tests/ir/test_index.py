@@ -109,6 +109,13 @@ def test_a_fact_about_a_digit_bounds_an_index_that_has_joined_it_up():
     assert within(step * 1024 + thread % 128 * 8, 0, 700 * 64 - 9, [inside]).status != "proved"
 
 
+def test_an_axis_that_is_only_divided_is_enumerated_by_its_quotients():
+    block, thread = Var("block", 1 << 20), Var("thread", 256)
+    gap = (block // 1000 + thread) % 46 - (block // 1000 + thread) % 23
+    assert within(gap, 0, 23).status == "proved"
+    assert within(gap, 0, 22).status == "refuted"
+
+
 def test_an_index_from_data_is_undecided_until_it_is_clamped():
     taken = arith.cast(placeholder([4], INT32, "ids")[0], INDEX)
     assert within(taken, 0, 9).status == "undecided"
