@@ -12,7 +12,8 @@ from tests.onnx.test_blocks import steps, whole
 from tests.onnx.test_contrib import model
 
 i8, u8, i32, f32 = np.int8, np.uint8, np.int32, np.float32
-SCALES = {"s": f32(0.021), "t": f32(0.013), "r": f32(0.037), "big": f32(0.9), "unit": f32(1 / 256)}
+# An average between scales of a simple ratio would often be a tie.
+SCALES = {"s": f32(0.021), "t": f32(0.013137), "r": f32(0.037), "big": f32(0.9), "unit": f32(1 / 256)}
 POINTS = {"z": u8(119), "v": u8(3), "p": u8(131), "n": i8(-7), "nought": i8(0), "low": i8(-128)}
 IMAGE, ROWS, SIGNED = whole(u8, 3, 4, 6, 5), whole(u8, 3, 5, 8), whole(i8, 3, 5, 8)
 
@@ -100,7 +101,7 @@ def test_a_quantised_mean_is_the_mean_of_what_the_bytes_stand_for():
     """ONNX Runtime declares the operator, but has no kernel for it."""
     weights = {name: np.asarray(value) for name, value in (SCALES | POINTS).items()}
     proto = model("y = ms.QLinearReduceMean<axes=[1], keepdims=0>(x, s, z, t, p)", {"x": ROWS}, **weights)
-    answer = np.rint((ROWS - 119.0).mean(1) * 0.021 / 0.013 + 131).clip(0, 255).astype(u8)
+    answer = np.rint((ROWS - 119.0).mean(1) * 0.021 / 0.013137 + 131).clip(0, 255).astype(u8)
     assert_same_but_for_ties(imported(proto, x=ROWS), [answer])
 
 
