@@ -1,101 +1,29 @@
-"""Lowers a planned matrix product: packing, the loops over blocks and tiles, and the epilogue."""
+"""Lowers a planned matrix product: the loops over blocks and tiles, and the epilogue."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from compiler.ir import arith, dots
 from compiler.ir.buffer import Buffer, Scope
 from compiler.ir.builder import Builder
-from compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
+from compiler.ir.expr import TRUE, ZERO, Expr, Load
 from compiler.ir.index import as_index, bind, flatten, stride, volume
 from compiler.ir.kernel import Kernel
 from compiler.ir.loop import Launch, Loop, Program
 from compiler.ir.rewrite import loads, substitute
 from compiler.schedule.cpu import costs, decoding, loops
 from compiler.schedule.cpu import map as mapping
+from compiler.schedule.cpu.operands import Side, pack, pack_launch, steps_in_use
 from compiler.schedule.cpu.product import PACK_GROUP, ProductTiling
 from compiler.schedule.cpu.tile import Tile
-from compiler.schedule.in_use import Count, InUse, count_of, most, pieces
+from compiler.schedule.in_use import Count, count_of, most, pieces
 from compiler.schedule.stages import ceil_div, emit_write
 from compiler.targets import Target
 
 Enclosure = Callable[[list[Expr]], AbstractContextManager[None]]
 _LIGHT_EPILOGUE = 5.0  # cycles a vector; a heavier one is not unrolled over a tile's rows
-
-
-@dataclass(frozen=True)
-class _Side:
-    """An operand: `value` in the kernel's axes, unless `packed` holds it as panels of `width` along `group`."""
-
-    value: Expr
-    group: tuple[Var, ...]
-    width: int
-    packed: Buffer | None = None
-    weights: Load | None = None  # the access of the narrow panels that `value` decodes
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(volume(self.group), self.width)
-
-
-def _steps_in_use(tiling: ProductTiling) -> Count:
-    """Iterations of the first loop over `k`."""
-    first = tiling.product.k[0]
-    return pieces(tiling.product.sum.kernel.limit(first), first.extent // tiling.digits[0][0])
-
-
-def _pack(
-    b: Builder,
-    tiling: ProductTiling,
-    side: _Side,
-    batch: Expr,
-    panels: tuple[Expr, int],
-    steps: tuple[Expr, int],
-    place: Callable[[Expr, Expr], Expr],
-) -> None:
-    """Packs one block, given as its number and size in panels and in steps. `place(panel, step)` says where to."""
-    product, total = tiling.product, tiling.product.sizes[3]
-    assert side.packed is not None
-    together = tiling.pack_group
-    used = InUse.of(side.group, product.sum.kernel.limit).with_gaps.count
-    groups = pieces(_steps_in_use(tiling) * prod(tiling.digits[0][1:]), together)
-    over_panels = loops.block(b, "panel", *panels, pieces(used, side.width))
-    over_groups = loops.block(b, "group", steps[0], ceil_div(steps[1], together), groups)
-    along_panels = any(stride(load.index, axis) == 1 for load in loads(side.value) for axis in side.group[-1:])
-    with ExitStack() as stack:
-        # The loop that follows the source's memory goes inside.
-        if along_panels:
-            group, panel = stack.enter_context(over_groups), stack.enter_context(over_panels)
-        else:
-            panel, group = stack.enter_context(over_panels), stack.enter_context(over_groups)
-        for first, width in loops.tiles(b, panel, side.width, volume(side.group)):
-            for step, count in loops.tiles(b, group, together, total):
-                lanes = product.lanes if width >= product.lanes or along_panels else min(4, product.lanes)
-                for within, column in Tile(count, width, lanes).cells(b):
-                    point = {**product.sum.at(batch=batch), **bind(product.k, step + within)}
-                    point.update(bind(side.group, first + column))
-                    for load in loops.far_loads((side.value,), product.k):
-                        loops.prefetch(b, load.buffer, substitute(load.index, point))
-                    value = substitute(side.value, point)
-                    b.store(side.packed, place(panel, group * together + within) + column, value)
-
-
-def _pack_launch(tiling: ProductTiling, side: _Side, target: Target) -> Launch:
-    assert side.packed is not None
-    b, (batches, _, _, total) = Builder(), tiling.product.sizes
-    panels, steps = min(side.panels, 16), min(ceil_div(total, tiling.pack_group), 64) * tiling.pack_group
-    used = tiling.product.in_use("batch")
-    grid = [used.count, ceil_div(side.panels, panels), ceil_div(total, steps)]
-    with loops.shared_out(b, grid, 4 * target.threads) as (number, across, down):
-        batch = used.place(number)
-
-        def place(panel: Expr, step: Expr) -> Expr:
-            return flatten([batch, panel, step], [batches, side.panels, total]) * side.width
-
-        _pack(b, tiling, side, batch, (across, panels), (down, steps), place)
-    return b.finish(side.packed.name.replace("packed", "pack"))
 
 
 class _Unit:
@@ -105,7 +33,7 @@ class _Unit:
         self,
         b: Builder,
         tiling: ProductTiling,
-        sides: list[_Side],
+        sides: list[Side],
         batch: Expr,
         down: Expr,
         across: Expr,
@@ -136,7 +64,7 @@ class _Unit:
                 def place(panel: Expr, step: Expr) -> Expr:
                     return self._panel_place(self.right, depth, panel, step)
 
-                _pack(b, tiling, self.right, self.batch, (self.across, tiling.block_n), (depth, tiling.steps), place)
+                pack(b, tiling, self.right, self.batch, (self.across, tiling.block_n), (depth, tiling.steps), place)
             if tiling.a == "task":
                 self._stage_rows(depth)
             with (
@@ -182,7 +110,7 @@ class _Unit:
             return number
         return self.rows.place(arith.minimum(number, arith.maximum(as_index(self.rows.count), 1) - 1))
 
-    def _panel_place(self, side: _Side, depth: Expr, panel: Expr, step: Expr) -> Expr:
+    def _panel_place(self, side: Side, depth: Expr, panel: Expr, step: Expr) -> Expr:
         tiling, (batches, _, _, total) = self.tiling, self.product.sizes
         if side.packed is not None and side.packed.scope is Scope.SHARED:
             return ((panel - self.across * tiling.block_n) * tiling.steps + step - depth * tiling.steps) * side.width
@@ -201,7 +129,7 @@ class _Unit:
         lines = rolled - tiling.by_lines
         is_dense = prod(extents[rolled:]) * tiling.width * self.dtype.bytes >= self._turns(tiles)[0] * costs.CACHE_LINE
         with ExitStack() as stack:
-            digits = [stack.enter_context(loops.block(b, "k", depth, tiling.depth, _steps_in_use(tiling)))]
+            digits = [stack.enter_context(loops.block(b, "k", depth, tiling.depth, steps_in_use(tiling)))]
             for level, extent in enumerate(extents[1:], 1):
                 if level in around:
                     stack.enter_context(around[level]([*digits, *[ZERO] * (len(extents) - level)]))
@@ -290,7 +218,7 @@ class _Unit:
     ) -> None:
         b, tiling = self.b, self.tiling
 
-        def reader(side: _Side, which: int, digits: list[Expr]) -> Callable[[Expr], Expr]:
+        def reader(side: Side, which: int, digits: list[Expr]) -> Callable[[Expr], Expr]:
             point, step = (
                 {**self.product.sum.at(batch=self.batch), **tiling.k_point(digits)},
                 flatten(digits, tiling.digits[0]),
@@ -363,21 +291,21 @@ def lower(kernel: Kernel, target: Target, tiling: ProductTiling) -> Program:
     copies: list[Kernel] = []
     sides = []
     for name, mode, side in (
-        ("a", tiling.a, _Side(c.a.value, c.m, tiling.rows)),
-        ("b", tiling.b, _Side(c.b.value, c.n, tiling.width)),
+        ("a", tiling.a, Side(c.a.value, c.m, tiling.rows)),
+        ("b", tiling.b, Side(c.b.value, c.n, tiling.width)),
     ):
         if name == "b" and product.decodes:
             narrow = product.decoded(side.width)
             copies += narrow.packings
             weights = next(load for load in loads(narrow.value) if load.buffer in narrow.packings[0].outputs)
-            sides.append(_Side(narrow.value, side.group, side.width, weights=weights))
+            sides.append(Side(narrow.value, side.group, side.width, weights=weights))
             continue
         if mode == "staged":
             copy, value = product.staged(name)
-            side = _Side(value, side.group, side.width)
+            side = Side(value, side.group, side.width)
         elif mode == "panels":
             copy = product.panels(name, side.width)
-            side = _Side(side.value, side.group, side.width, copy.outputs[0])
+            side = Side(side.value, side.group, side.width, copy.outputs[0])
         sides.append(side)
         if mode in ("staged", "panels"):
             copies.append(copy)
@@ -386,7 +314,7 @@ def lower(kernel: Kernel, target: Target, tiling: ProductTiling) -> Program:
                 launches.append(
                     mapping.default_launch(copy, target, f"stage_{name}")
                     if staged
-                    else _pack_launch(tiling, side, target)
+                    else pack_launch(tiling, side, target)
                 )
     b = Builder()
     across = pieces(product.in_use("n").with_gaps.count, tiling.block_n * tiling.width)
