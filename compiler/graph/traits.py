@@ -49,17 +49,13 @@ def is_dequantised(tensor: Tensor) -> bool:
     if tensor.body is None or isinstance(tensor.body, Reduce) or not tensor.dtype.is_float:
         return False
     whole = [one for one in operands(tensor) if one.size >= tensor.size and one.size > 1]
-    return len(whole) == 1 and _is_quantised(whole[0]) and arithmetic(tensor) <= _MOST_DECODING
+    return len(whole) == 1 and whole[0].dtype.is_narrow_integer and arithmetic(tensor) <= _MOST_DECODING
 
 
 def is_requantised(tensor: Tensor) -> bool:
     """It narrows sums of integers."""
     sums = (one for one in tensor.producers if isinstance(one.body, Reduce) and one.size == tensor.size)
-    return _is_quantised(tensor) and any(one.dtype is INT32 for one in sums)
-
-
-def _is_quantised(tensor: Tensor) -> bool:
-    return tensor.dtype.is_integer and tensor.dtype.bits <= 16
+    return tensor.dtype.is_narrow_integer and any(one.dtype is INT32 for one in sums)
 
 
 def decoded_tensors(order: Iterable[Tensor]) -> set[Tensor]:
@@ -77,7 +73,7 @@ def decoded_tensors(order: Iterable[Tensor]) -> set[Tensor]:
             if cost <= _MOST_DECODING:
                 made[tensor] = bits, cost
                 found.add(tensor)
-        elif _is_quantised(tensor):
+        elif tensor.dtype.is_narrow_integer:
             made[tensor] = tensor.dtype.bits, 0
     return found
 

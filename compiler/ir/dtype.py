@@ -60,6 +60,7 @@ class DType(StrEnum):
         self.is_float: bool = traits.kind is TypeKind.FLOAT
         self.is_narrow_float: bool = self.is_float and traits.working is not None  # stored, but never computed in
         self.is_integer: bool = traits.kind in (TypeKind.SIGNED, TypeKind.UNSIGNED)
+        self.is_narrow_integer: bool = self.is_integer and traits.bits <= 16  # as quantised values are
         self.is_nibble: bool = traits.bits == 4
         self.is_signed: bool = traits.kind in (TypeKind.SIGNED, TypeKind.FLOAT)
         self.fraction_bits: int = traits.fraction_bits

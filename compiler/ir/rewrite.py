@@ -28,6 +28,11 @@ def loads(*roots: Expr) -> list[Load]:
     return [node for node in nodes(*roots) if isinstance(node, Load) and not node.buffer.sizes]
 
 
+def largest_load(value: Expr) -> Load:
+    """The one from the largest buffer, of a value that has loads."""
+    return max(loads(value), key=lambda load: load.buffer.size)
+
+
 def buffers_in(*roots: Expr) -> list[Buffer]:
     """All that is loaded from, run-time sizes included."""
     return list(dict.fromkeys(node.buffer for node in nodes(*roots) if isinstance(node, Load)))

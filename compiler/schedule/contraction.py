@@ -8,7 +8,7 @@ from compiler.ir.dtype import DType
 from compiler.ir.expr import TRUE, Const, Expr, Load, Op, Var
 from compiler.ir.index import bind, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import is_constant, loads
+from compiler.ir.rewrite import is_constant, largest_load, loads
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,7 @@ class Contraction:
 
 def is_enlarged(value: Expr) -> bool:
     """Whether the largest buffer that it reads has narrower elements than it has itself."""
-    largest = max(loads(value), key=lambda load: load.buffer.size, default=None)
-    return largest is not None and largest.dtype.bits < value.dtype.bits
+    return bool(loads(value)) and largest_load(value).dtype.bits < value.dtype.bits
 
 
 @lru_cache(maxsize=256)

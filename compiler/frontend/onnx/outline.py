@@ -75,7 +75,7 @@ def _converts(inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> boo
     before, after = inputs[0], results[0]
 
     def quantises(wide: DType, narrow: DType) -> bool:
-        return wide.is_float and narrow.is_integer and narrow.bits <= 16
+        return wide.is_float and narrow.is_narrow_integer
 
     same_shape = [*map(most, before.shape)] == [*map(most, after.shape)]
     return same_shape and (quantises(before.dtype, after.dtype) or quantises(after.dtype, before.dtype))

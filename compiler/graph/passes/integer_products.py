@@ -69,7 +69,7 @@ def fallbacks(workload: Workload) -> dict[Origin, str]:
 
 def _is_quantising(tensor: Tensor) -> bool:
     rounds = tensor.body is not None and any(isinstance(node, Op) and node.op == "round" for node in nodes(tensor.body))
-    return rounds and tensor.dtype.is_integer and tensor.dtype.bits <= 16
+    return rounds and tensor.dtype.is_narrow_integer
 
 
 def _operands(product: Tensor) -> tuple[Quantised | None, Quantised | None]:

@@ -44,7 +44,7 @@ def as_quantised(value: Expr, padding: float = 0, depth: int = _DEEPEST) -> Quan
 
     match value:
         case Read(tensor, at):
-            is_stored = tensor.dtype.is_integer and tensor.dtype.bits <= 16
+            is_stored = tensor.dtype.is_narrow_integer
             is_open = tensor.body is not None and not isinstance(tensor.body, Reduce)
             if is_open and not is_byte(tensor.dtype) and (found := inner(element(tensor, at))):
                 return found

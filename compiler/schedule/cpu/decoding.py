@@ -18,7 +18,7 @@ from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import ZERO, Expr, Load, Op, Var
 from compiler.ir.index import bind, flatten, parts, volume
 from compiler.ir.kernel import Kernel
-from compiler.ir.rewrite import loads, replace, substitute, transform
+from compiler.ir.rewrite import largest_load, loads, replace, substitute, transform
 from compiler.schedule.contraction import Contraction
 from compiler.schedule.cpu import windows
 from compiler.schedule.cpu.tile import Tile
@@ -103,7 +103,7 @@ class BlockSums:
 
 def is_packable(c: Contraction) -> bool:
     """Whether no weight is looked up by another, as those of a table of levels are."""
-    return not loads(max(loads(c.b.value), key=lambda load: load.buffer.size).index)
+    return not loads(largest_load(c.b.value).index)
 
 
 def _packed(c: Contraction, load: Load, name: str, width: int, axis: Var, together: int) -> tuple[Kernel, Load]:
@@ -135,6 +135,6 @@ def _with_offsets(node: Expr) -> Expr:
     """`(q - z) * s` as `q * s - z * s`, which takes one instruction for each weight."""
     match node:
         case Op("mul", (Op("cast", (Op("sub", (stored, zero)) as steps,)), scale)) if node.dtype is FLOAT32:
-            if steps.dtype.is_integer and (steps.lo, steps.hi) != steps.dtype.limits and steps.dtype.bits <= 16:
+            if steps.dtype.is_narrow_integer and (steps.lo, steps.hi) != steps.dtype.limits:
                 return arith.apply("fma", arith.cast(stored, FLOAT32), scale, -(arith.cast(zero, FLOAT32) * scale))
     return node

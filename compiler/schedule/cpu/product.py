@@ -73,7 +73,7 @@ class Product:
     @cached_property
     def weight_bits(self) -> int:
         """Of an element of the largest buffer behind `b`."""
-        return max(rewrite.loads(self.plain.b.value), key=lambda load: load.buffer.size).dtype.bits
+        return rewrite.largest_load(self.plain.b.value).dtype.bits
 
     @cached_property
     def a_slides(self) -> bool:

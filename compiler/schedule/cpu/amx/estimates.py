@@ -7,7 +7,7 @@ from math import prod, sqrt
 from compiler.ir import amx
 from compiler.ir.expr import ZERO, Var
 from compiler.ir.index import as_index, volume
-from compiler.ir.rewrite import loads
+from compiler.ir.rewrite import largest_load
 from compiler.schedule.cpu import costs
 from compiler.schedule.cpu.amx.layout import Rows
 from compiler.schedule.cpu.amx.lowering import Tiling
@@ -37,7 +37,7 @@ def _entry(rows: Rows) -> tuple[float, int]:
     pixels, channels, lanes = rows.planes * rows.pixels, volume(product.channels), min(volume(last), _LANES)
     vector = costs.vector_cycles([value], (), last, lanes)
     pixel = max(vector * (size / 4 if vector <= 1 else 1), 0.5 * size) * channels / lanes + 6
-    source = max(loads(product.a), key=lambda load: load.buffer.size)
+    source = largest_load(product.a)
     return 1.3 * pixels * pixel / (4 if rows.run > 1 else 1), pixels * channels * source.dtype.bytes
 
 

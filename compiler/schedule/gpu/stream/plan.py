@@ -11,7 +11,7 @@ from compiler.ir.dtype import FLOAT32
 from compiler.ir.expr import Expr, Var
 from compiler.ir.index import bind, flatten, unflatten, volume
 from compiler.ir.kernel import Kernel, Write
-from compiler.ir.rewrite import buffers_in, loads, substitute
+from compiler.ir.rewrite import buffers_in, largest_load, loads, substitute
 from compiler.ir.tensor_cores import WARP, MatrixInstruction, find_instruction
 from compiler.ir.unfused import parts_of
 from compiler.schedule.contraction import Contraction, is_enlarged, operand, recognise
@@ -107,7 +107,7 @@ def analyse(whole: Kernel | Chain, target: Target) -> Problem | None:
     if len(products) != len(results) or len(kinds) != 1 or any(one.b.value.vars & {*results} for one in products):
         return None
     m, n, k = (Var(name, extent, uid=1) for name, extent in zip("mnk", products[0].sizes[1:]))
-    first_product, lying = products[0], max(loads(products[0].b.value), key=lambda load: load.buffer.size)
+    first_product, lying = products[0], largest_load(products[0].b.value)
     if lying.buffer.shared:
         order = sorted(first_product.k, key=lambda axis: -step_of(lying.index, axis))
         first_product = replace(first_product, k=tuple(order))
